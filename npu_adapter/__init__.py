@@ -1,0 +1,1 @@
+"""Run stock Megatron on Huawei Ascend NPUs."""

@@ -1,0 +1,23 @@
+"""The adapter's logger. It has its own handler and leaves the root logger alone."""
+
+from __future__ import annotations
+
+import logging
+
+logger = logging.getLogger("npu_adapter")
+_warned: set[str] = set()
+
+
+def configure(level: int) -> None:
+    logger.setLevel(level)
+    if not logger.handlers:
+        handler = logging.StreamHandler()
+        handler.setFormatter(logging.Formatter("[npu_adapter] %(message)s"))
+        logger.addHandler(handler)
+        logger.propagate = False
+
+
+def warn_once(message: str) -> None:
+    if message not in _warned:
+        _warned.add(message)
+        logger.warning("%s", message)

@@ -1,0 +1,53 @@
+"""Megatron's releases, and which one a given copy of it is."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from npu_adapter.errors import DriftError
+
+Release = tuple[int, int]
+
+OLDEST: Release = (0, 12)
+NEWEST: Release = (0, 21)
+
+
+def parse_release(text: str) -> Release:
+    match = re.fullmatch(r"(\d+)\.(\d+)", text)
+    if not match:
+        raise ValueError(f"Write the Megatron release {text!r} as major.minor, such as '0.16'.")
+    return int(match[1]), int(match[2])
+
+
+def format_release(release: Release) -> str:
+    return f"{release[0]}.{release[1]}"
+
+
+class Megatron(NamedTuple):
+    """A copy of megatron-core on disk."""
+
+    release: Release
+    version: str
+    core: Path
+
+    def __str__(self) -> str:
+        return f"Megatron {self.version} in {self.core.parent}"
+
+
+def read_megatron(core: Path) -> Megatron:
+    """Identify the copy whose ``megatron/core`` folder is given, without importing it.
+
+    Installed metadata is no guide: it may describe a copy that another one shadows.
+    """
+    info = core / "package_info.py"
+    text = info.read_text(encoding="utf-8") if info.is_file() else ""
+    fields = dict(re.findall(r"^(MAJOR|MINOR|PATCH)\s*=\s*(\d+)", text, re.MULTILINE))
+    if len(fields) != 3:
+        raise DriftError(
+            f"Cannot tell which release the Megatron in {core.parent} is: {info} gives no MAJOR, "
+            "MINOR and PATCH. Install megatron-core, or put a whole checkout on the path."
+        )
+    release = int(fields["MAJOR"]), int(fields["MINOR"])
+    return Megatron(release, f"{format_release(release)}.{fields['PATCH']}", core)

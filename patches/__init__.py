@@ -1,0 +1,1 @@
+"""One module per patch. Each defines ``PATCH``, named after its file."""

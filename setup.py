@@ -1,0 +1,9 @@
+"""Installs ``patches/`` as ``npu_adapter.patches``; the metadata is in pyproject.toml."""
+
+from setuptools import find_packages, setup
+
+setup(
+    packages=[*find_packages(include=["npu_adapter", "npu_adapter.*"]), "npu_adapter.patches"],
+    package_dir={"npu_adapter": "npu_adapter", "npu_adapter.patches": "patches"},
+    package_data={"npu_adapter": ["py.typed"], "npu_adapter.emulator": ["csrc/*"]},
+)
