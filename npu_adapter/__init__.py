@@ -1,1 +1,63 @@
-"""Run stock Megatron on Huawei Ascend NPUs."""
+"""Run stock Megatron on Huawei Ascend NPUs: ``import npu_adapter`` before Megatron.
+
+The names in ``__all__`` are this module's public interface; docs/api.md describes them.
+"""
+
+from typing import Any
+
+from npu_adapter.activation import activate as _activate
+from npu_adapter.errors import (
+    AdapterError,
+    ConflictError,
+    DriftError,
+    SettingsError,
+    UnsupportedError,
+)
+from npu_adapter.patch import Patch, Target
+from npu_adapter.registry import PatchStatus
+from npu_adapter.version import __version__
+
+__all__ = [
+    "AdapterError",
+    "ConflictError",
+    "DriftError",
+    "Patch",
+    "PatchStatus",
+    "SettingsError",
+    "Target",
+    "UnsupportedError",
+    "__version__",
+    "apply",
+    "original",
+    "register",
+    "status",
+    "undo",
+]
+
+
+def status() -> list[PatchStatus]:
+    """Return each patch's name, state and the reason for that state."""
+    return _activate().status()
+
+
+def original(target: str) -> Any:
+    """Return what ``"package.module:Class.name"`` is without the adapter's attribute patches."""
+    return _activate().original(target)
+
+
+def undo(name: str) -> None:
+    """Put back the attributes that a patch replaced, and keep it off."""
+    _activate().undo(name)
+
+
+def apply(name: str) -> None:
+    """Turn on a patch that was undone or disabled."""
+    _activate().apply(name)
+
+
+def register(patch: Patch) -> None:
+    """Add a patch of your own. Like the others, it is applied only where the adapter is active."""
+    _activate().register(patch)
+
+
+_activate()

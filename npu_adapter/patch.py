@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
@@ -91,3 +92,9 @@ class Patch:
             raise ValueError(f"Patch {self.name}: give 'needs' and 'translates' as lists of names.")
         if not self.targets and not self.translates:
             raise ValueError(f"Patch {self.name} does nothing: give it a target.")
+
+
+def deferred(path: str) -> Callable[[Any], Any]:
+    """Name a `Target.wrap` as ``"module:function"``, to be imported when the patch is applied."""
+    module, _, function = path.partition(":")
+    return lambda original: getattr(importlib.import_module(module), function)(original)

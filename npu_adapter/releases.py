@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import importlib.util
 import re
+import sys
 from pathlib import Path
 from typing import NamedTuple
 
-from npu_adapter.errors import DriftError
+from npu_adapter.errors import DriftError, UnsupportedError
+from npu_adapter.log import warn_once
 
 Release = tuple[int, int]
 
@@ -51,3 +54,38 @@ def read_megatron(core: Path) -> Megatron:
         )
     release = int(fields["MAJOR"]), int(fields["MINOR"])
     return Megatron(release, f"{format_release(release)}.{fields['PATCH']}", core)
+
+
+def find_megatron() -> Megatron:
+    """Identify the copy that ``import megatron.core`` gets, however it came onto the path."""
+    spec = importlib.util.find_spec("megatron.core")
+    if spec is None or not spec.submodule_search_locations:
+        raise DriftError(
+            f"The Megatron in {', '.join(sys.modules['megatron'].__path__)} has no megatron.core. "
+            "Install megatron-core, or put a whole checkout on the path."
+        )
+    return read_megatron(Path(next(iter(spec.submodule_search_locations))))
+
+
+def check_supported(megatron: Megatron) -> None:
+    supported = f"{format_release(OLDEST)} to {format_release(NEWEST)}"
+    if megatron.release < OLDEST:
+        raise UnsupportedError(
+            f"{megatron} is too old: npu_adapter supports megatron-core {supported}. "
+            "Install one of those, and take older copies off PYTHONPATH."
+        )
+    if megatron.release > NEWEST:
+        warn_once(
+            f"{megatron} is newer than the releases that npu_adapter knows ({supported}). "
+            "It will run if every patch still fits."
+        )
+
+
+def ships(module: str) -> bool:
+    """Tell whether the Megatron being imported holds a module, without importing it."""
+    parts = module.split(".")[1:]
+    for root in sys.modules["megatron"].__path__:
+        path = Path(root, *parts)
+        if path.is_dir() or path.with_suffix(".py").is_file():
+            return True
+    return False

@@ -1,0 +1,1 @@
+"""Forwards the CUDA requests of code that is not translated."""

@@ -1,0 +1,53 @@
+"""Maps NCCL's backend name and group options to HCCL's."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from npu_adapter.forwarding.devices import to_npu
+from npu_adapter.log import warn_once
+
+_HCCL_KEYS = ("hccl_", "qos_", "group_name")
+_PRIORITY = "is_high_priority_stream"
+
+
+def hccl_backend(backend: Any) -> Any:
+    """Translate ``"nccl"``, also within a list such as ``"cpu:gloo,cuda:nccl"``."""
+    if not isinstance(backend, str) or "nccl" not in backend.lower():
+        return backend
+    return re.sub(r"\bnccl\b", "hccl", re.sub(r"\bcuda:", "npu:", backend.lower()))
+
+
+def with_hccl(create_group: Callable[..., Any]) -> Callable[..., Any]:
+    signature = inspect.signature(create_group)
+
+    @functools.wraps(create_group)
+    def create(*args: Any, **kwargs: Any) -> Any:
+        call = signature.bind(*args, **kwargs)
+        for name, translate in ("backend", hccl_backend), ("device_id", to_npu):
+            if name in call.arguments:
+                call.arguments[name] = translate(call.arguments[name])
+        return create_group(*call.args, **call.kwargs)
+
+    return create
+
+
+def hccl_options(group: str, config: Mapping[str, Any]) -> Any:
+    """Build HCCL's options from one group's entry in Megatron's communicator config."""
+    import torch_npu
+
+    options = torch_npu._C._distributed_c10d.ProcessGroupHCCL.Options()
+    options.hccl_config = {key: value for key, value in config.items() if key.startswith(_HCCL_KEYS)}
+    if config.get(_PRIORITY):
+        options.is_high_priority_stream = True
+        warn_once(
+            "torch_npu ignores high-priority streams for single groups. "
+            "TORCH_HCCL_HIGH_PRIORITY=1 gives them to all groups."
+        )
+    if unused := sorted(set(config) - set(options.hccl_config) - {_PRIORITY}):
+        warn_once(f"HCCL has no {', '.join(unused)}: the group {group!r} is made without them.")
+    return options

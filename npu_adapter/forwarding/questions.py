@@ -1,0 +1,56 @@
+"""Finds where a script asks about CUDA. Requests can be forwarded; questions cannot."""
+
+from __future__ import annotations
+
+import ast
+import re
+import sys
+from pathlib import Path
+
+from npu_adapter.log import warn_once
+
+_QUESTIONS = {"is_available", "device_count", "is_initialized"}
+_MAY_ASK = re.compile(rb"is_cuda|cuda\.(is_|device_count)|[\"']cuda")
+
+
+def question_lines(tree: ast.AST) -> list[int]:
+    return sorted({node.lineno for node in ast.walk(tree) if isinstance(node, ast.expr) and _asks(node)})
+
+
+def warn_about_main_script() -> None:
+    path = getattr(sys.modules.get("__main__"), "__file__", None) or ""
+    try:
+        source = Path(path).read_bytes()
+        lines = question_lines(ast.parse(source)) if _MAY_ASK.search(source) else []
+    except (OSError, SyntaxError, ValueError):
+        return  # An interactive, piped or frozen program has no source to read.
+    if lines:
+        warn_once(
+            f"{path} asks about CUDA on line {', '.join(map(str, lines))}. The answer is that "
+            "there is none, so that code may pick the CPU. To have the script translated like "
+            "Megatron, start it with: python -m npu_adapter run SCRIPT ARGS"
+        )
+
+
+def _asks(node: ast.expr) -> bool:
+    if isinstance(node, ast.Attribute):
+        on_cuda = getattr(node.value, "attr", getattr(node.value, "id", None)) == "cuda"
+        return node.attr == "is_cuda" or (on_cuda and node.attr in _QUESTIONS)
+    if isinstance(node, ast.Compare):
+        sides = [node.left, *node.comparators]
+        # A comparison of two strings, such as an option with "cuda", is answered rightly.
+        reads_device = any(
+            isinstance(side, ast.Attribute) and side.attr in ("device", "type")
+            for operand in sides
+            for side in ast.walk(operand)
+            if getattr(getattr(side, "value", None), "id", None) != "args"
+        )
+        return reads_device and any(map(_names_cuda, sides))
+    return False
+
+
+def _names_cuda(operand: ast.expr) -> bool:
+    return any(
+        isinstance(node, ast.Constant) and re.fullmatch(r"cuda(:\d*)?", str(node.value))
+        for node in ast.walk(operand)
+    )

@@ -1,0 +1,1 @@
+"""Megatron modules built on `npu_adapter.ops`."""

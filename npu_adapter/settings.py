@@ -1,0 +1,127 @@
+"""Reads the ``NPU_ADAPTER*`` environment variables, as people type them."""
+
+from __future__ import annotations
+
+import logging
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+from npu_adapter.errors import SettingsError
+
+ENABLE = "NPU_ADAPTER_ENABLE"
+DISABLE = "NPU_ADAPTER_DISABLE"
+# Users' own patches are registered after the variables are read, so only this prefix marks them.
+USER_PREFIX = "user_"
+
+_YES = ("1", "true", "on", "yes", "y")
+_NO = ("0", "false", "off", "no", "n")
+_LEVELS = {
+    "debug": logging.DEBUG,
+    "info": logging.INFO,
+    "warning": logging.WARNING,
+    "warn": logging.WARNING,
+    "error": logging.ERROR,
+    "critical": logging.CRITICAL,
+    "off": logging.CRITICAL + 1,
+}
+
+
+@dataclass(frozen=True)
+class Settings:
+    on: bool = True
+    emulate: bool = False
+    enable: frozenset[str] = frozenset()
+    disable: frozenset[str] = frozenset()
+    log_level: int = logging.INFO
+
+    def why_off(self, name: str, default: bool) -> str | None:
+        """Say which setting keeps a patch off, or None if it is on."""
+        if not self.on:
+            return "NPU_ADAPTER=0"
+        if name in self.enable:
+            return None
+        if name in self.disable:
+            return f"{DISABLE}={name}"
+        if "all" in self.disable:
+            return f"{DISABLE}=all"
+        if default or "all" in self.enable:
+            return None
+        return f"off by default; {ENABLE}={name} turns it on"
+
+
+def read_settings(environ: Mapping[str, str], patch_names: Collection[str]) -> Settings:
+    if not read_flag(environ, "NPU_ADAPTER", default=True):
+        return Settings(on=False)
+    enable = _read_names(environ, ENABLE, patch_names)
+    disable = _read_names(environ, DISABLE, patch_names)
+    if both := sorted(enable & disable):
+        raise SettingsError(
+            f"{ENABLE} and {DISABLE} both name {', '.join(both)}. Keep each name in one of them."
+        )
+    return Settings(
+        emulate=read_flag(environ, "NPU_ADAPTER_EMULATE", default=False),
+        enable=enable,
+        disable=disable,
+        log_level=_read_level(environ),
+    )
+
+
+def read_flag(environ: Mapping[str, str], variable: str, default: bool) -> bool:
+    value = _clean(environ.get(variable, ""))
+    if not value:
+        return default
+    if value not in _YES + _NO:
+        raise SettingsError(
+            f"{variable}={environ[variable]!r} is neither on nor off. "
+            "Use 1, true, on or yes; or 0, false, off or no."
+        )
+    return value in _YES
+
+
+def normalise_name(text: str) -> str:
+    return re.sub(r"[-\s]+", "_", _clean(text))
+
+
+def suggestion(name: str, choices: Collection[str]) -> str:
+    import difflib
+
+    close = difflib.get_close_matches(name, choices, n=1)
+    guess = f"Did you mean {close[0]}? " if close else ""
+    return f"{guess}The choices are: {', '.join(sorted(choices))}."
+
+
+def _clean(text: str) -> str:
+    # Env files and container manifests hand quotes over as they were typed.
+    return text.strip().strip("'\"").strip().lower()
+
+
+def _read_names(environ: Mapping[str, str], variable: str, known: Collection[str]) -> frozenset[str]:
+    choices = {*known, "all"}
+    names: set[str] = set()
+    for item in re.split(r"[,;\uff0c]", environ.get(variable, "")):
+        # Spaces may stand inside one name, or between several.
+        whole = normalise_name(item)
+        for name in [whole] if whole in choices else map(normalise_name, item.split()):
+            if name and name not in choices and not name.startswith(USER_PREFIX):
+                raise SettingsError(
+                    f"{variable} names {item.strip()!r}, which is not a patch. "
+                    f"{suggestion(name, choices)} "
+                    f"To switch a patch of your own, begin its name with {USER_PREFIX}."
+                )
+            names.add(name)
+    return frozenset(names - {""})
+
+
+def _read_level(environ: Mapping[str, str]) -> int:
+    value = _clean(environ.get("NPU_ADAPTER_LOG", ""))
+    if not value or value in _YES:
+        return logging.INFO
+    if value in _NO:
+        return _LEVELS["off"]
+    if value not in _LEVELS:
+        raise SettingsError(
+            f"NPU_ADAPTER_LOG={environ['NPU_ADAPTER_LOG']!r} is not a log level. "
+            + suggestion(value, _LEVELS)
+        )
+    return _LEVELS[value]

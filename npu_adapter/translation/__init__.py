@@ -1,0 +1,1 @@
+"""Translates CUDA-specific source as it is imported."""

@@ -1,0 +1,114 @@
+"""``torch.cuda`` as translated code sees it: ``torch.npu``, with the gaps filled."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from types import ModuleType
+from typing import Any, NoReturn
+
+import torch
+import torch_npu
+
+from npu_adapter.errors import UnsupportedError
+
+# Ampere's: the newest for which Megatron picks no kernel or feature that only NVIDIA has.
+CAPABILITY = (8, 0)
+
+
+class _Namespace(ModuleType):
+    def __init__(self, name: str, source: Any, **gaps: Any) -> None:
+        super().__init__(name)
+        vars(self).update(gaps, _source=source)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or not hasattr(self._source, name):
+            raise AttributeError(
+                f"{self.__name__}.{name} has no counterpart in torch_npu. Turn off the option "
+                "that uses it."
+            )
+        value = getattr(self._source, name)
+        # Data is read anew each time: torch_npu rebinds default_generators as it initialises.
+        if callable(value):
+            setattr(self, name, value)
+        return value
+
+
+class _Properties:
+    """torch_npu's, whose `major` and `minor` are None and fail every comparison."""
+
+    major, minor = CAPABILITY
+
+    def __init__(self, properties: Any) -> None:
+        self._properties = properties
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__dict__.get("_properties"), name)
+
+    def __repr__(self) -> str:
+        return repr(self._properties)
+
+
+def _refuse(name: str) -> NoReturn:
+    raise UnsupportedError(
+        f"torch.cuda.{name} has no counterpart on an NPU. Turn off the option that uses it."
+    )
+
+
+def _unavailable(name: str) -> type:
+    """Something that may be imported and named in annotations, but not used."""
+    return type(name, (), {"__new__": lambda *args, **kwargs: _refuse(name)})
+
+
+def _device_memory_used(device: Any = None) -> int:
+    free, total = torch_npu.npu.mem_get_info(device)
+    return total - free
+
+
+def _range_push(msg: str) -> Any:
+    return torch_npu.npu.mstx.range_push(msg)
+
+
+def _range_pop() -> Any:
+    return torch_npu.npu.mstx.range_pop()
+
+
+@contextlib.contextmanager
+def _range(msg: str, *args: Any, **kwargs: Any) -> Iterator[None]:
+    _range_push(msg.format(*args, **kwargs) if args or kwargs else msg)
+    try:
+        yield
+    finally:
+        _range_pop()
+
+
+_memory_gaps = {
+    "CUDAPluggableAllocator": _unavailable("CUDAPluggableAllocator"),
+    "mem_get_info": torch_npu.npu.mem_get_info,
+}
+
+cuda: Any = _Namespace(
+    "torch.cuda",
+    torch_npu.npu,
+    # torch_npu's own caches the device count, and a rank may not have chosen its devices yet.
+    is_available=lambda: torch_npu.npu.device_count() > 0,
+    get_device_capability=lambda device=None: CAPABILITY,
+    get_device_name=lambda device=None: torch_npu.npu.get_device_name(device),
+    get_device_properties=lambda device=None: _Properties(
+        torch_npu.npu.get_device_properties(device)
+    ),
+    _lazy_call=lambda callback, **options: torch_npu.npu._lazy_call(callback),
+    device_memory_used=_device_memory_used,
+    OutOfMemoryError=torch.OutOfMemoryError,
+    CUDAGraph=torch_npu.npu.NPUGraph,
+    cudart=_unavailable("cudart"),
+    memory=_Namespace("torch.cuda.memory", torch_npu.npu.memory, **_memory_gaps),
+    nvtx=_Namespace(
+        "torch.cuda.nvtx",
+        torch_npu.npu.mstx,
+        range=_range,
+        range_push=_range_push,
+        range_pop=_range_pop,
+    ),
+    **_memory_gaps,
+)

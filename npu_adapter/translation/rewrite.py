@@ -1,0 +1,188 @@
+"""Rewrites a syntax tree from CUDA to the NPU. Line numbers stay as they are."""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Collection
+from typing import Literal
+
+Rule = Literal["namespace", "methods", "is_cuda", "strings", "compile", "triton"]
+
+# What translated code calls `translation.runtime`. Dunder names escape mangling and `import *`.
+RUNTIME = "__npu_adapter__"
+
+_DEVICE = re.compile(r"cuda(:(\d*|%[dis]|\{\w*\}))?")
+_TENSOR_TYPE = re.compile(r"torch\.cuda\.[A-Za-z0-9]+Tensor")
+_CATCHES_IMPORT = {"ImportError", "ModuleNotFoundError", "Exception", "BaseException"}
+_PATH_CALLS = {"join", "joinpath", "open", "Path", "listdir", "makedirs", "which"}
+
+
+def translate(tree: ast.Module, leave: Collection[Rule] = ()) -> bool:
+    """Rewrite `tree` in place, except for the rules in `leave`. Return whether it changed."""
+    rewriter = _Rewriter(tree, leave)
+    rewriter.visit(tree)
+    if rewriter.uses_runtime:
+        _import_runtime(tree)
+    ast.fix_missing_locations(tree)
+    return rewriter.changed
+
+
+class _Rewriter(ast.NodeTransformer):
+    def __init__(self, tree: ast.Module, leave: Collection[Rule]) -> None:
+        self.changed = self.uses_runtime = False
+        self._guarded = False
+        self._leave = set(leave)
+        self._torch_names = {"torch"}
+        self._text: set[ast.AST] = set()
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Import):
+                self._torch_names |= {a.asname for a in node.names if a.asname and a.name == "torch"}
+            elif _defines_is_cuda(node):
+                self._leave.add("is_cuda")
+
+    def _fires(self, rule: Rule) -> bool:
+        self.changed |= rule not in self._leave
+        return rule not in self._leave
+
+    def _is_torch(self, node: ast.AST) -> bool:
+        return isinstance(node, ast.Name) and node.id in self._torch_names
+
+    def _runtime(self, name: str, at: ast.AST) -> ast.expr:
+        self.uses_runtime = True
+        return ast.copy_location(ast.Attribute(ast.Name(RUNTIME, ast.Load()), name, ast.Load()), at)
+
+    # Attributes and calls.
+
+    def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
+        self.generic_visit(node)
+        if not isinstance(node.ctx, ast.Load):
+            return node
+        if self._is_torch(node.value):
+            if node.attr == "cuda" and self._fires("namespace"):
+                return self._runtime("cuda", node)
+            if node.attr == "compile" and self._fires("compile"):
+                return self._runtime("eager", node)
+        elif node.attr == "is_cuda" and self._fires("is_cuda"):
+            node.attr = "is_npu"
+        return node
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        callee = getattr(node.func, "attr", None) or getattr(node.func, "id", None)
+        if callee in _PATH_CALLS:
+            self._text.update(node.args)
+        self.generic_visit(node)
+        if isinstance(node.func, ast.Attribute) and callee == "cuda":
+            is_namespace = isinstance(node.func.value, ast.Name) and node.func.value.id == RUNTIME
+            if not is_namespace and self._fires("methods"):
+                node.func.attr = "npu"
+        elif callee in ("getattr", "hasattr") and len(node.args) > 1:
+            name = node.args[1]
+            if isinstance(name, ast.Constant) and name.value == "is_cuda" and self._fires("is_cuda"):
+                name.value = "is_npu"
+        return node
+
+    def visit_ClassDef(self, node: ast.ClassDef) -> ast.AST:
+        self.generic_visit(node)
+        methods = {item.name for item in node.body if isinstance(item, ast.FunctionDef)}
+        # Its callers now say npu(), and must still reach this method.
+        if "cuda" in methods and "npu" not in methods and self._fires("methods"):
+            alias = ast.Assign([ast.Name("npu", ast.Store())], ast.Name("cuda", ast.Load()))
+            node.body.append(ast.copy_location(alias, node.body[-1]))
+        return node
+
+    # Strings.
+
+    def visit_Constant(self, node: ast.Constant) -> ast.AST:
+        text = node.value
+        if isinstance(text, str) and node not in self._text:
+            is_device = _DEVICE.fullmatch(text) or _TENSOR_TYPE.fullmatch(text)
+            if is_device and self._fires("strings"):
+                node.value = text.replace("cuda", "npu", 1)
+        return node
+
+    def visit_JoinedStr(self, node: ast.JoinedStr) -> ast.AST:
+        parts = node.values
+        starts_as_device = len(parts) == 2 and getattr(parts[0], "value", None) == "cuda:"
+        if node in self._text or not (starts_as_device or len(parts) == 1):
+            self._text.update(parts)
+        return self.generic_visit(node)
+
+    def visit_BinOp(self, node: ast.BinOp) -> ast.AST:
+        # Parts of a path or of a longer text. Only "cuda:" + index makes a device.
+        if isinstance(node.op, ast.Div | ast.Add):
+            self._text.add(node.right)
+            if getattr(node.left, "value", None) != "cuda:":
+                self._text.add(node.left)
+        return self.generic_visit(node)
+
+    def visit_Expr(self, node: ast.Expr) -> ast.AST:
+        return node if isinstance(node.value, ast.Constant) else self.generic_visit(node)
+
+    # Imports.
+
+    def visit_Try(self, node: ast.Try) -> ast.AST:
+        outer, body = self._guarded, ast.Module(node.body, [])
+        self._guarded = outer or any(map(_catches_import_error, node.handlers))
+        self.generic_visit(body)
+        self._guarded, node.body = outer, []
+        self.generic_visit(node)
+        node.body = body.body
+        return node
+
+    def visit_Import(self, node: ast.Import) -> list[ast.stmt]:
+        statements = []
+        for alias in node.names:
+            # Without "as", the name that gets bound is the top-level package's.
+            bound = alias.name if alias.asname else alias.name.partition(".")[0]
+            statements.append(self._bind(alias.asname or bound, bound, node))
+        return _merge(node, statements)
+
+    def visit_ImportFrom(self, node: ast.ImportFrom) -> list[ast.stmt]:
+        if node.level or node.names[0].name == "*":
+            return [node]
+        return _merge(
+            node, [self._bind(a.asname or a.name, f"{node.module}.{a.name}", node) for a in node.names]
+        )
+
+    def _bind(self, name: str, path: str, at: ast.stmt) -> ast.stmt | None:
+        """Return the statement that stands in for importing `path` as `name`, if one does."""
+        if f"{path}.".startswith("torch.cuda.") and self._fires("namespace"):
+            supplier = "import_from_cuda"
+        elif f"{path}.".startswith("triton.") and self._fires("triton"):
+            supplier = "refuse_triton" if self._guarded else "triton_stand_in"
+        else:
+            return None
+        call = ast.Call(self._runtime(supplier, at), [ast.Constant(path)], [])
+        return ast.copy_location(ast.Assign([ast.Name(name, ast.Store())], call), at)
+
+
+def _merge(node: ast.Import | ast.ImportFrom, replaced: list[ast.stmt | None]) -> list[ast.stmt]:
+    """Keep the import for the names that nothing stands in for."""
+    node.names = [alias for alias, new in zip(node.names, replaced, strict=True) if new is None]
+    return [*([node] if node.names else []), *filter(None, replaced)]
+
+
+def _catches_import_error(handler: ast.ExceptHandler) -> bool:
+    caught = handler.type.elts if isinstance(handler.type, ast.Tuple) else [handler.type]
+    return any(kind is None or getattr(kind, "id", None) in _CATCHES_IMPORT for kind in caught)
+
+
+def _defines_is_cuda(node: ast.AST) -> bool:
+    """A module with an `is_cuda` attribute of its own cannot have its reads renamed."""
+    if isinstance(node, ast.Attribute):
+        return node.attr == "is_cuda" and isinstance(node.ctx, ast.Store)
+    if isinstance(node, ast.ClassDef):
+        for item in node.body:
+            named = [item, getattr(item, "target", None), *getattr(item, "targets", [])]
+            if any("is_cuda" in (getattr(n, "name", ""), getattr(n, "id", "")) for n in named):
+                return True
+    return False
+
+
+def _import_runtime(tree: ast.Module) -> None:
+    position = 0 if ast.get_docstring(tree, clean=False) is None else 1
+    while getattr(tree.body[position], "module", None) == "__future__":
+        position += 1
+    statement = ast.ImportFrom("npu_adapter.translation", [ast.alias("runtime", RUNTIME)], 0)
+    tree.body.insert(position, ast.copy_location(statement, tree.body[position]))

@@ -1,0 +1,63 @@
+"""Some of Megatron's paths that need no TransformerEngine still fail without it: the version
+test raises, the MoE router reads a name that was never bound, and selective recomputation takes
+its own default for FP8.
+
+Retire each part with the last release that has the fault.
+"""
+
+import functools
+import importlib.util
+import sys
+from typing import Any
+
+from npu_adapter.patch import Patch, Target
+
+
+def _no_version_is_too_old(original: Any) -> Any:
+    @functools.wraps(original)
+    def is_te_min_version(version: str, check_equality: bool = True) -> bool:
+        return _is_installed() and original(version, check_equality)
+
+    return is_te_min_version
+
+
+@functools.cache
+def _is_installed() -> bool:
+    return "transformer_engine" in sys.modules or bool(importlib.util.find_spec("transformer_engine"))
+
+
+def _no_fp8_without_te(original: Any) -> Any:
+    @functools.wraps(original)
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs)
+        self.fp8 = self.fp8 and _is_installed()
+
+    return __init__
+
+
+PATCH = Patch(
+    "missing_te",
+    "Mends the paths of Megatron that fail only because TransformerEngine is absent.",
+    [
+        Target(
+            "megatron.core.utils:is_te_min_version",
+            _no_version_is_too_old,
+            parameters=["version", "check_equality"],
+            until="0.16",
+        ),
+        Target(
+            "megatron.core.transformer.moe.moe_utils:te_general_gemm",
+            lambda bound: bound,
+            create=True,
+            since="0.13",
+            until="0.16",
+        ),
+        Target(
+            "megatron.core.tensor_parallel.random:CheckpointWithoutOutput.__init__",
+            _no_fp8_without_te,
+            parameters=["self", "fp8", ...],
+            since="0.13",
+            until="0.20",
+        ),
+    ],
+)
