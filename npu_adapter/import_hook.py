@@ -56,7 +56,9 @@ class _Loader:
         self._registry.after_module(module, self._name)
 
     def _translated_code(self) -> CodeType | None:
-        if isinstance(self._inner, ExtensionFileLoader) or not self._registry.translates(self._name):
+        if isinstance(self._inner, ExtensionFileLoader) or not self._registry.translates(
+            self._name
+        ):
             return None
         from npu_adapter.translation.loading import load_translated
 

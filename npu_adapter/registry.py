@@ -85,7 +85,11 @@ class Registry:
             self._catch_up(entry)
         self._entries[patch.name] = entry
         for target in entry.targets if entry.is_on else ():
-            if _in_megatron(target) and target.module in sys.modules and "." not in target.attribute:
+            if (
+                _in_megatron(target)
+                and target.module in sys.modules
+                and "." not in target.attribute
+            ):
                 warn_once(
                     f"{patch.name} was registered after {target.module} was imported, so modules "
                     f"that imported {target.attribute} by name keep the original. "

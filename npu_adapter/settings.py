@@ -96,7 +96,9 @@ def _clean(text: str) -> str:
     return text.strip().strip("'\"").strip().lower()
 
 
-def _read_names(environ: Mapping[str, str], variable: str, known: Collection[str]) -> frozenset[str]:
+def _read_names(
+    environ: Mapping[str, str], variable: str, known: Collection[str]
+) -> frozenset[str]:
     choices = {*known, "all"}
     names: set[str] = set()
     for item in re.split(r"[,;\uff0c]", environ.get(variable, "")):

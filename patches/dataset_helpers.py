@@ -44,7 +44,10 @@ PATCH = Patch(
     [
         Target("megatron.core.datasets.utils:compile_helpers", _unless_built, parameters=[]),
         Target(
-            "megatron.legacy.fused_kernels:load", _no_cuda_kernels, parameters=["args"], until="0.16"
+            "megatron.legacy.fused_kernels:load",
+            _no_cuda_kernels,
+            parameters=["args"],
+            until="0.16",
         ),
     ],
 )

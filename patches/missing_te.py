@@ -23,7 +23,9 @@ def _no_version_is_too_old(original: Any) -> Any:
 
 @functools.cache
 def _is_installed() -> bool:
-    return "transformer_engine" in sys.modules or bool(importlib.util.find_spec("transformer_engine"))
+    return "transformer_engine" in sys.modules or bool(
+        importlib.util.find_spec("transformer_engine")
+    )
 
 
 def _no_fp8_without_te(original: Any) -> Any:

@@ -44,7 +44,9 @@ def _te_norm(original: Any) -> Any:
 
 def _apex_norm(original: type) -> type:
     # Megatron picks it whenever a package named apex imports, and Ascend's has no such kernel.
-    return type(original.__name__, (original,), {"__new__": _new, "__module__": original.__module__})
+    return type(
+        original.__name__, (original,), {"__new__": _new, "__module__": original.__module__}
+    )
 
 
 PATCH = Patch(

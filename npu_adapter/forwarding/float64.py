@@ -58,7 +58,9 @@ def _for_float64(
     @functools.wraps(original)
     def collective(*args: Any, **kwargs: Any) -> Any:
         tensor = args[0] if args else kwargs.get(first)
-        if not (getattr(tensor, "dtype", None) is torch.float64 and getattr(tensor, "is_npu", False)):
+        if not (
+            getattr(tensor, "dtype", None) is torch.float64 and getattr(tensor, "is_npu", False)
+        ):
             return original(*args, **kwargs)
         call = signature.bind(*args, **kwargs)
         call.apply_defaults()

@@ -41,7 +41,9 @@ def hccl_options(group: str, config: Mapping[str, Any]) -> Any:
     import torch_npu
 
     options = torch_npu._C._distributed_c10d.ProcessGroupHCCL.Options()
-    options.hccl_config = {key: value for key, value in config.items() if key.startswith(_HCCL_KEYS)}
+    options.hccl_config = {
+        key: value for key, value in config.items() if key.startswith(_HCCL_KEYS)
+    }
     if config.get(_PRIORITY):
         options.is_high_priority_stream = True
         warn_once(

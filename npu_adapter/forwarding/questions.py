@@ -14,7 +14,9 @@ _MAY_ASK = re.compile(rb"is_cuda|cuda\.(is_|device_count)|[\"']cuda")
 
 
 def question_lines(tree: ast.AST) -> list[int]:
-    return sorted({node.lineno for node in ast.walk(tree) if isinstance(node, ast.expr) and _asks(node)})
+    return sorted(
+        {node.lineno for node in ast.walk(tree) if isinstance(node, ast.expr) and _asks(node)}
+    )
 
 
 def warn_about_main_script() -> None:

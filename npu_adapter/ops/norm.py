@@ -37,4 +37,6 @@ def layer_norm(
 
 def _gamma(weight: Tensor, zero_centered: bool) -> Tensor:
     # Adding 1 in half precision would round away the small values that zero-centring keeps.
-    return weight.to(torch.promote_types(weight.dtype, torch.float32)) + 1 if zero_centered else weight
+    return (
+        weight.to(torch.promote_types(weight.dtype, torch.float32)) + 1 if zero_centered else weight
+    )

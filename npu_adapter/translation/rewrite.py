@@ -37,7 +37,9 @@ class _Rewriter(ast.NodeTransformer):
         self._text: set[ast.AST] = set()
         for node in ast.walk(tree):
             if isinstance(node, ast.Import):
-                self._torch_names |= {a.asname for a in node.names if a.asname and a.name == "torch"}
+                self._torch_names |= {
+                    a.asname for a in node.names if a.asname and a.name == "torch"
+                }
             elif _defines_is_cuda(node):
                 self._leave.add("is_cuda")
 
@@ -78,7 +80,11 @@ class _Rewriter(ast.NodeTransformer):
                 node.func.attr = "npu"
         elif callee in ("getattr", "hasattr") and len(node.args) > 1:
             name = node.args[1]
-            if isinstance(name, ast.Constant) and name.value == "is_cuda" and self._fires("is_cuda"):
+            if (
+                isinstance(name, ast.Constant)
+                and name.value == "is_cuda"
+                and self._fires("is_cuda")
+            ):
                 name.value = "is_npu"
         return node
 
@@ -142,7 +148,8 @@ class _Rewriter(ast.NodeTransformer):
         if node.level or node.names[0].name == "*":
             return [node]
         return _merge(
-            node, [self._bind(a.asname or a.name, f"{node.module}.{a.name}", node) for a in node.names]
+            node,
+            [self._bind(a.asname or a.name, f"{node.module}.{a.name}", node) for a in node.names],
         )
 
     def _bind(self, name: str, path: str, at: ast.stmt) -> ast.stmt | None:

@@ -1,0 +1,31 @@
+PY := .venv/bin/python
+TEXT_OPTION = $${TEXT:+--text "$$TEXT"}
+
+.PHONY: setup demo test test-slow lint test-contract test-matrix bench
+
+setup:
+	@ci/setup
+
+# make demo TEXT=book.txt trains on a file of your own.
+demo: setup
+	@$(PY) examples/demo.py $(TEXT_OPTION)
+
+lint: setup
+	$(PY) -m ruff check .
+	$(PY) -m ruff format --check .
+	ci/typecheck
+
+test: lint
+	$(PY) -m pytest -m "not slow"
+
+test-slow: setup
+	$(PY) -m pytest -m slow
+
+test-contract: setup
+	ci/contract
+
+test-matrix: setup
+	ci/matrix
+
+bench: setup
+	$(PY) -m benchmarks

@@ -1,0 +1,182 @@
+"""Runs a test's function on fresh ranks and returns what each of them returned.
+
+    on_npu(f, x, world=2)                 with the adapter: on NPUs if there are any, else emulated
+    on_npu(f, disable=["norm"])           the same with patches off
+    on_reference(f, x)                    stock Megatron, no adapter: on CUDA, else on CPU and Gloo
+    on_bare_torch(f, env=npu_env())       only torch is loaded, for tests of the import itself
+
+`f` is a module-level function, and imports Megatron inside its body. Tensors come back on the
+CPU. Every call forks new processes from one that has done the slow imports, so a call costs a
+fraction of a second, and no state is carried over: two calls are a save and a real resume.
+"""
+
+import atexit
+import functools
+import importlib.util
+import json
+import os
+import pickle
+import select
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+TIMEOUT = float(os.environ.get("TEST_TIMEOUT", 240))
+
+#: The kinds of reference that this run has used, for the report.
+references_used = set()
+
+
+class RankFailure(Exception):
+    """Some rank raised, died or hung. `errors` has a traceback or None for each rank."""
+
+    def __init__(self, errors, output):
+        self.errors, self.output = errors, output
+        failed = "\n".join(f"--- rank {r} ---\n{e}" for r, e in enumerate(errors) if e)
+        super().__init__(failed)
+
+
+class Results(list):
+    """One result per rank. `output` is what the ranks printed."""
+
+    output = ""
+
+
+def on_npu(function, *args, disable=(), enable=(), env=None, **options):
+    """Options: `world`, `timeout`, and those of `_run`."""
+    switches = {"NPU_ADAPTER_DISABLE": ",".join(disable), "NPU_ADAPTER_ENABLE": ",".join(enable)}
+    env = {**{name: value for name, value in switches.items() if value}, **(env or {})}
+    needs_new_import = any(name.startswith("NPU_ADAPTER") for name in env)
+    parent = "torch" if needs_new_import else "npu"
+    return _run(parent, "npu", function, args, env={**npu_env(), **env}, **options)
+
+
+def on_reference(function, *args, env=None, **options):
+    references_used.add(
+        "stock Megatron on CUDA" if has_gpu() else "stock Megatron on CPU and Gloo (test shim)"
+    )
+    return _run("reference", "reference", function, args, env=env or {}, **options)
+
+
+def on_bare_torch(function, *args, env=None, **options):
+    return _run("torch", "bare", function, args, env=env or {}, **{"init": False, **options})
+
+
+def compared_with(reference):
+    """Tell the report of a reference other than stock Megatron, such as "float64 torch"."""
+    references_used.add(reference)
+
+
+def npu_env():
+    """The variables that give a process an `npu` device on this host."""
+    return {} if has_npu() else {"NPU_ADAPTER_EMULATE": "1"}
+
+
+def clean_env(**extra):
+    """An environment for a subprocess: loopback only, one thread, no inherited switches."""
+    env = {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith("NPU_ADAPTER") or name == "NPU_ADAPTER_CACHE"
+    }
+    env.pop("PYTHONDONTWRITEBYTECODE", None)
+    env.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", MASTER_ADDR="127.0.0.1")
+    if not has_npu():
+        env["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
+    return {**env, **extra}
+
+
+@functools.cache
+def has_npu():
+    return any(Path("/dev").glob("davinci[0-9]*"))
+
+
+@functools.cache
+def has_gpu():
+    import torch
+
+    return torch.version.cuda is not None and torch.cuda.device_count() > 0
+
+
+@functools.cache
+def training_path():
+    """The folder to put first on the path to get `megatron.training`, or None if it is there.
+
+    Wheels hold it only from 0.17, so `make setup` keeps such a release beside the default one.
+    """
+    roots = importlib.util.find_spec("megatron").submodule_search_locations
+    if any(Path(root, "training").is_dir() for root in roots):
+        return None
+    folder = Path(sys.prefix, "megatron-training")
+    assert folder.is_dir(), f"{folder} is missing: run make setup"
+    return folder
+
+
+def _run(parent, side, function, args, env, world=1, init=True, training=False, **limits):
+    """`init=False` leaves the device and torch.distributed alone. `training=True` gives a
+    Megatron that has `megatron.training`. `grace` is how long to wait for the other ranks once
+    one has failed."""
+    with tempfile.TemporaryDirectory(prefix="ranks-") as folder:
+        folder = Path(folder)
+        (folder / "call").write_bytes(pickle.dumps((function, args)))
+        job = {"folder": str(folder), "side": side, "world": world, "init": init, "env": env}
+        job |= {"timeout": TIMEOUT, "grace": 1, **limits}
+        job["path"] = str(training_path() or "") if training else ""
+        endings = _parent(parent, "" if parent == "torch" else job["path"]).run(job)
+        output = "".join(p.read_text(errors="replace") for p in sorted(folder.glob("*.log")))
+        print(output, end="")
+        outcomes = [_outcome(folder / f"{rank}.out", endings[rank]) for rank in range(world)]
+    if any(error for _, error in outcomes):
+        raise RankFailure([error for _, error in outcomes], output)
+    results = Results(value for value, _ in outcomes)
+    results.output = output
+    return results
+
+
+def _outcome(path, ending):
+    return pickle.loads(path.read_bytes()) if path.exists() else (None, ending)
+
+
+class _Parent:
+    """The process that ranks are forked from. It ends when its input is closed."""
+
+    def __init__(self, kind, path):
+        env = clean_env(**(npu_env() if kind == "npu" else {}))
+        if kind == "reference":
+            env.update(NPU_ADAPTER="0", TORCH_DEVICE_BACKEND_AUTOLOAD="0")
+        self.process = subprocess.Popen(
+            [sys.executable, "-m", "tests.support.rank_parent", kind, path],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            cwd=ROOT,
+            env=env,
+            text=True,
+        )
+        atexit.register(self.close)
+
+    def run(self, job):
+        try:
+            print(json.dumps(job), file=self.process.stdin, flush=True)
+            # The margin covers the imports, and a first build of the emulator.
+            ready = select.select([self.process.stdout], [], [], job["timeout"] + 300)[0]
+            answer = self.process.stdout.readline() if ready else ""
+            assert answer, "the ranks' parent process failed; see its output"
+        except BaseException:
+            self.close()
+            raise
+        return json.loads(answer)
+
+    def close(self):
+        self.process.terminate()
+        self.process.wait(30)
+
+
+_parents = {}
+
+
+def _parent(kind, path):
+    if (kind, path) not in _parents or _parents[kind, path].process.poll() is not None:
+        _parents[kind, path] = _Parent(kind, path)
+    return _parents[kind, path]
