@@ -98,6 +98,7 @@ class Attributes:
 
 
 def conflict(first: str, second: str, target: Target) -> ConflictError:
+    first, second = sorted((first, second))
     return ConflictError(
         f"The patches {first} and {second} both claim {target.path}. Turn one off, for example "
         f"with NPU_ADAPTER_DISABLE={first}."

@@ -91,4 +91,4 @@ def _reduced(tensor: torch.Tensor, call: Arguments) -> torch.Tensor:
 def _finished(result: torch.Tensor) -> Any:
     future: Any = torch.futures.Future()
     future.set_result([result])
-    return torch._C._distributed_c10d._create_work_from_future(future)
+    return torch._C._distributed_c10d._create_work_from_future(future)  # type: ignore[attr-defined]

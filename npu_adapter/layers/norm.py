@@ -25,7 +25,7 @@ def build_norm(config: Any, hidden_size: int, eps: float, **placement: Any) -> n
     )
     for parameter in norm.parameters():
         # Megatron sums the gradients of marked parameters over the tensor-parallel group.
-        parameter.sequence_parallel = config.sequence_parallel
+        parameter.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
     return norm
 
 

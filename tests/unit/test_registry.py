@@ -127,7 +127,10 @@ def test_a_reloaded_module_is_patched_once(start):
     [
         (Target("megatron.core.user:gone", plus(1)), "it does not exist"),
         (Target("megatron.core.user:Gone.method", plus(1)), "Gone does not exist"),
-        (Target("megatron.core.user:area", plus(1), parameters=["width"]), "takes (width, height)"),
+        (
+            Target("megatron.core.user:Shape.named", plus(1), parameters=["self"]),
+            "takes (cls) where (self)",
+        ),
         (Target("megatron.core.user:area", lambda original: 1 / 0), "ZeroDivisionError"),
     ],
 )
@@ -218,7 +221,7 @@ def test_a_users_patch(start):
     registry.register(patch("mine", "megatron.core.shapes:Shape.static"))
     registry.register(patch("user_off", "megatron.core.shapes:Shape.named"))
     assert (load().Shape.static(), load().Shape.named()) == (11, 5)
-    with pytest.raises(ConflictError, match="p and again both claim"):
+    with pytest.raises(ConflictError, match="again and p both claim"):
         registry.register(patch("again", AREA))
     with pytest.raises(ConflictError, match="another name"):
         registry.register(patch("p", "megatron.core.shapes:Base.inherited"))
