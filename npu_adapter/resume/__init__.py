@@ -1,0 +1,1 @@
+"""Private: what the checkpoint patches do. Nothing here imports Megatron at module level."""
