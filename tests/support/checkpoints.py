@@ -1,0 +1,149 @@
+"""Ways to save and load `gpt.Trainer`, and views of its state that depend on no layout."""
+
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from tests.support.gpt import Trainer
+
+#: Each sharding format of the distributed optimizer, with the releases that can write it.
+SHARDINGS = {
+    "dp_zero_gather_scatter": ((0, 12), (0, 99)),
+    "dp_reshardable": ((0, 15), (0, 99)),
+    "fully_reshardable": ((0, 15), (0, 99)),
+    "fully_sharded_bucket_space": ((0, 12), (0, 14)),
+    "fully_sharded_model_space": ((0, 12), (0, 15)),
+}
+
+
+def installed_release():
+    """The release that ranks will import, found without importing it."""
+    from importlib.metadata import version
+
+    return tuple(int(part) for part in version("megatron-core").split(".")[:2])
+
+
+RELEASE = installed_release()
+FORMATS = [name for name, (first, last) in SHARDINGS.items() if first <= RELEASE <= last]
+#: The format that follows the gradient buckets, and the one that follows the model.
+BY_BUCKET = "dp_reshardable" if RELEASE >= (0, 15) else "fully_sharded_bucket_space"
+BY_MODEL = "fully_reshardable" if RELEASE >= (0, 15) else "fully_sharded_model_space"
+#: Later releases have no asynchronous writer of their own.
+HAS_OWN_WRITER = RELEASE <= (0, 19)
+
+
+def members(optimizer):
+    return getattr(optimizer, "chained_optimizers", [optimizer])
+
+
+def optimizer_state(optimizer):
+    """This rank's main weights, moments, steps, group settings and loss scale, as copies."""
+    state = {}
+    for m, member in enumerate(members(optimizer)):
+        inner = member.optimizer
+        for g, group in enumerate(inner.param_groups):
+            state[m, g] = {key: group.get(key) for key in ("lr", "max_lr", "weight_decay")}
+            for p, param in enumerate(group["params"]):
+                tensors = {"param": param, **inner.state.get(param, {})}
+                state[m, g, p] = {k: v.detach().to("cpu", copy=True) for k, v in tensors.items()}
+        if scaler := getattr(member, "grad_scaler", None):
+            state[m, "scaler"] = {k: float(v) for k, v in scaler.state_dict().items()}
+    return state
+
+
+def steps_in(state):
+    return {int(entry["step"]) for entry in state.values() if "step" in entry}
+
+
+def assert_same(found, expected, path=()):
+    """Bit for bit, through dicts and lists."""
+    if isinstance(expected, dict):
+        assert found.keys() == expected.keys(), path
+        for key in expected:
+            assert_same(found[key], expected[key], (*path, key))
+    elif isinstance(expected, list | tuple):
+        assert len(found) == len(expected), path
+        for index, pair in enumerate(zip(found, expected, strict=True)):
+            assert_same(*pair, (*path, index))
+    elif isinstance(expected, torch.Tensor):
+        assert found.dtype == expected.dtype and torch.equal(found.cpu(), expected.cpu()), path
+    else:
+        assert found == expected, path
+
+
+def async_queue(persistent=False):
+    from megatron.core.dist_checkpointing.strategies.async_utils import AsyncCallsQueue
+
+    return AsyncCallsQueue(persistent=persistent)
+
+
+class Resumable(Trainer):
+    """Adds the sharding "torch": Megatron's older format, with one file for each rank."""
+
+    def weights(self):
+        return {name: p.detach().to("cpu", copy=True) for name, p in self.gpt.named_parameters()}
+
+    def state(self):
+        if self.ddp_config.overlap_param_gather:
+            self.model.start_param_sync(force_sync=True)
+        return {"weights": self.weights(), "optimizer": optimizer_state(self.optimizer)}
+
+    def save(self, folder, sharding=None, **options):
+        if sharding != "torch":
+            return super().save(folder, sharding, **options)
+        from megatron.core.tensor_parallel import get_cuda_rng_tracker, random
+
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        state = {
+            "model": self.gpt.state_dict(),
+            "optimizer": self.optimizer.state_dict(),
+            "rng": (random._get_cuda_rng_state(), get_cuda_rng_tracker().get_states()),
+            "step": self.step,
+        }
+        torch.save(state, Path(folder, f"rank{dist.get_rank()}.pt"))
+        if self.job.distributed_optimizer:
+            self.optimizer.save_parameter_state(self.gathered_file(folder))
+        return dist.barrier()
+
+    def load(self, folder, sharding=None):
+        if sharding != "torch":
+            return super().load(folder, sharding)
+        from megatron.core.tensor_parallel import get_cuda_rng_tracker, random
+
+        state = torch.load(Path(folder, f"rank{dist.get_rank()}.pt"), map_location="cpu")
+        self.gpt.load_state_dict(state["model"])
+        self.optimizer.load_state_dict(state["optimizer"])
+        if self.job.distributed_optimizer:
+            self.optimizer.load_parameter_state(self.gathered_file(folder))
+        if self.job.dropout:
+            random._set_cuda_rng_state(state["rng"][0])
+            get_cuda_rng_tracker().set_states(state["rng"][1])
+        self.step = state["step"]
+        return None
+
+    def gathered_file(self, folder):
+        from megatron.core import parallel_state
+
+        tp = parallel_state.get_tensor_model_parallel_rank()
+        pp = parallel_state.get_pipeline_model_parallel_rank()
+        return str(Path(folder, f"distrib_optim_{tp}_{pp}.pt"))
+
+
+def save_midway(job, folder, sharding=None, before=3, after=2, trainer=Resumable):
+    """Train, save, and train on as the uninterrupted run. Return what a resume must repeat."""
+    run = trainer(job)
+    for _ in range(before):
+        run.train_step()
+    run.save(folder, sharding)
+    return carry_on(run, after)
+
+
+def resume(job, folder, sharding=None, after=2, trainer=Resumable):
+    run = trainer(job)
+    run.load(folder, sharding)
+    return carry_on(run, after)
+
+
+def carry_on(run, steps):
+    return {"start": run.state(), **run.run(steps), "end": run.state()}
