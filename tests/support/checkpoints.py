@@ -127,7 +127,8 @@ class Resumable(Trainer):
 
         tp = parallel_state.get_tensor_model_parallel_rank()
         pp = parallel_state.get_pipeline_model_parallel_rank()
-        return str(Path(folder, f"distrib_optim_{tp}_{pp}.pt"))
+        ep = parallel_state.get_expert_model_parallel_rank()
+        return str(Path(folder, f"distrib_optim_{tp}_{pp}_{ep}.pt"))
 
 
 def save_midway(job, folder, sharding=None, before=3, after=2, trainer=Resumable):
