@@ -1,0 +1,3 @@
+from . import _distributed_c10d
+
+__all__ = ["_distributed_c10d"]

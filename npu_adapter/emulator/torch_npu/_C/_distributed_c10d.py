@@ -1,0 +1,3 @@
+from npu_adapter.emulator.hccl import ProcessGroupHCCL
+
+__all__ = ["ProcessGroupHCCL"]

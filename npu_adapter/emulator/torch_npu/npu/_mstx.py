@@ -1,0 +1,34 @@
+"""Profiler ranges. As on a card with no profiler attached, they record nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+__all__ = ["mstx"]
+
+
+class mstx:
+    @staticmethod
+    def mark(message: str, stream: Any = None, domain: str = "default") -> None:
+        return None
+
+    @staticmethod
+    def range_push(message: str, stream: Any = None, domain: str = "default") -> int:
+        return -1
+
+    @staticmethod
+    def range_pop(domain: str = "default") -> int:
+        return -1
+
+    @staticmethod
+    def range_start(message: str, stream: Any = None, domain: str = "default") -> int:
+        return 0
+
+    @staticmethod
+    def range_end(range_id: int, domain: str = "default") -> None:
+        return None
+
+    @staticmethod
+    def mstx_range(message: str, stream: Any = None, domain: str = "default") -> Callable:
+        return lambda function: function

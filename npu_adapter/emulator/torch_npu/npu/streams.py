@@ -1,0 +1,111 @@
+"""Streams and events. csrc/streams.h says what they order."""
+
+from __future__ import annotations
+
+import time
+from typing import Any
+
+import torch
+
+from npu_adapter.emulator.native import runtime
+
+from ._device import _get_device_index, current_device
+
+__all__ = [
+    "Event",
+    "Stream",
+    "StreamContext",
+    "current_stream",
+    "default_stream",
+    "set_stream",
+    "stream",
+]
+
+
+class Event(torch.Event):
+    _timed = False
+    _time = 0.0
+
+    def __new__(
+        cls, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False
+    ) -> Event:
+        event = super().__new__(cls, "npu", enable_timing=enable_timing, blocking=blocking)
+        event._timed = enable_timing
+        return event
+
+    def elapsed_time(self, end_event: Any) -> float:
+        # torch's own method takes no subclass as its argument.
+        if not (self._timed and end_event._timed and self._time and end_event._time):
+            raise RuntimeError("Both events must have enable_timing=True and be recorded.")
+        return (end_event._time - self._time) * 1000
+
+    def record(self, stream: Any = None) -> None:
+        self._time = time.perf_counter()
+        super().record(current_stream() if stream is None else stream)
+
+    def wait(self, stream: Any = None) -> None:
+        super().wait(current_stream() if stream is None else stream)
+
+
+class Stream(torch.Stream):
+    def __new__(cls, device: Any = None, priority: int = 0, **kwargs: Any) -> Stream:
+        if kwargs:
+            return super().__new__(cls, **kwargs)
+        index = _get_device_index(device, optional=True)
+        return super().__new__(cls, torch.device("npu", index), priority=priority)
+
+    @property
+    def npu_stream(self) -> int:
+        return self.stream_id
+
+    def record_event(self, event: Any = None) -> Any:
+        event = Event() if event is None else event
+        event.record(self)
+        return event
+
+    def wait_event(self, event: Any) -> None:
+        event.wait(self)
+
+    def wait_stream(self, stream: Any) -> None:
+        self.wait_event(stream.record_event())
+
+
+def _stream_like(model: torch.Stream, stream_id: int) -> Stream:
+    return Stream(
+        stream_id=stream_id, device_index=model.device_index, device_type=model.device_type
+    )
+
+
+def current_stream(device: Any = None) -> Stream:
+    current = torch.accelerator.current_stream(_get_device_index(device, optional=True))
+    return _stream_like(current, current.stream_id)
+
+
+def default_stream(device: Any = None) -> Stream:
+    return _stream_like(current_stream(device), 0)
+
+
+def set_stream(stream: Stream | None) -> None:
+    if stream is not None:
+        torch.accelerator.set_stream(stream)
+
+
+class StreamContext:
+    def __init__(self, stream_ctx: Stream | None) -> None:
+        self.stream = stream_ctx
+        self.idx = current_device()
+
+    def __enter__(self) -> None:
+        if self.stream is not None:
+            self._before = runtime.current_device(), current_stream(self.stream.device)
+            set_stream(self.stream)
+
+    def __exit__(self, *args: object) -> None:
+        if self.stream is not None:
+            index, stream = self._before
+            set_stream(stream)
+            runtime.set_device(index)
+
+
+def stream(stream: Stream | None) -> StreamContext:
+    return StreamContext(stream)
