@@ -107,5 +107,5 @@ def test_off_float64_and_options_fail():
 
 
 def test_off_nccl_is_not_there():
-    with pytest.raises(RankFailure, match="(?i)nccl"):
+    with pytest.raises(RankFailure, match=r"(?i)nccl"):
         on_npu(join, ["nccl"], {}, init=False, disable=["hccl"])
