@@ -1,0 +1,1 @@
+"""Context parallelism: attention over a sequence that several ranks hold between them."""

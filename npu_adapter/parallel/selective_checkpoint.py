@@ -1,0 +1,47 @@
+"""Activation checkpointing that keeps what is costly to compute again, and recomputes the rest."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint_contexts
+
+# By name, since torch_npu's operators exist only once it is imported, and vary with its release.
+_KEPT = frozenset(
+    {
+        "aten::mm",
+        "aten::addmm",
+        "aten::bmm",
+        "aten::baddbmm",
+        "aten::_grouped_mm",
+        "aten::_scaled_mm",
+        # These two reach a dispatch mode whole on a backend that has its own kernels for them.
+        "aten::matmul",
+        "aten::linear",
+        "aten::_scaled_dot_product_flash_attention",
+        "aten::_scaled_dot_product_flash_attention_for_cpu",
+        "aten::_scaled_dot_product_efficient_attention",
+        "aten::_scaled_dot_product_cudnn_attention",
+        "aten::_scaled_dot_product_fused_attention_overrideable",
+        "npu::npu_fusion_attention",
+        "npu::npu_fusion_attention_v2",
+        "npu::npu_fusion_attention_v3",
+        "npu::npu_linear",
+        "npu::npu_bmmV2",
+        "npu::npu_grouped_matmul",
+        "npu::npu_all_gather_base_mm",
+        "npu::npu_mm_reduce_scatter_base",
+        "npu::npu_mm_all_reduce_base",
+    }
+)
+
+
+def selective_checkpoint_policy(ctx: Any, op: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
+    """Keep the results of attention and matmul operators, the NPU's included."""
+    kept = op.name().partition(".")[0] in _KEPT
+    return CheckpointPolicy.MUST_SAVE if kept else CheckpointPolicy.PREFER_RECOMPUTE
+
+
+def selective_checkpoint_context() -> tuple[Any, Any]:
+    """The ``context_fn`` of ``torch.utils.checkpoint.checkpoint`` for that policy."""
+    return create_selective_checkpoint_contexts(selective_checkpoint_policy)
