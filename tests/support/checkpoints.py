@@ -1,5 +1,7 @@
 """Ways to save and load `gpt.Trainer`, and views of its state that depend on no layout."""
 
+import importlib.util
+import re
 from pathlib import Path
 
 import torch
@@ -19,9 +21,9 @@ SHARDINGS = {
 
 def installed_release():
     """The release that ranks will import, found without importing it."""
-    from importlib.metadata import version
-
-    return tuple(int(part) for part in version("megatron-core").split(".")[:2])
+    roots = importlib.util.find_spec("megatron").submodule_search_locations
+    info = next(p for root in roots if (p := Path(root, "core", "package_info.py")).exists())
+    return tuple(map(int, re.findall(r"^(?:MAJOR|MINOR) = (\d+)", info.read_text(), re.MULTILINE)))
 
 
 RELEASE = installed_release()
@@ -70,6 +72,15 @@ def assert_same(found, expected, path=()):
         assert found.dtype == expected.dtype and torch.equal(found.cpu(), expected.cpu()), path
     else:
         assert found == expected, path
+
+
+def failure_of(function, *args):
+    """Like `error_of`, but torch's CheckpointException is no Exception."""
+    try:
+        function(*args)
+    except BaseException as error:
+        return f"{type(error).__name__}: {error}"
+    return None
 
 
 def async_queue(persistent=False):
@@ -148,3 +159,55 @@ def resume(job, folder, sharding=None, after=2, trainer=Resumable):
 
 def carry_on(run, steps):
     return {"start": run.state(), **run.run(steps), "end": run.state()}
+
+
+def without(patch, function, *args):
+    """Undoing a patch leaves what disabling it does, and spares a fresh import of Megatron."""
+    import npu_adapter
+
+    npu_adapter.undo(patch)
+    return function(*args)
+
+
+class GroupCountingAdam(torch.optim.AdamW):
+    """AdamW with FusedAdam's bookkeeping: an int step in each group, and none in the state."""
+
+    __setstate__ = torch.optim.Optimizer.__setstate__
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        for group in filter(lambda group: group["params"], self.param_groups):
+            step = group["step"] = group.get("step", 0) + 1
+            assert type(step) is int and group["bias_correction"]
+            first, second = group["betas"]
+            for param in group["params"]:
+                state = self.state[param]
+                mean = state.setdefault("exp_avg", torch.zeros_like(param))
+                square = state.setdefault("exp_avg_sq", torch.zeros_like(param))
+                mean.lerp_(param.grad, 1 - first)
+                square.lerp_(param.grad**2, 1 - second)
+                spread = (square / (1 - second**step)).sqrt() + group["eps"]
+                param.mul_(1 - group["lr"] * group["weight_decay"])
+                param.sub_(group["lr"] / (1 - first**step) * mean / spread)
+
+
+class OnGpuCluster(Resumable):
+    """For the reference: stock Megatron takes the branches that it takes with Apex installed.
+
+    Without Apex it cannot resume. Where the reference has the real thing, that is used.
+    """
+
+    def build_optimizer(self):
+        from megatron.core.optimizer import distrib_optimizer
+
+        optimizer = super().build_optimizer()
+        if distrib_optimizer.HAVE_APEX_OR_TE:
+            return optimizer
+        distrib_optimizer.HAVE_APEX_OR_TE = distrib_optimizer.USING_APEX_OPTIMIZER = True
+        for member in members(optimizer):
+            member.optimizer.__class__ = GroupCountingAdam
+            for group in member.optimizer.param_groups:
+                for key in ("amsgrad", "maximize", "foreach", "capturable", "fused"):
+                    del group[key]
+                group["bias_correction"] = True
+        return optimizer
