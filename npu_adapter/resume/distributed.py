@@ -46,6 +46,8 @@ def state_dict(original: Method, self: Any) -> dict[str, Any]:
         # What FusedAdam reads from a group, should the checkpoint go to a GPU.
         group["step"] = step
         group.setdefault("bias_correction", True)
+        for key in groups.NOT_SAVED:
+            group.pop(key, None)
     return saved
 
 

@@ -25,6 +25,9 @@ _HINTS = (
 )
 # How this process computes a step is its own affair, whatever the saving one did.
 _NOT_LOADED = {"params", "param_names", "foreach", "fused", "capturable", "differentiable"}
+# The offloading optimizer copies these classes into its groups, and never reads them from there.
+# torch.load refuses a file that names them.
+NOT_SAVED = ("cpu_optimizer_cls", "gpu_optimizer_cls")
 
 
 def _value(group: Group, key: str, default: Any = None) -> Any:

@@ -44,8 +44,9 @@ def test_a_whole_checkpoint_loads_as_in_stock_megatron(tmp_path):
 
 def load_then_use_torch_load(folder):
     loaded = load(folder)
-    torch.serialization.location_tag = lambda storage: "cuda:3"
-    torch.save(torch.ones(1), buffer := io.BytesIO())
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.serialization, "location_tag", lambda storage: "cuda:3")
+        torch.save(torch.ones(1), buffer := io.BytesIO())
     return loaded, error_of(torch.load, io.BytesIO(buffer.getvalue()))
 
 

@@ -95,12 +95,14 @@ def is_in(copy, source):
 
 
 class Copies(TorchDispatchMode):
-    """Counts the elements that are copied."""
+    """Counts the elements that are copied, but for the bytes and sizes of object collectives."""
 
     elements = 0
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        if operator.__name__.split(".")[0] in ("copy_", "clone", "_to_copy"):
+        if operator.__name__.split(".")[0] in ("copy_", "clone", "_to_copy") and args[
+            0
+        ].dtype not in (torch.uint8, torch.int64):
             self.elements += args[0].numel()
         return operator(*args, **(kwargs or {}))
 

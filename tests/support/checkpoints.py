@@ -211,3 +211,8 @@ class OnGpuCluster(Resumable):
                     del group[key]
                 group["bias_correction"] = True
         return optimizer
+
+    def load(self, folder, sharding=None):
+        # Stock Megatron copies into fp32 parameters without detaching them.
+        with torch.no_grad():
+            super().load(folder, sharding)

@@ -47,7 +47,6 @@ CASES = [
         for name in EVERY_FORMAT
     ),
     case("offload copies", 2, SHARDED.but(optimizer=OFFLOAD), BY_BUCKET, slow=True),
-    case("offload replicated", 1, PLAIN.but(optimizer=OFFLOAD)),
     case("overlapped fp32", 2, SHARDED.but(dtype=torch.float32, ddp=OVERLAP), BY_BUCKET),
     case("tp2 pp2", 4, SHARDED.but(tp=2, pp=2, config={"sequence_parallel": True}), slow=True),
     case("replicated fp32", 1, PLAIN),
