@@ -1,6 +1,6 @@
 """Megatron reads a torch_dist checkpoint straight into the model, so a truncated file shows only
 when half of it has been overwritten, and as an unpickling error. Objects that a GPU job saved, such
-as its loss scale, name a CUDA device and cannot be unpickled on an Ascend host at all.
+as its loss scale, name a CUDA device: they are read onto the host instead.
 
 Retire it when Megatron checks its files first and reads objects onto the host.
 """

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import mmap
 import os
 from collections.abc import Callable, Iterable
@@ -15,6 +16,7 @@ from npu_adapter.resume.shared_file import SharedFile
 Bucket = tuple[Any, str, tuple[list[Any], list[Any]]]
 
 _ALIGNMENT = 64
+_MADV_POPULATE_WRITE = 23
 
 
 class _Place(NamedTuple):
@@ -35,8 +37,10 @@ class Snapshot(list[Bucket]):
 
     def __init__(self, file: SharedFile, layout: list[Bucket]) -> None:
         self._source: tuple[Any, ...] = file, layout
-        # Faulting all pages in at once is much cheaper than one by one during the copy.
-        memory = mmap.mmap(file.descriptor, 0, flags=mmap.MAP_SHARED | mmap.MAP_POPULATE)
+        memory = mmap.mmap(file.descriptor, 0)
+        # Faulting all pages in at once is cheaper than one by one. Linux can from 5.14.
+        with contextlib.suppress(OSError):
+            memory.madvise(_MADV_POPULATE_WRITE)
 
         def view(item: Any, place: _Place) -> torch.Tensor:
             offset, shape, dtype = place
