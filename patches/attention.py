@@ -1,0 +1,31 @@
+"""Without TransformerEngine, Megatron's attention holds every score, repeats keys and values for
+grouped queries, and refuses packed sequences, a bias and MLA's head sizes. The class itself is
+patched, so every spec that names it runs on ``npu_fusion_attention``.
+
+Retire it when Megatron lets a backend register its core attention.
+"""
+
+from npu_adapter.patch import Patch, Target, deferred
+
+_CLASS = "megatron.core.transformer.dot_product_attention:DotProductAttention"
+
+PATCH = Patch(
+    "attention",
+    "Runs DotProductAttention on npu_fusion_attention, with masks, windows and packed sequences.",
+    [
+        Target(
+            f"{_CLASS}.__init__",
+            deferred("npu_adapter.layers.attention:wrap_init"),
+            parameters=["self", "config", "layer_number", "attn_mask_type", "attention_type", ...],
+            shared=True,
+        ),
+        Target(
+            f"{_CLASS}.forward",
+            deferred("npu_adapter.layers.attention:wrap_forward"),
+            parameters=[
+                *("self", "query", "key", "value", "attention_mask"),
+                *("attn_mask_type", "attention_bias", "packed_seq_params"),
+            ],
+        ),
+    ],
+)
