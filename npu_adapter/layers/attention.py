@@ -176,7 +176,7 @@ def _read_mask(
         if _backend(module.config) not in _UNFUSED_BACKENDS:
             warn_once(
                 "attention was given a full mask and must read all of it. If it is only causal, "
-                "pass attention_mask=None (--no-create-attention-mask-in-dataloader): that is faster"
+                "attention_mask=None (--no-create-attention-mask-in-dataloader) is faster"
             )
         return False, mask
     return causal, mask

@@ -68,8 +68,8 @@ def formula(q, k, v, causal=False, window=(-1, -1), mask=None, bias=None, sink=N
     if softcap:
         scores = (scores / softcap).tanh() * softcap
     ahead = torch.arange(len(k)) - torch.arange(len(q))[:, None] - (len(k) - len(q))
-    unseen = (causal & (ahead > 0)) | (0 <= window[0]) & (ahead < -window[0])
-    unseen = unseen | (0 <= window[1]) & (ahead > window[1]) | (False if mask is None else mask)
+    unseen = (causal & (ahead > 0)) | (window[0] >= 0) & (ahead < -window[0])
+    unseen = unseen | (window[1] >= 0) & (ahead > window[1]) | (False if mask is None else mask)
     powers = (scores + (0 if bias is None else bias)).exp() * ~unseen
     total = powers.sum(-1, keepdim=True) + (0 if sink is None else sink.exp()[:, None, None])
     return torch.einsum("bnqk,kbnd->qbnd", powers / total, v)

@@ -45,11 +45,11 @@ _BACKWARD = (
 _SHARED = (
     "pse padding_mask atten_mask keep_prob pre_tockens next_tockens inner_precise prefix "
     "actual_seq_qlen actual_seq_kvlen sparse_mode gen_mask_parallel sync softmax_layout sink"
-).split()
+)
 _SAVES = (
     "query key value pse padding_mask atten_mask sink actual_seq_qlen actual_seq_kvlen "
     "result0 result1 result2 result3 result4 result5"
-).split()
+)
 
 
 def _by_name(name: str, function: Callable[[Any], Any]) -> Callable[..., Any]:
@@ -125,11 +125,11 @@ def _gradient(backward: str) -> Gradient:
             seed=saved.result4,
             offset=saved.result5,
             **({"numels": saved.result6} if hasattr(saved, "result6") else {}),
-            **{name: getattr(saved, name) for name in _SHARED},
+            **{name: getattr(saved, name) for name in _SHARED.split()},
         )
         return dict(zip(("query", "key", "value", "pse", "sink"), grads, strict=True))
 
-    return Gradient(formula, saves=_SAVES)
+    return Gradient(formula, saves=_SAVES.split())
 
 
 def _define(
