@@ -1,24 +1,14 @@
 import torch
 
 from tests.support.errors import error_of
-from tests.support.gpt import Job, start_megatron, train
+from tests.support.gpt import start_megatron, train
+from tests.support.moe import moe_job, stock_run
 from tests.support.rank import device, megatron_release
-from tests.support.ranks import on_npu, on_reference
-
-MOE = Job(steps=3, config={"num_moe_experts": 4, "moe_ffn_hidden_size": 16})
-
-
-def train_with_the_name_bound():
-    """Upstream cannot route at all without this one assignment."""
-    from megatron.core.transformer.moe import moe_utils
-
-    vars(moe_utils).setdefault("te_general_gemm", None)
-    return train(MOE)
+from tests.support.ranks import on_npu
 
 
 def test_moe_trains_as_upstream_does():
-    ours, (upstream,) = on_npu(train, MOE)[0], on_reference(train_with_the_name_bound)
-    torch.testing.assert_close(ours, upstream, rtol=0, atol=1e-4)
+    torch.testing.assert_close(on_npu(train, moe_job())[0], stock_run(), rtol=0, atol=1e-4)
 
 
 def recomputed_gradient():
@@ -46,7 +36,11 @@ def test_the_version_test_and_recomputation_work():
 def faults():
     from megatron.core.utils import is_te_min_version
 
-    errors = error_of(train, MOE), error_of(is_te_min_version, "1.0"), error_of(recomputed_gradient)
+    errors = (
+        error_of(train, moe_job()),
+        error_of(is_te_min_version, "1.0"),
+        error_of(recomputed_gradient),
+    )
     return megatron_release(), errors
 
 

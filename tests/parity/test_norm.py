@@ -29,7 +29,7 @@ def values_and_gradients(kind, x_dtype, weight_dtype, shape=(5, 2, HIDDEN), zero
 
     norm = build(kind, layernorm_zero_centered_gamma=zero_centered).to(device(), weight_dtype)
     for name, parameter in norm.named_parameters():
-        parameter.data.copy_(sample(HIDDEN) - (zero_centered and name == "weight"))
+        parameter.data.copy_(sample(HIDDEN) - int(zero_centered and name == "weight"))
     x = sample(*shape).to(device(), x_dtype).requires_grad_()
     y = norm(x)
     y.backward(sample(*shape).to(y))

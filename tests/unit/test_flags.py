@@ -3,10 +3,7 @@ import sys
 from npu_adapter.flags import Flag, flag_targets
 from tests.support.ranks import on_npu
 
-MODEL = (
-    "--num-layers 1 --hidden-size 16 --num-attention-heads 2 --micro-batch-size 1 --seq-length 8 "
-    "--max-position-embeddings 8 --no-rope-fusion"
-).split()
+MODEL = ["--num-layers", "1", "--hidden-size", "16", "--num-attention-heads", "2", "--micro-batch-size", "1", "--seq-length", "8", "--max-position-embeddings", "8", "--no-rope-fusion"]
 
 
 def with_a_flag_of_the_scripts(parser):

@@ -1,0 +1,87 @@
+"""Multiplies each expert's rows by that expert's weight, in one launch for all experts."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any
+
+import torch
+import torch_npu
+from torch import Tensor
+
+from npu_adapter.ops.fallback import falls_back, why_not_kernel_input
+
+_MOST_IN_A_LIST, _MOST_STACKED, _WIDEST = 128, 1024, 65535
+_SPLIT_ROWS, _SPLIT_INNER = 0, 2
+
+
+def grouped_matmul(x: Tensor, weights: Tensor | Sequence[Tensor], counts: Sequence[int]) -> Tensor:
+    """`x` is [rows, k], `weights` holds a [k, n] for each expert, and `counts` their rows."""
+    counts = tuple(counts)
+    if len(counts) != len(weights) or sum(counts) != len(x):
+        raise ValueError(
+            f"{len(weights)} experts and {len(x)} rows do not fit the tokens per expert {counts}."
+        )
+    if torch.is_autocast_enabled(x.device.type):
+        x = x.to(torch.get_autocast_dtype(x.device.type))
+    operands = [w.to(x.dtype) for w in ([weights] if isinstance(weights, Tensor) else weights)]
+    # One expert is a plain matmul, and no rows still have to give every weight a gradient.
+    if len(counts) == 1 or not len(x) or falls_back("npu_grouped_matmul", _why_not(x, weights)):
+        each = operands[0].unbind() if isinstance(weights, Tensor) else operands
+        return torch.cat([rows @ w for rows, w in zip(x.split(counts), each, strict=True)])
+    return _GroupedMatmul.apply(x.contiguous(), counts, *operands)
+
+
+def _why_not(x: Tensor, weights: Tensor | Sequence[Tensor]) -> str | None:
+    if len(weights) > _MOST_STACKED:
+        return f"there are more than {_MOST_STACKED} local experts"
+    if max(weights[0].shape) > _WIDEST:
+        return f"a weight is wider than {_WIDEST}"
+    return why_not_kernel_input(x)
+
+
+@functools.lru_cache(maxsize=2)
+def _ends(counts: tuple[int, ...], device: torch.device) -> Tensor:
+    """Cached, because both linears of a layer ask for the same and the copy is a sync."""
+    with torch.inference_mode(False):
+        return torch.tensor(list(accumulate(counts)), dtype=torch.int64, device=device)
+
+
+def _multiply(x: Tensor, weights: list[Tensor], ends: Tensor, group_type: int) -> Tensor:
+    if len(weights) > _MOST_IN_A_LIST or (len(weights) > 1 and x.dtype == torch.float32):
+        weights = [torch.stack(weights)]
+    return torch_npu.npu_grouped_matmul(
+        [x], weights, group_list=ends, split_item=3, group_type=group_type, group_list_type=0
+    )[0]
+
+
+class _GroupedMatmul(torch.autograd.Function):
+    """The operator has no gradient of its own, and would leave `.grad` at None in silence."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, counts: tuple[int, ...], *weights: Tensor) -> Tensor:
+        ctx.ends = _ends(counts, x.device)
+        ctx.idle = [expert for expert, count in enumerate(counts) if not count]
+        ctx.save_for_backward(x, *weights)
+        return _multiply(x, list(weights), ctx.ends, _SPLIT_ROWS)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        x, *weights = ctx.saved_tensors
+        gradient = gradient.contiguous()
+        for_x = None
+        if ctx.needs_input_grad[0]:
+            for_x = _multiply(gradient, [w.mT for w in weights], ctx.ends, _SPLIT_ROWS)
+        if not any(ctx.needs_input_grad[2:]):
+            return for_x, None, *[None] * len(weights)
+        # In the weights' own memory order, so that autograd need not copy the result.
+        if weights[0].is_contiguous():
+            for_weights = _multiply(x.mT, [gradient], ctx.ends, _SPLIT_INNER)
+        else:
+            for_weights = _multiply(gradient.mT, [x], ctx.ends, _SPLIT_INNER).mT
+        if ctx.idle:
+            # What the kernel leaves for an expert without rows is not documented.
+            for_weights.index_fill_(0, torch.tensor(ctx.idle, device=x.device), 0)
+        return for_x, None, *([for_weights] if weights[0].dim() == 3 else for_weights.unbind())

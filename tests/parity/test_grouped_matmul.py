@@ -1,0 +1,118 @@
+import pytest
+import torch
+
+from tests.support.errors import error_of
+from tests.support.gpt import Trainer, train
+from tests.support.moe import moe_job, operators_of, stock_run
+from tests.support.rank import device, megatron_release
+from tests.support.ranks import compared_with, on_npu
+
+KERNEL = "npu::npu_grouped_matmul"
+COUNTS = [(3, 5, 2), (0, 4, 0, 6), (0, 0), (7,), (1,) * 129]
+BF16, FP32 = torch.bfloat16, torch.float32
+
+
+def differences_from_float64():
+    from npu_adapter.ops.grouped_matmul import grouped_matmul
+
+    def run(multiply, x, weights, upstream):
+        x, weights = x.clone().requires_grad_(), weights.clone().requires_grad_()
+        y = multiply(x, weights)
+        y.backward(upstream.to(y))
+        return [tensor.detach().cpu().double() for tensor in (y, x.grad, weights.grad)]
+
+    def plain(x, weights):
+        return torch.cat([rows @ w.T for rows, w in zip(x.split(counts), weights, strict=True)])
+
+    forms = {
+        "list": lambda x, weights: grouped_matmul(x, [w.T for w in weights], counts),
+        "stacked": lambda x, weights: grouped_matmul(x, weights.mT.contiguous(), counts),
+    }
+    worst = {}
+    for counts in COUNTS:
+        # Small integers, whose products and sums are exact in every dtype.
+        shapes = (sum(counts), 8), (len(counts), 6, 8), (sum(counts), 6)
+        x, weights, upstream = (torch.randint(-3, 4, shape).double() for shape in shapes)
+        exact = run(plain, x, weights, upstream)
+        for form, multiply in forms.items():
+            for dtypes in (FP32, FP32), (BF16, BF16), (BF16, FP32), (FP32, BF16):
+                operands = x.to(dtypes[0]).to(device()), weights.to(dtypes[1]).to(device())
+                ours = run(multiply, *operands, upstream.float())
+                worst[counts, form, dtypes] = all(map(torch.equal, ours, exact))
+    return worst
+
+
+def test_values_and_gradients_are_exact_also_for_idle_experts():
+    compared_with("plain float64 torch")
+    (results,) = on_npu(differences_from_float64)
+    assert [case for case, equal in results.items() if not equal] == []
+    assert len(results) == 8 * len(COUNTS)
+
+
+SPECS = ["local", pytest.param("te", marks=pytest.mark.megatron(since="0.16"))]
+VARIANTS = {
+    "plain": {},
+    "shared experts": {"moe_shared_expert_intermediate_size": 16},
+    "idle experts": {"num_moe_experts": 64},
+}
+
+
+@pytest.mark.parametrize("spec", SPECS)
+@pytest.mark.parametrize(
+    ("variant", "ep"), [("plain", 1), ("shared experts", 2), ("idle experts", 2)]
+)
+def test_training_matches_stock_experts(spec, variant, ep):
+    config = {**VARIANTS[variant], "moe_grouped_gemm": True, "expert_model_parallel_size": ep}
+    ours, operators = on_npu(operators_of, train, moe_job(BF16, spec, **config), world=ep)[0]
+    assert KERNEL in operators
+    torch.testing.assert_close(ours, stock_run(BF16, **VARIANTS[variant]), rtol=0.02, atol=0)
+
+
+@pytest.mark.megatron(since="0.16")
+@pytest.mark.parametrize(
+    "layout",
+    [{"expert_model_parallel_size": 2}, {"tensor_model_parallel_size": 2}],
+    ids=["ep", "tp"],
+)
+def test_fp32_training_matches_stock_experts(layout):
+    tp = layout.get("tensor_model_parallel_size", 1)
+    job = moe_job(FP32, "te", moe_grouped_gemm=True, sequence_parallel=tp > 1, **layout).but(tp=tp)
+    torch.testing.assert_close(on_npu(train, job, world=2)[0], stock_run(), rtol=0, atol=1e-4)
+
+
+@pytest.mark.megatron(since="0.16")
+def test_biases():
+    config = {"add_bias_linear": True, "bias_dropout_fusion": False}
+    (ours,) = on_npu(train, moe_job(FP32, "te", moe_grouped_gemm=True, **config))
+    torch.testing.assert_close(ours, stock_run(**config), rtol=0, atol=1e-4)
+
+
+def save_then_go_on(job, folder):
+    trainer = Trainer(job)
+    trainer.run(1)
+    trainer.save(folder)
+    return trainer.run(2)
+
+
+def load_then_go_on(job, folder):
+    trainer = Trainer(job)
+    trainer.load(folder)
+    return trainer.run(2)
+
+
+@pytest.mark.megatron(since="0.16")
+def test_grouped_experts_resume_exactly(tmp_path):
+    grouped = moe_job(FP32, "te", moe_grouped_gemm=True, expert_model_parallel_size=2)
+    straight = on_npu(save_then_go_on, grouped, tmp_path, world=2)[0]
+    assert on_npu(load_then_go_on, grouped, tmp_path, world=2)[0] == straight
+
+
+def train_grouped():
+    job = moe_job(BF16, moe_grouped_gemm=True).but(steps=1)
+    return megatron_release(), *operators_of(error_of, train, job)
+
+
+def test_off_it_is_refused_or_silently_ungrouped():
+    release, error, operators = on_npu(train_grouped, disable=["grouped_matmul"])[0]
+    assert KERNEL not in operators
+    assert ("Grouped GEMM is not available" in (error or "")) == (release <= (0, 16))
