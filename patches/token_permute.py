@@ -72,7 +72,7 @@ PATCH = Patch(
         Target(
             f"{_MODULE}:permute",
             functools.partial(_unfused, serve=_permute),
-            parameters=[*["tokens", "routing_map", "probs", "num_out_tokens", "fused", "drop_and_pad"], ...],
+            parameters=["tokens", "routing_map", "probs", "num_out_tokens", "fused", ...],
         ),
         Target(
             f"{_MODULE}:unpermute",

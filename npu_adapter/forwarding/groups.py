@@ -28,12 +28,29 @@ def with_hccl(create_group: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(create_group)
     def create(*args: Any, **kwargs: Any) -> Any:
         call = signature.bind(*args, **kwargs)
-        for name, translate in ("backend", hccl_backend), ("device_id", to_npu):
-            if name in call.arguments:
-                call.arguments[name] = translate(call.arguments[name])
+        if "backend" in call.arguments:
+            call.arguments["backend"] = hccl_backend(call.arguments["backend"])
+        if "device_id" in call.arguments:
+            call.arguments["device_id"] = _unbound(call.arguments["device_id"])
         return create_group(*call.args, **call.kwargs)
 
     return create
+
+
+def _unbound(device_id: Any) -> Any:
+    """Select an NPU instead of binding the group to it.
+
+    HCCL makes no use of the binding, and every later Gloo group would inherit it and fail.
+    """
+    import torch
+    import torch_npu
+
+    device = torch.device("npu", device_id) if isinstance(device_id, int) else to_npu(device_id)
+    if getattr(device, "type", None) != "npu":
+        return device_id
+    if device.index is not None:
+        torch_npu.npu.set_device(device)
+    return None
 
 
 def hccl_options(group: str, config: Mapping[str, Any]) -> Any:

@@ -72,4 +72,4 @@ def ask_for_fusion():
 
 
 def test_off_the_flag_is_refused():
-    assert "install TE" in on_npu(ask_for_fusion, disable=["token_permute"])[0]
+    assert "fused" in on_npu(ask_for_fusion, disable=["token_permute"])[0]

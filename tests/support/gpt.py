@@ -83,23 +83,25 @@ def start_megatron(tp=1, pp=1, **groups):
 
 def fill_weights(model):
     """Give each weight values that depend only on its key and position in a checkpoint."""
-    from megatron.core.dist_checkpointing.dict_utils import nested_values
-    from megatron.core.dist_checkpointing.mapping import ShardedTensor, apply_factories
+    from megatron.core.dist_checkpointing.dict_utils import dict_list_map_outplace, nested_values
+    from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
 
-    state = model.sharded_state_dict(metadata=checkpoint_metadata())
-    apply_factories(state)
-    for shard in nested_values(state):
-        if not isinstance(shard, ShardedTensor) or not shard.data.is_floating_point():
-            continue
-        generator = torch.Generator().manual_seed(zlib.crc32(shard.key.encode()))
-        whole = torch.randn(shard.global_shape, generator=generator) * 0.1
-        if "norm" in shard.key and shard.key.endswith("weight"):
-            whole += 1
-        sizes = (1,) * shard.prepend_axis_num + tuple(shard.local_shape)
-        part = whole[
-            tuple(slice(o, o + n) for o, n in zip(shard.global_offset, sizes, strict=True))
-        ]
-        shard.data.detach().copy_(part.reshape(shard.data.shape))
+    for entry in nested_values(model.sharded_state_dict(metadata=checkpoint_metadata())):
+        if isinstance(entry, ShardedTensorFactory):
+            parts = dict_list_map_outplace(values_of, entry.build())
+            entry.data.detach().copy_(entry.merge_fn(parts))
+        elif isinstance(entry, ShardedTensor) and entry.data.is_floating_point():
+            entry.data.detach().copy_(values_of(entry))
+
+
+def values_of(shard):
+    generator = torch.Generator().manual_seed(zlib.crc32(shard.key.encode()))
+    whole = torch.randn(shard.global_shape, generator=generator) * 0.1
+    if "norm" in shard.key and shard.key.endswith("weight"):
+        whole += 1
+    sizes = (1,) * shard.prepend_axis_num + tuple(shard.local_shape)
+    part = whole[tuple(slice(o, o + n) for o, n in zip(shard.global_offset, sizes, strict=True))]
+    return part.reshape(shard.local_shape)
 
 
 def checkpoint_metadata():
