@@ -101,6 +101,8 @@ cuda: Any = _Namespace(
     device_memory_used=_device_memory_used,
     OutOfMemoryError=torch.OutOfMemoryError,
     CUDAGraph=torch_npu.npu.NPUGraph,
+    # Megatron names it in annotations, and not every torch_npu has it.
+    ExternalStream=getattr(torch_npu.npu, "ExternalStream", _unavailable("ExternalStream")),
     cudart=_unavailable("cudart"),
     memory=_Namespace("torch.cuda.memory", torch_npu.npu.memory, **_memory_gaps),
     nvtx=_Namespace(
@@ -112,3 +114,6 @@ cuda: Any = _Namespace(
     ),
     **_memory_gaps,
 )
+
+#: ``torch.cuda`` for code that is looking for NVIDIA's hardware: there is none.
+no_cuda: Any = _Namespace("torch.cuda", None, is_available=lambda: False, device_count=lambda: 0)

@@ -25,7 +25,7 @@ def translate(tree: ast.Module, leave: Collection[Rule] = ()) -> bool:
     if rewriter.uses_runtime:
         _import_runtime(tree)
     ast.fix_missing_locations(tree)
-    return rewriter.changed
+    return rewriter.changed or rewriter.uses_runtime
 
 
 class _Rewriter(ast.NodeTransformer):
@@ -61,8 +61,9 @@ class _Rewriter(ast.NodeTransformer):
         if not isinstance(node.ctx, ast.Load):
             return node
         if self._is_torch(node.value):
-            if node.attr == "cuda" and self._fires("namespace"):
-                return self._runtime("cuda", node)
+            if node.attr == "cuda":
+                # Not torch's own even then, which the cuda_calls patch forwards to the NPU.
+                return self._runtime("cuda" if self._fires("namespace") else "no_cuda", node)
             if node.attr == "compile" and self._fires("compile"):
                 return self._runtime("eager", node)
         elif node.attr == "is_cuda" and self._fires("is_cuda"):

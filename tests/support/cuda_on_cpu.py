@@ -3,11 +3,15 @@
 It shares no code with the adapter, and changes no arithmetic: "cuda" just means the CPU.
 """
 
+import builtins
 import collections
 import contextlib
 import functools
+import linecache
 import logging
 import sys
+from types import SimpleNamespace
+from unittest.mock import MagicMock
 
 import torch
 import torch.distributed as dist
@@ -53,6 +57,7 @@ def install():
     install_tensor_methods()
     install_cuda_module()
     install_gloo()
+    install_triton()
     # With one generator for both, Megatron would warn that the CPU's has changed.
     logging.getLogger("megatron.core.tensor_parallel.random").setLevel(logging.ERROR)
 
@@ -73,6 +78,9 @@ def install_tensor_methods():
 def install_cuda_module():
     cuda = torch.cuda
     cuda.is_available = lambda: called_by_megatron()
+    cuda.device_count = lambda: int(called_by_megatron())
+    cuda.get_device_properties = lambda device=None: SimpleNamespace(name="CPU", major=8, minor=0)
+    cuda.memory_stats = lambda device=None: collections.defaultdict(int)
     cuda.current_device = lambda: CPU
     cuda.get_rng_state = cuda.random.get_rng_state = lambda device=None: torch.get_rng_state()
     cuda.set_rng_state = lambda state, device=None: torch.set_rng_state(state)
@@ -98,3 +106,21 @@ def install_gloo():
 
     dist.init_process_group = with_gloo(dist.init_process_group)
     dist.new_group = with_gloo(dist.new_group)
+
+
+def install_triton():
+    """From 0.18 Megatron cannot be imported without Triton. Only imports that must succeed, which
+    are those at the left margin, get a mock; the others find none."""
+    plain_import = builtins.__import__
+    mock = MagicMock(__version__="0.0.0")
+
+    def import_(name, globals=None, locals=None, fromlist=(), level=0):
+        importer = (globals or {}).get("__name__") or ""
+        if level or name.partition(".")[0] != "triton" or not importer.startswith("megatron."):
+            return plain_import(name, globals, locals, fromlist, level)
+        caller = sys._getframe(1)
+        if linecache.getline(caller.f_code.co_filename, caller.f_lineno).startswith(" "):
+            raise ModuleNotFoundError(name, name=name)
+        return mock
+
+    builtins.__import__ = import_

@@ -43,6 +43,8 @@ def preload(kind, path):
         warnings.simplefilter("ignore")
         for module in MEGATRON if kind != "torch" else ():
             importlib.import_module(module)
+        if path:
+            importlib.import_module("megatron.training")
     # Keeps the children's collector off these pages, which it would copy.
     gc.freeze()
 
