@@ -49,42 +49,31 @@ def test_values_and_gradients_are_exact_also_for_idle_experts():
     assert len(results) == 8 * len(COUNTS)
 
 
-SPECS = ["local", pytest.param("te", marks=pytest.mark.megatron(since="0.16"))]
-VARIANTS = {
-    "plain": {},
-    "shared experts": {"moe_shared_expert_intermediate_size": 16},
-    "idle experts": {"num_moe_experts": 64},
-}
+IDLE = {"num_moe_experts": 64}
+SHARED = {"moe_shared_expert_intermediate_size": 16}
+BIASED = {"add_bias_linear": True, "bias_dropout_fusion": False}
 
 
-@pytest.mark.parametrize("spec", SPECS)
-@pytest.mark.parametrize(
-    ("variant", "ep"), [("plain", 1), ("shared experts", 2), ("idle experts", 2)]
-)
-def test_training_matches_stock_experts(spec, variant, ep):
-    config = {**VARIANTS[variant], "moe_grouped_gemm": True, "expert_model_parallel_size": ep}
-    ours, operators = on_npu(operators_of, train, moe_job(BF16, spec, **config), world=ep)[0]
+@pytest.mark.parametrize(("model", "ep"), [({}, 1), (SHARED, 2), (IDLE, 2)], ids=str)
+def test_a_bf16_step_under_the_local_spec_matches_stock_experts(model, ep):
+    """One step, because from then on rounding sends single tokens to other experts."""
+    job = moe_job(BF16, moe_grouped_gemm=True, expert_model_parallel_size=ep, **model).but(steps=1)
+    ours, operators = on_npu(operators_of, train, job, world=ep)[0]
+    stock = {name: values[:1] for name, values in stock_run(BF16, **model).items()}
     assert KERNEL in operators
-    torch.testing.assert_close(ours, stock_run(BF16, **VARIANTS[variant]), rtol=0.02, atol=0)
+    torch.testing.assert_close(ours, stock, rtol=0.02, atol=0)
 
 
 @pytest.mark.megatron(since="0.16")
 @pytest.mark.parametrize(
-    "layout",
-    [{"expert_model_parallel_size": 2}, {"tensor_model_parallel_size": 2}],
-    ids=["ep", "tp"],
+    ("model", "tp", "ep"), [(SHARED, 1, 2), (IDLE, 1, 2), ({}, 2, 1), (BIASED, 1, 1)], ids=str
 )
-def test_fp32_training_matches_stock_experts(layout):
-    tp = layout.get("tensor_model_parallel_size", 1)
-    job = moe_job(FP32, "te", moe_grouped_gemm=True, sequence_parallel=tp > 1, **layout).but(tp=tp)
-    torch.testing.assert_close(on_npu(train, job, world=2)[0], stock_run(), rtol=0, atol=1e-4)
-
-
-@pytest.mark.megatron(since="0.16")
-def test_biases():
-    config = {"add_bias_linear": True, "bias_dropout_fusion": False}
-    (ours,) = on_npu(train, moe_job(FP32, "te", moe_grouped_gemm=True, **config))
-    torch.testing.assert_close(ours, stock_run(**config), rtol=0, atol=1e-4)
+def test_fp32_training_under_the_te_spec_matches_stock_experts(model, tp, ep):
+    layout = {"expert_model_parallel_size": ep, "sequence_parallel": tp > 1}
+    job = moe_job(FP32, "te", moe_grouped_gemm=True, **layout, **model).but(tp=tp)
+    ours, operators = on_npu(operators_of, train, job, world=tp * ep)[0]
+    assert KERNEL in operators
+    torch.testing.assert_close(ours, stock_run(**model), rtol=0, atol=1e-4)
 
 
 def save_then_go_on(job, folder):
