@@ -26,7 +26,8 @@ from torch import Tensor
 from npu_adapter.errors import UnsupportedError
 from npu_adapter.log import warn_once
 from npu_adapter.ops.attention import Options, Packing, attention
-from npu_adapter.ops.memo import derived, identity
+from npu_adapter.ops.attention_options import check
+from npu_adapter.ops.memo import derived
 
 _CAUSAL_TYPES = ("causal", "padding_causal", "causal_bottom_right")
 _UNFUSED_BACKENDS = ("unfused", "local")
@@ -49,8 +50,6 @@ def wrap_init(original: Callable[..., None]) -> Callable[..., None]:
         accepted = copy.copy(config)
         accepted.context_parallel_size = 1
         accepted.kv_channels = k_channels or config.kv_channels
-        # With fewer groups than ranks, each rank is handed a copy of one.
-        accepted.num_query_groups = config.num_attention_heads
         if not hasattr(config, "window_attn_skip_freq"):
             accepted.window_size = None  # Refused before 0.15.
         original(self, accepted, *args, **kwargs)
@@ -59,62 +58,73 @@ def wrap_init(original: Callable[..., None]) -> Callable[..., None]:
         self.cp_comm_type = given.get("cp_comm_type")
         if not hasattr(self, "pg_collection"):
             self.pg_collection = given.get("pg_collection") or given.get("model_comm_pgs")
-        self.num_query_groups_per_partition = max(
-            1,
-            self.num_attention_heads_per_partition
-            * config.num_query_groups
-            // config.num_attention_heads,
-        )
 
     return __init__
 
 
 def wrap_forward(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    @functools.wraps(original)
+    def forward(
+        self: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attention_mask: Tensor | tuple[Tensor, Tensor] | None,
+        attn_mask_type: Any = None,
+        attention_bias: Tensor | None = None,
+        packed_seq_params: Any = None,
+        num_splits: int | None = None,
+    ) -> Tensor:
+        packing = packing_of(packed_seq_params)
+        mask_type = (attn_mask_type or self.attn_mask_type).name
+        causal, mask = _read_mask(self, mask_type, attention_mask, packing, len(query))
+        options = _options(
+            self, query.device, causal=causal, mask=mask, packing=packing, bias=attention_bias
+        )
+        across_ranks = getattr(self, "across_ranks", None)
+        if across_ranks is None:
+            _refuse_split_sequences(self.config, packed_seq_params)
+            if _backend(self.config) == "local" and _megatron_serves(self, query, value, options):
+                check(query, key, value, options)
+                return original(self, query, key, value, mask)
+        with _dropout_generator(self.config, options):
+            if across_ranks is None:
+                output = attention(query, key, value, options)
+            else:
+                output = across_ranks(query, key, value, options, packed_seq_params)
+        return output if packing else output.flatten(2)
+
     return forward
 
 
-def forward(
-    self: Any,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attention_mask: Tensor | tuple[Tensor, Tensor] | None,
-    attn_mask_type: Any = None,
-    attention_bias: Tensor | None = None,
-    packed_seq_params: Any = None,
-    num_splits: int | None = None,
-) -> Tensor:
-    """Return ``[s, b, n * dv]``, or ``[t, n, dv]`` for packed input."""
-    packing = packing_of(packed_seq_params)
-    mask_type = (attn_mask_type or self.attn_mask_type).name
-    causal, mask = _read_mask(self, mask_type, attention_mask, packing, len(query))
-    softmax = self.scale_mask_softmax
+def _options(module: Any, device: torch.device, **of_this_call: Any) -> Options:
+    softmax = module.scale_mask_softmax
     # Query-key layer scaling divides the scores by the layer's number, to keep them within fp16,
     # and multiplies them back in the softmax. The kernel's scores are fp32 throughout.
     layer_scale = softmax.scale or 1
-    softcap = getattr(self, "softcap", None)
-    window = getattr(softmax, "window_size", self.config.window_size)
-    sink = getattr(self, "softmax_offset", None)
-    options = Options(
-        scale=self.softmax_scale * layer_scale,
-        causal=causal,
+    softcap = getattr(module, "softcap", None)
+    window = getattr(softmax, "window_size", module.config.window_size)
+    sink = getattr(module, "softmax_offset", None)
+    return Options(
+        scale=module.softmax_scale * layer_scale,
         window=window and (window[0], window[1]),
-        mask=mask,
-        packing=packing,
-        dropout=self.attention_dropout.p if self.training else 0.0,
-        bias=attention_bias,
-        sink=None if sink is None else sink.to(query.device),
+        dropout=module.attention_dropout.p if module.training else 0.0,
+        sink=None if sink is None else sink.to(device),
         softcap=softcap and softcap * layer_scale,
-        fused=_backend(self.config) not in _UNFUSED_BACKENDS,
+        fused=_backend(module.config) not in _UNFUSED_BACKENDS,
+        **of_this_call,
     )
-    across_ranks = getattr(self, "across_ranks", None)
-    with _dropout_generator(self.config, options):
-        if across_ranks is not None:
-            output = across_ranks(query, key, value, options, packed_seq_params)
-        else:
-            _refuse_split_sequences(self.config, packed_seq_params)
-            output = attention(query, key, value, options)
-    return output if packing else output.flatten(2)
+
+
+def _megatron_serves(module: Any, query: Tensor, value: Tensor, options: Options) -> bool:
+    """Whether Megatron's own forward computes what `options` asks for."""
+    if options.packing or options.window or options.bias is not None:
+        return False
+    if query.shape[-1] != value.shape[-1] or query.dtype != value.dtype:
+        return False
+    if options.mask is None and module.attn_mask_type.name == "causal":
+        return options.causal and len(query) == len(value)
+    return not options.causal
 
 
 def packing_of(params: Any) -> Packing | None:
@@ -132,12 +142,7 @@ def packing_of(params: Any) -> Packing | None:
     if key_padded is None:
         key_padded = query_padded if key is query else key
     offsets = (query_padded, key_padded, query, key)
-    if any(tensor.is_inference() for tensor in offsets):
-        return _read_offsets(offsets)
-    # Holding the other three keeps their ids from being reused; the first owns the entry.
-    others = [t for t in offsets if t.untyped_storage() is not query.untyped_storage()]
-    purpose = ("packing", *((id(t.untyped_storage()), identity(t)) for t in offsets))
-    return derived(query, purpose, lambda: (_read_offsets(offsets), others))[0]
+    return derived(query, "packing", lambda: _read_offsets(offsets), also=offsets)
 
 
 def _read_offsets(offsets: tuple[Tensor, ...]) -> Packing:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -17,22 +17,30 @@ _MOST_PER_TENSOR = 8
 _results: WeakIdKeyDictionary = WeakIdKeyDictionary()
 
 
-def derived(source: Tensor, purpose: Hashable, compute: Callable[[], T]) -> T:
-    """Return `compute()`, remembered until `source` is changed in place or freed.
+def derived(
+    source: Tensor, purpose: Hashable, compute: Callable[[], T], *, also: Sequence[Tensor] = ()
+) -> T:
+    """Return `compute()`, remembered until `source` is freed or an input is changed in place.
 
-    The result must not be a view of `source`, which it would keep alive for ever.
+    `also` names further inputs. The result must not be a view of `source`, which it would keep
+    alive for ever.
     """
-    if source.is_inference() or source.requires_grad:
+    inputs = (source, *also)
+    if any(tensor.is_inference() or tensor.requires_grad for tensor in inputs):
         return compute()  # The first has no version counter; the second needs a graph each time.
-    known: dict[Hashable, Any] = _results.setdefault(source.untyped_storage(), {})
-    key = (purpose, identity(source), torch.is_inference_mode_enabled())
-    if key not in known:
-        if len(known) == _MOST_PER_TENSOR:
-            del known[next(iter(known))]
-        known[key] = compute()
-    return known[key]
+    owner = source.untyped_storage()
+    known: dict[Hashable, Any] = _results.setdefault(owner, {})
+    key = (purpose, *map(_identity, inputs), torch.is_inference_mode_enabled())
+    entry = known.pop(key, None)
+    if entry is None:
+        # Holding the other storages keeps their ids from being reused.
+        entry = compute(), [s for tensor in also if (s := tensor.untyped_storage()) is not owner]
+    known[key] = entry
+    if len(known) > _MOST_PER_TENSOR:
+        del known[next(iter(known))]
+    return entry[0]
 
 
-def identity(tensor: Tensor) -> Hashable:
-    """Tell apart the views of one storage, and their states."""
-    return tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype, tensor._version
+def _identity(tensor: Tensor) -> Hashable:
+    place = id(tensor.untyped_storage()), tensor.storage_offset(), tensor.stride()
+    return place, tensor.shape, tensor.dtype, tensor._version

@@ -1,0 +1,79 @@
+"""Megatron's SwiGLU entry points, and the MLPs that choose them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+from torch.nn import functional
+
+from npu_adapter.ops.fallback import falls_back
+from npu_adapter.ops.swiglu import swiglu
+
+_VARIANT_SETTINGS = (
+    "activation_func_clamp_value",
+    "activation_func_tanh_clamp_scale",
+    "activation_func_fp8_input_store",
+    "glu_linear_offset",
+)
+
+
+def wrap_bias_swiglu(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    @functools.wraps(original)
+    def bias_swiglu_impl(input: Tensor, bias: Tensor | None, *args: Any, **kwargs: Any) -> Tensor:
+        if _is_variant(*args, *kwargs.values()):
+            return original(input, bias, *args, **kwargs)
+        return swiglu(input, bias)
+
+    return bias_swiglu_impl
+
+
+def wrap_weighted_swiglu(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    @functools.wraps(original)
+    def weighted_bias_swiglu_impl(
+        input: Tensor, bias: Tensor | None, weights: Tensor, *args: Any, **kwargs: Any
+    ) -> Tensor:
+        if _is_variant(*args, *kwargs.values()):
+            return original(input, bias, weights, *args, **kwargs)
+        return swiglu(input, bias, weights)
+
+    return weighted_bias_swiglu_impl
+
+
+def wrap_mlp_method(original: Callable[..., Any]) -> Callable[..., Any]:
+    """Send an MLP down its fused branch. The config, which other modules share, is left alone."""
+
+    @functools.wraps(original)
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        config = self.config
+        if (
+            config.bias_activation_fusion
+            or not config.gated_linear_unit
+            or self.activation_func is not functional.silu
+            or _is_variant(*(getattr(config, name, None) for name in _VARIANT_SETTINGS))
+        ):
+            return original(self, *args, **kwargs)
+        vars(self)["config"] = _WithFusion(config)
+        try:
+            return original(self, *args, **kwargs)
+        finally:
+            vars(self)["config"] = config
+
+    return method
+
+
+class _WithFusion:
+    bias_activation_fusion = True
+
+    def __init__(self, config: Any) -> None:
+        self._config = config
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._config, name)
+
+
+def _is_variant(*settings: Any) -> bool:
+    reason = "the activation is clamped, shifted, offloaded or stored in FP8"
+    return falls_back("npu_swiglu", reason if any(settings) else None)

@@ -1,0 +1,53 @@
+"""SwiGLU: silu of the last dimension's first half, times its second half."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch_npu
+from torch import Tensor
+from torch.nn import functional
+
+from npu_adapter.ops.fallback import falls_back, why_not_kernel_input
+
+
+def swiglu(x: Tensor, bias: Tensor | None = None, weights: Tensor | None = None) -> Tensor:
+    """`bias` is added first, and `weights` (``[..., 1]``) scale the rows of the result.
+
+    The result has the dtype of ``x + bias``.
+    """
+    if not x.dim() or x.shape[-1] % 2:
+        raise ValueError(f"SwiGLU needs an even last dimension, but the input is {list(x.shape)}.")
+    if bias is not None:
+        x = x + bias
+    # An expert that gets no token is routine, and nothing to warn of.
+    if not x.numel() or falls_back("npu_swiglu", why_not_kernel_input(x)):
+        gate, linear = x.tensor_split(2, -1)
+        y = functional.silu(gate) * linear
+        return y if weights is None else (y * weights).to(x.dtype)
+    rows = x.contiguous().view(-1, x.shape[-1])
+    y = _SwiGLU.apply(rows, None if weights is None else weights.reshape(len(rows), 1))
+    return y.view(*x.shape[:-1], -1)
+
+
+class _SwiGLU(torch.autograd.Function):
+    """Keeps only its inputs, and hands the kernel a dense gradient, which autograd may not."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weights: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x, weights)
+        y = torch_npu.npu_swiglu(x, -1)
+        return y if weights is None else (y * weights).to(x.dtype)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None]:
+        x, weights = ctx.saved_tensors
+        weights_grad = None
+        if ctx.needs_input_grad[1]:
+            product = torch_npu.npu_swiglu(x, -1) * grad.float()
+            weights_grad = product.sum(-1, keepdim=True).to(weights.dtype)
+        if weights is not None:
+            grad = (grad * weights).to(x.dtype)
+        return torch_npu.npu_swiglu_backward(grad.contiguous(), x, -1), weights_grad

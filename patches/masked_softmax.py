@@ -1,0 +1,21 @@
+"""With ``masked_softmax_fusion``, which training sets by default, Megatron's own attention imports
+Apex's CUDA extensions in its first half-precision forward pass. Here the flag means
+``npu_scaled_masked_softmax``. Fused attention has no separate softmax, so this serves
+``attention_backend=local``, runs without the attention patch, and models with their own attention.
+
+Retire it when Megatron checks for those extensions before it uses them.
+"""
+
+from npu_adapter.patch import Patch, Target, deferred
+
+PATCH = Patch(
+    "masked_softmax",
+    "Serves masked_softmax_fusion with npu_scaled_masked_softmax.",
+    [
+        Target(
+            "megatron.core.fusions.fused_softmax:FusedScaleMaskSoftmax.forward",
+            deferred("npu_adapter.layers.softmax:wrap_forward"),
+            parameters=["self", "input", "mask", ...],
+        )
+    ],
+)
