@@ -43,6 +43,8 @@ def install() -> None:
     os.register_at_fork(after_in_child=runtime.after_fork)
     ForkingPickler.register(torch.UntypedStorage, _share_host_storage)
     _ask_chip_for_foreach(torch_npu.npu)
+    if torch_npu._release.IS_2_10:
+        vars(torch._C)["_accelerator_isAllocatorInitialized"] = _no_device_allocator
     autocast.install()
     hccl.install()
     operators.install()
@@ -79,6 +81,10 @@ def _share_host_storage(storage: torch.UntypedStorage) -> Any:
             "missing on some chips. Copy it to the host first."
         )
     return torch.multiprocessing.reductions.reduce_storage(storage)
+
+
+def _no_device_allocator() -> bool:
+    raise RuntimeError("Allocator for npu is not a DeviceAllocator. Use torch.npu's statistics.")
 
 
 def _ask_chip_for_foreach(npu: ModuleType) -> None:

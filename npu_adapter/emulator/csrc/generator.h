@@ -20,7 +20,7 @@ class Generator final : public c10::GeneratorImpl {
         state_(std::move(state)) {}
 
   static at::Generator create(c10::DeviceIndex device) {
-    return at::make_generator<Generator>(checked_index(device), std::make_shared<State>());
+    return at::make_generator<Generator>(device, std::make_shared<State>());
   }
 
   static const at::Generator& default_for(c10::DeviceIndex device) {

@@ -14,6 +14,7 @@ namespace emulator {
 
 constexpr size_t kDeviceBytes = size_t{64} << 30;
 constexpr size_t kBlockBytes = 512;
+constexpr size_t kPaddingBytes = 32;
 
 class DeviceAllocator final : public c10::DeviceAllocator {
  public:
@@ -89,7 +90,7 @@ class DeviceAllocator final : public c10::DeviceAllocator {
   }
 
   void account(c10::DeviceIndex device, size_t bytes, void (Stat::*change)(size_t)) {
-    const size_t rounded = (bytes + kBlockBytes - 1) / kBlockBytes * kBlockBytes;
+    const size_t rounded = (bytes + kPaddingBytes + kBlockBytes - 1) / kBlockBytes * kBlockBytes;
     std::lock_guard lock(mutex_);
     Stats& stats = stats_[device];
     for (auto* blocks : {&stats.allocation, &stats.active}) ((*blocks)[0].*change)(1);

@@ -21,6 +21,7 @@ __all__ = [
     "_is_in_bad_fork",
     "_lazy_call",
     "_lazy_init",
+    "_sleep",
     "current_device",
     "device",
     "device_count",
@@ -120,11 +121,10 @@ def current_device() -> int:
 
 
 def set_device(device: Any) -> None:
-    """Claims the card, but unlike CUDA's leaves ``is_initialized()`` false."""
     index = _get_device_index(device, optional=True)
     if index >= 0:
         runtime.set_device(index)
-        runtime.use_device()
+        _lazy_init()
 
 
 class device:
@@ -151,6 +151,10 @@ class device_of(device):
 def synchronize(device: Any = None) -> None:
     _lazy_init()
     torch._C._accelerator_synchronizeDevice(_get_device_index(device, optional=True))
+
+
+def _sleep(cycles: int) -> None:
+    runtime.launches.add("sleep")
 
 
 def is_bf16_supported(including_emulation: bool = False) -> bool:

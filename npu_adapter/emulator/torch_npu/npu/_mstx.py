@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from .._release import IS_2_10
+
 __all__ = ["mstx"]
 
 
@@ -13,13 +15,16 @@ class mstx:
     def mark(message: str, stream: Any = None, domain: str = "default") -> None:
         return None
 
-    @staticmethod
-    def range_push(message: str, stream: Any = None, domain: str = "default") -> int:
-        return -1
+    if not IS_2_10:
 
-    @staticmethod
-    def range_pop(domain: str = "default") -> int:
-        return -1
+        @staticmethod
+        def range_push(*args: Any, **kwargs: Any) -> int | None:
+            # The real one logs a call with the wrong arguments, and carries on.
+            return -1 if args or "message" in kwargs else None
+
+        @staticmethod
+        def range_pop(domain: str = "default") -> int:
+            return -1
 
     @staticmethod
     def range_start(message: str, stream: Any = None, domain: str = "default") -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import OrderedDict
+from collections.abc import Iterator
 from typing import Any, NoReturn
 
 import torch
@@ -17,6 +18,7 @@ __all__ = [
     "max_memory_reserved",
     "memory_allocated",
     "memory_reserved",
+    "memory_snapshot",
     "memory_stats",
     "memory_summary",
     "reset_accumulated_memory_stats",
@@ -27,13 +29,22 @@ __all__ = [
 
 
 def empty_cache() -> None:
-    torch.accelerator.empty_cache()
+    """There is no cache."""
 
 
 def memory_stats(device: Any = None) -> OrderedDict[str, Any]:
     if not is_initialized():
         return OrderedDict()
-    return torch.accelerator.memory_stats(_get_device_index(device, optional=True))
+    nested = torch._C._accelerator_getDeviceStats(_get_device_index(device, optional=True))
+    return OrderedDict(sorted(_flattened("", nested)))
+
+
+def _flattened(prefix: str, nested: dict) -> Iterator[tuple[str, Any]]:
+    for name, value in nested.items():
+        if isinstance(value, dict):
+            yield from _flattened(f"{prefix}{name}.", value)
+        else:
+            yield f"{prefix}{name}", value
 
 
 def memory_allocated(device: Any = None) -> int:
@@ -57,7 +68,7 @@ def memory_summary(device: Any = None, abbreviated: bool = False) -> str:
 
 
 def reset_peak_memory_stats(device: Any = None) -> None:
-    torch.accelerator.reset_peak_memory_stats(_get_device_index(device, optional=True))
+    torch._C._accelerator_resetPeakStats(_get_device_index(device, optional=True))
 
 
 def reset_max_memory_allocated(device: Any = None) -> None:
@@ -65,7 +76,14 @@ def reset_max_memory_allocated(device: Any = None) -> None:
 
 
 def reset_accumulated_memory_stats(device: Any = None) -> None:
-    torch.accelerator.reset_accumulated_memory_stats(_get_device_index(device, optional=True))
+    torch._C._accelerator_resetAccumulatedStats(_get_device_index(device, optional=True))
+
+
+def memory_snapshot(*args: Any, **kwargs: Any) -> NoReturn:
+    not_emulated("memory history")
+
+
+_snapshot = _dump_snapshot = _record_memory_history = memory_snapshot
 
 
 class MemPool:

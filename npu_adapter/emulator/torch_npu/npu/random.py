@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from .._release import IS_2_10
 from ._device import _get_device_index, _lazy_call, _lazy_init, _npu, is_initialized
 
 __all__ = [
@@ -28,8 +29,17 @@ def _generator(device: Any = None) -> torch.Generator:
     return _npu.default_generators[_get_device_index(device, optional=True)]
 
 
+def _as_named(device: Any) -> Any:
+    """2.10 refuses a negative index, and takes a device of any type for an NPU."""
+    if not IS_2_10:
+        return device
+    return (
+        torch.device("npu", device).index if isinstance(device, int) else torch.device(device).index
+    )
+
+
 def get_rng_state(device: Any = "npu") -> torch.Tensor:
-    return _generator(device).get_state()
+    return _generator(_as_named(device)).get_state()
 
 
 def get_rng_state_all() -> list[torch.Tensor]:
@@ -38,6 +48,7 @@ def get_rng_state_all() -> list[torch.Tensor]:
 
 def set_rng_state(new_state: torch.Tensor, device: Any = "npu") -> None:
     state = new_state if is_initialized() else new_state.clone()
+    device = _as_named(device)
     _lazy_call(lambda: _generator(device).set_state(state))
 
 

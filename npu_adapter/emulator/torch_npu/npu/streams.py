@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import time
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
 from npu_adapter.emulator.native import runtime
 
 from ._device import _get_device_index, current_device
+from ._graphs import not_emulated
 
 __all__ = [
     "Event",
+    "ExternalStream",
     "Stream",
     "StreamContext",
     "current_stream",
@@ -23,20 +25,17 @@ __all__ = [
 
 
 class Event(torch.Event):
-    _timed = False
     _time = 0.0
 
     def __new__(
         cls, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False
     ) -> Event:
-        event = super().__new__(cls, "npu", enable_timing=enable_timing, blocking=blocking)
-        event._timed = enable_timing
-        return event
+        return super().__new__(cls, "npu", enable_timing=enable_timing, blocking=blocking)
 
     def elapsed_time(self, end_event: Any) -> float:
         # torch's own method takes no subclass as its argument.
-        if not (self._timed and end_event._timed and self._time and end_event._time):
-            raise RuntimeError("Both events must have enable_timing=True and be recorded.")
+        if not (self._time and end_event._time):
+            raise RuntimeError("Both events must be recorded before calculating elapsed time.")
         return (end_event._time - self._time) * 1000
 
     def record(self, stream: Any = None) -> None:
@@ -54,6 +53,10 @@ class Stream(torch.Stream):
         index = _get_device_index(device, optional=True)
         return super().__new__(cls, torch.device("npu", index), priority=priority)
 
+    @staticmethod
+    def priority_range() -> NoReturn:
+        raise RuntimeError("NPU does not support Stream.priority_range() currently.")
+
     @property
     def npu_stream(self) -> int:
         return self.stream_id
@@ -68,6 +71,11 @@ class Stream(torch.Stream):
 
     def wait_stream(self, stream: Any) -> None:
         self.wait_event(stream.record_event())
+
+
+class ExternalStream(Stream):
+    def __new__(cls, stream_ptr: int, device: Any = None, **kwargs: Any) -> ExternalStream:
+        not_emulated("streams made by other libraries")
 
 
 def _stream_like(model: torch.Stream, stream_id: int) -> Stream:

@@ -1,0 +1,5 @@
+"""The emulator mirrors torch_npu 2.13, and on torch 2.10 what torch_npu 2.10 does differently."""
+
+import torch
+
+IS_2_10 = torch.__version__.startswith("2.10.")
