@@ -5,6 +5,7 @@ NPU kernel. Each of Megatron's three ways to build a norm gets ours, chosen by t
 Retire it when Megatron lets a backend register its norms.
 """
 
+import functools
 import sys
 from typing import Any
 
@@ -49,6 +50,18 @@ def _apex_norm(original: type) -> type:
     )
 
 
+def _block(original: Any) -> Any:
+    @functools.wraps(original)
+    def init(self: Any, config: Any, *args: Any, **kwargs: Any) -> None:
+        if getattr(config, "tp_2d", False):
+            from npu_adapter.parallel.tp_2d.checks import refuse_without_patch
+
+            refuse_without_patch()
+        original(self, config, *args, **kwargs)
+
+    return init
+
+
 PATCH = Patch(
     "norm",
     "Builds LayerNorm, RMSNorm on npu_rms_norm, or their 2D forms, as the config asks.",
@@ -72,5 +85,11 @@ PATCH = Patch(
             since="0.13",
         ),
         Target("megatron.core.fusions.fused_layer_norm:FusedLayerNorm", _apex_norm),
+        Target(
+            "megatron.core.transformer.transformer_block:TransformerBlock.__init__",
+            _block,
+            parameters=["self", "config", ...],
+            shared=True,
+        ),
     ],
 )

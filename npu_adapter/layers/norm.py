@@ -8,18 +8,20 @@ import torch
 from torch import Tensor, nn
 
 from npu_adapter.errors import UnsupportedError
+from npu_adapter.layers.norm_2d import LayerNorm2D, RMSNorm2D
 from npu_adapter.ops.norm import layer_norm, rms_norm
 
 
 def build_norm(config: Any, hidden_size: int, eps: float, **placement: Any) -> nn.Module:
     """Build the norm that a Megatron config asks for. `placement` is `device` and `dtype`."""
-    if getattr(config, "tp_2d", False):
-        raise UnsupportedError("2D tensor parallelism is not available. Turn off config.tp_2d.")
     kinds = {"LayerNorm": LayerNorm, "RMSNorm": RMSNorm}
     if config.normalization not in kinds:
         raise UnsupportedError(
             f"config.normalization is {config.normalization!r}. Choose LayerNorm or RMSNorm."
         )
+    if getattr(config, "tp_2d", False):
+        kind = LayerNorm2D if config.normalization == "LayerNorm" else RMSNorm2D
+        return kind(config, hidden_size, eps, **placement)
     norm = kinds[config.normalization](
         hidden_size, eps, zero_centered=config.layernorm_zero_centered_gamma, **placement
     )
