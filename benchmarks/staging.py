@@ -5,6 +5,7 @@ adapter's own overhead on host memory, not an NPU's transfer rate.
 """
 
 import argparse
+import contextlib
 import os
 import statistics
 import sys
@@ -15,29 +16,39 @@ from pathlib import Path
 from typing import Any
 
 TIME_TARGET = 1.1
-# One copy, and what a page's rounding and Python's own objects add to it.
+# One copy, and the piece that is on its way to the worker.
 MEMORY_TARGET = 1.05
 MEGABYTE = 2**20
 
 
-def extra_memory(work: Callable[[], Any]) -> int:
-    """Return how far the resident size rose above where it began."""
+def held_bytes() -> int:
+    """Resident memory, and in-memory files, whose pages count nowhere until they are read."""
     from npu_adapter.resume.writer import resident_bytes
 
-    before = peak = resident_bytes()
+    files = {}
+    for link in Path("/proc/self/fd").iterdir():
+        with contextlib.suppress(OSError):
+            if "memfd:" in os.readlink(link):
+                files[link.stat().st_ino] = link.stat().st_blocks * 512
+    return resident_bytes() + sum(files.values())
+
+
+def extra_memory(work: Callable[[], Any]) -> int:
+    """Return how far the memory that this process holds rose above where it began."""
+    before = peak = held_bytes()
     done = threading.Event()
 
     def watch() -> None:
         nonlocal peak
-        while not done.wait(0.001):
-            peak = max(peak, resident_bytes())
+        while not done.wait(0.005):
+            peak = max(peak, held_bytes())
 
     watcher = threading.Thread(target=watch)
     watcher.start()
     result = work()
     done.set()
     watcher.join()
-    peak = max(peak, resident_bytes())
+    peak = max(peak, held_bytes())
     del result
     return peak - before
 
@@ -51,7 +62,7 @@ def seconds(work: Callable[[], Any]) -> float:
 
 
 def compare(name: str, tensors: list[Any], rounds: int) -> bool:
-    from npu_adapter.resume.staging import snapshot
+    from npu_adapter.resume.staging import Parcel, snapshot
 
     buckets: list[Any] = [("", "", ([], list(enumerate(tensors))))]
 
@@ -61,14 +72,19 @@ def compare(name: str, tensors: list[Any], rounds: int) -> bool:
     def staged() -> Any:
         return snapshot(buckets)
 
-    copies = extra_memory(staged) / sum(tensor.nbytes for tensor in tensors)
+    def handed_over() -> Any:
+        # What pickling for the persistent worker does, in the background.
+        return Parcel(snapshot(buckets)).__reduce__()
+
+    size = sum(tensor.nbytes for tensor in tensors)
+    copies, with_worker = extra_memory(staged) / size, extra_memory(handed_over) / size
     pairs = [(seconds(plain), seconds(staged)) for _ in range(rounds)]
     plain_time, staged_time = map(statistics.median, zip(*pairs, strict=True))
     ratio = statistics.median(ours / theirs for theirs, ours in pairs)
-    holds = ratio <= TIME_TARGET and copies <= MEMORY_TARGET
+    holds = ratio <= TIME_TARGET and max(copies, with_worker) <= MEMORY_TARGET
     print(
         f"| {name} | {plain_time * 1e3:.0f} ms | {staged_time * 1e3:.0f} ms | {ratio:.2f}x "
-        f"| {copies:.2f} | {'yes' if holds else 'NO'} |",
+        f"| {copies:.2f} | {with_worker:.2f} | {'yes' if holds else 'NO'} |",
         flush=True,
     )
     return holds
@@ -79,8 +95,8 @@ def main() -> int:
     parser.add_argument("--megabytes", type=int, default=1024, help="in all (default: 1024)")
     parser.add_argument("--rounds", type=int, default=5, help="to take the median of (default: 5)")
     args = parser.parse_args()
-    if args.megabytes < 64 or args.rounds < 1:
-        parser.error("give at least 64 megabytes and 1 round")
+    if args.megabytes < 512 or args.rounds < 1:
+        parser.error("give at least 512 megabytes and 1 round")
     on_hardware = any(Path("/dev").glob("davinci[0-9]*"))
     if not on_hardware:
         os.environ.update(NPU_ADAPTER_EMULATE="1", TORCH_DEVICE_BACKEND_AUTOLOAD="0")
@@ -90,8 +106,8 @@ def main() -> int:
 
     print(f"{args.megabytes} MB on {'an NPU' if on_hardware else 'the emulator (not hardware)'}")
     print(f"Targets: {TIME_TARGET}x the time of a plain copy, and one copy in memory.\n")
-    print("| Tensors | Plain copy | Staging | Time | Copies in memory | Holds |")
-    print("|---|---|---|---|---|---|")
+    print("| Tensors | Plain copy | Staging | Time | Copies held | With a worker | Holds |")
+    print("|---|---|---|---|---|---|---|")
     results = []
     for device, size in [("npu", 64), ("npu", 1), ("cpu", 64)]:
         count = args.megabytes // size

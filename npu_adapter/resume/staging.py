@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import mmap
-import os
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 
+from npu_adapter.resume.refusal import CheckpointError
 from npu_adapter.resume.shared_file import SharedFile
 
 # Megatron's WriteBucket: path, storage key, and lists of (item, bytes) and (item, tensor).
 Bucket = tuple[Any, str, tuple[list[Any], list[Any]]]
 
 _ALIGNMENT = 64
+_PIECE_BYTES = 2**24
 _MADV_POPULATE_WRITE = 23
 
 
@@ -33,14 +34,10 @@ def _map_tensors(buckets: Iterable[Bucket], convert: Callable[[Any, Any], Any]) 
 
 
 class Snapshot(list[Bucket]):
-    """Buckets whose tensors lie in one shared file, so that a worker gets them without a copy."""
+    """Buckets whose tensors lie in one mapping of pageable memory, which a forked writer sees."""
 
-    def __init__(self, file: SharedFile, layout: list[Bucket]) -> None:
-        self._source: tuple[Any, ...] = file, layout
-        memory = mmap.mmap(file.descriptor, 0)
-        # Faulting all pages in at once is cheaper than one by one. Linux can from 5.14.
-        with contextlib.suppress(OSError):
-            memory.madvise(_MADV_POPULATE_WRITE)
+    def __init__(self, memory: mmap.mmap, layout: list[Bucket]) -> None:
+        self._contents = [(memory, layout)]
 
         def view(item: Any, place: _Place) -> torch.Tensor:
             offset, shape, dtype = place
@@ -52,12 +49,10 @@ class Snapshot(list[Bucket]):
 
         super().__init__(_map_tensors(layout, view))
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Snapshot, self._source
-
-    def release(self) -> None:
+    def take(self) -> tuple[mmap.mmap, list[Bucket]]:
+        """Empty it. The memory is freed when the caller lets go."""
         self.clear()
-        self._source = ()
+        return self._contents.pop()
 
 
 def snapshot(buckets: list[Bucket]) -> Snapshot:
@@ -67,17 +62,54 @@ def snapshot(buckets: list[Bucket]) -> Snapshot:
     def reserve(item: Any, tensor: torch.Tensor) -> _Place:
         nonlocal size
         place = _Place(size, tensor.shape, tensor.dtype)
-        size += -(-tensor.numel() * tensor.element_size() // _ALIGNMENT) * _ALIGNMENT
+        size += -(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT
         return place
 
     layout = _map_tensors(buckets, reserve)
-    file = SharedFile()
-    os.ftruncate(file.descriptor, max(size, 1))
-    staged = Snapshot(file, layout)
+    memory = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE)
+    # Faulting all pages in at once is cheaper than one by one. Linux can from 5.14.
+    with contextlib.suppress(OSError):
+        memory.madvise(_MADV_POPULATE_WRITE)
+    staged = Snapshot(memory, layout)
     for (_, _, (_, sources)), (_, _, (_, copies)) in zip(buckets, staged, strict=True):
         for (_, source), (_, copy) in zip(sources, copies, strict=True):
             copy.copy_(source.detach())
     return staged
+
+
+class Parcel:
+    """A snapshot on its way to the persistent worker, where it unpickles as a snapshot again.
+
+    Pickling moves it into a shared file piece by piece, so it is never held twice. That happens in
+    the queue's own thread, while training goes on. Shared pages cost a third more to allocate than
+    private ones, which is why staging does not use them from the start.
+    """
+
+    def __init__(self, staged: Snapshot) -> None:
+        self._memory, self._layout = staged.take()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        try:
+            file = SharedFile()
+            with open(file.descriptor, "wb", closefd=False) as stream:
+                for start in range(0, len(self._memory), _PIECE_BYTES):
+                    stream.write(memoryview(self._memory)[start : start + _PIECE_BYTES])
+                    self._memory.madvise(mmap.MADV_DONTNEED, start, _PIECE_BYTES)
+        except OSError as error:
+            # The queue would drop the request in silence. This way the worker fails, and the save.
+            return _undeliverable, (str(error),)
+        return _unpack, (file, self._layout)
+
+
+def _unpack(file: SharedFile, layout: list[Bucket]) -> Snapshot:
+    return Snapshot(mmap.mmap(file.descriptor, 0), layout)
+
+
+def _undeliverable(cause: str) -> NoReturn:
+    raise CheckpointError(
+        f"The checkpoint could not be handed to its worker: {cause}. Free some host memory, or "
+        "save synchronously."
+    )
 
 
 class _Withholding:

@@ -11,6 +11,7 @@ from queue import Empty
 from typing import Any
 
 from npu_adapter.log import warn_once
+from npu_adapter.resume.staging import Parcel, Snapshot
 
 Method = Callable[..., Any]
 
@@ -58,17 +59,17 @@ def _dismiss(process: Any, requests: Any) -> None:
 
 
 def schedule_async_call(original: Method, self: Any, async_req: Any) -> None:
+    args = list(async_req.async_fn_args)
     if async_req.preload_fn is not None:
         # Somebody else's request, whose device tensors would be sent to the worker.
-        args = list(async_req.async_fn_args)
         args[1] = async_req.preload_fn()
-        async_req = async_req._replace(async_fn_args=args, preload_fn=None)
+    args = [Parcel(value) if isinstance(value, Snapshot) else value for value in args]
     before = self.process
-    original(self, async_req)
+    original(self, async_req._replace(async_fn_args=args, preload_fn=None))
     if self.process is not before:
         # A rank that ends on an exception never closes its worker, yet Python joins it.
-        args = [self.process, _queue(self, "queue")]
-        multiprocessing.util.Finalize(None, _dismiss, args, exitpriority=_EXIT_PRIORITY)
+        worker = self.process, _queue(self, "queue")
+        multiprocessing.util.Finalize(None, _dismiss, worker, exitpriority=_EXIT_PRIORITY)
 
 
 def is_current_async_call_done(

@@ -58,7 +58,7 @@ def write_buckets(transforms: list[Any], *args: Any) -> None:
         outcome = CheckpointError(f"{error}. {_CURE} Make room or fix the folder, and save again.")
     if isinstance(buckets, Snapshot):
         # A persistent worker would hold on to it until the next save has been staged.
-        buckets.release()
+        buckets.take()
     report.put(outcome)
 
 

@@ -53,7 +53,9 @@ def load_then_use_torch_load(folder):
 def test_objects_from_a_gpu_load_and_off_they_do_not(tmp_path):
     """cuda_calls would send them to the NPU of that number, which is another rank's."""
     on_npu(save, tmp_path, True)
-    ((loaded, outside_megatron),) = on_npu(without, "cuda_calls", load_then_use_torch_load, tmp_path)
+    ((loaded, outside_megatron),) = on_npu(
+        without, "cuda_calls", load_then_use_torch_load, tmp_path
+    )
     assert loaded["object"]["scale"].item() == loaded["common"].item() == 2
     assert outside_megatron is not None
     (off,) = on_npu(without, "cuda_calls", without, "checkpoint_load", failure_of, load, tmp_path)

@@ -4,6 +4,7 @@ import io
 import multiprocessing
 import multiprocessing.util
 import os
+import resource
 import signal
 import sys
 import time
@@ -112,15 +113,26 @@ def copies_in_a_save(folder):
     del tensors["transposed"], tensors["odd bytes"], tensors["float64"]
     with Copies() as copies:
         request = begin_save(folder, tensors)
-    ForkingPickler.dumps(request._replace(finalize_fns=[]))
     staged = [tensor for bucket in request.async_fn_args[1] for _, tensor in bucket[2][1]]
     return {
         "copies of each": copies.elements / sum(t.numel() for t in tensors.values()),
         "devices": {tensor.device.type for tensor in staged},
         "stages again": request.preload_fn is not None,
-        "pickling moved them": any(tensor.is_shared() for tensor in staged),
         "slack": sum(t.untyped_storage().nbytes() - t.nbytes for t in staged),
     }
+
+
+def hand_over(file_size_limit):
+    """What the persistent worker would receive. The snapshot is of several pieces."""
+    from npu_adapter.resume.staging import Parcel, snapshot
+
+    tensors = [*awkward_tensors().items(), ("large", torch.arange(5e6))]
+    parcel = Parcel(snapshot([("a", "b", ([], tensors))]))
+    resource.setrlimit(resource.RLIMIT_FSIZE, (file_size_limit, -1))
+    sent = ForkingPickler.dumps(parcel)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (-1, -1))
+    assert len(sent) < 2000
+    assert_same(ForkingPickler.loads(sent)[0][2][1], tensors)
 
 
 def change_during_a_save(folder):
@@ -216,9 +228,8 @@ def watch_a_killed_ranks_worker(folder):
         time.sleep(0.05)
 
 
+@pytest.mark.megatron(until="0.19")
 class TestTheWriter:
-    __test__ = HAS_OWN_WRITER
-
     @pytest.mark.parametrize("non_blocking", [True, False])
     def test_preload_gives_stocks_buckets_and_shares_no_memory(self, non_blocking):
         ((ours, shared),) = on_npu(preload, non_blocking)
@@ -231,9 +242,13 @@ class TestTheWriter:
             "copies of each": 1,
             "devices": {"cpu"},
             "stages again": False,
-            "pickling moved them": False,
             "slack": 0,
         }
+
+    def test_the_worker_gets_a_handle_or_an_error_that_ends_it(self):
+        on_npu(hand_over, -1)
+        with pytest.raises(RankFailure, match="could not be handed to its worker"):
+            on_npu(hand_over, 2**20)
 
     def test_changes_after_the_save_began_are_not_written(self, tmp_path):
         assert on_npu(change_during_a_save, tmp_path, world=2) == [set(), set()]
