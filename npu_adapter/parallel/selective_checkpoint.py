@@ -37,11 +37,21 @@ _KEPT = frozenset(
 
 
 def selective_checkpoint_policy(ctx: Any, op: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
-    """Keep the results of attention and matmul operators, the NPU's included."""
-    kept = op.name().partition(".")[0] in _KEPT
+    """Keep the results of attention and matmul operators, the NPU's included.
+
+    Attention with dropout is run again. Skipping it would leave the generator where it was, and
+    every later dropout in the region would draw another mask than in the forward pass.
+    """
+    kept = op.name().partition(".")[0] in _KEPT and not _drops_out(op, args, kwargs)
     return CheckpointPolicy.MUST_SAVE if kept else CheckpointPolicy.PREFER_RECOMPUTE
 
 
 def selective_checkpoint_context() -> tuple[Any, Any]:
     """The ``context_fn`` of ``torch.utils.checkpoint.checkpoint`` for that policy."""
     return create_selective_checkpoint_contexts(selective_checkpoint_policy)
+
+
+def _drops_out(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    names = (argument.name for argument in op._schema.arguments)
+    given = {**dict(zip(names, args, strict=False)), **kwargs}
+    return given.get("dropout_p", 0) > 0 or given.get("keep_prob", 1) < 1

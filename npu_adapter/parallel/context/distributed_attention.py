@@ -49,7 +49,12 @@ class DistributedAttention(torch.nn.Module):
                 f"{group!r} cannot be a context-parallel group. Pass a process group that this "
                 "rank belongs to, or one dimension of a mesh, such as mesh['cp']."
             )
-        self.group = group
+        # A group cannot be copied, but models are. A copy of a function is the same function.
+        self._group = lambda: group
+
+    @property
+    def group(self) -> dist.ProcessGroup | None:
+        return self._group()
 
     def forward(
         self, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any

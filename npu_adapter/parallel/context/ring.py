@@ -1,0 +1,139 @@
+"""Ring attention: queries stay, while keys and values visit every rank.
+
+The ranks hold the sequence in Megatron's order. Each hop is started before the step that it
+overlaps, and read only after its wait.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from npu_adapter.ops.attention import Options, block_backward, block_forward
+from npu_adapter.parallel.context.ring_calls import Call, calls_of_step
+
+# A log-sum-exp of minus this weighs nothing, and one of plus this zeroes every probability.
+# Infinities would give NaN where two meet.
+_HUGE = 1e30
+
+
+def ring_attention(
+    query: Tensor, key: Tensor, value: Tensor, options: Options, group: dist.ProcessGroup
+) -> Tensor:
+    """Take and return this rank's tokens. `options` describe whole sequences, but a mask has only
+    this rank's rows."""
+    ring = _Ring(group, options, len(query), key.shape, value.shape)
+    keys_and_values = torch.cat([key.flatten(), value.flatten()])
+    return _RingAttention.apply(query.contiguous(), keys_and_values, options.sink, ring)
+
+
+@dataclass(frozen=True)
+class _Ring:
+    group: dist.ProcessGroup
+    options: Options
+    queries: int
+    key_shape: torch.Size
+    value_shape: torch.Size
+
+    def split(self, flat: Tensor) -> tuple[Tensor, Tensor]:
+        keys = self.key_shape.numel()
+        return flat[:keys].view(self.key_shape), flat[keys:].view(self.value_shape)
+
+    def hop(self, tensor: Tensor) -> Callable[[], Tensor]:
+        """Send to the next rank. The result waits for what the previous one has sent."""
+        members, rank = dist.get_process_group_ranks(self.group), self.group.rank()
+        received = torch.empty_like(tensor)
+        transfers = [
+            dist.P2POp(dist.isend, tensor, members[(rank + 1) % len(members)], self.group),
+            dist.P2POp(dist.irecv, received, members[rank - 1], self.group),
+        ]
+        works = dist.batch_isend_irecv(transfers)
+
+        def wait() -> Tensor:
+            for work in works:
+                work.wait()
+            return transfers[1].tensor
+
+        return wait
+
+    def steps(self, held: Tensor) -> Iterator[tuple[Tensor, Tensor, list[Call]]]:
+        """Yield each rank's keys and values, this rank's first, with the calls to make on them."""
+        ranks, rank = self.group.size(), self.group.rank()
+        sizes = self.queries, self.key_shape[0]
+        for step in range(ranks):
+            arrival = self.hop(held) if step + 1 < ranks else None
+            source = (rank - step) % ranks
+            calls = calls_of_step(rank, source, ranks, self.options, sizes, held.device)
+            yield *self.split(held), calls
+            if arrival:
+                held = arrival()
+
+
+class _RingAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, own: Tensor, sink: Tensor | None, ring: _Ring) -> Tensor:
+        wide = torch.promote_types(query.dtype, torch.float32)
+        merged = query.new_zeros((*query.shape[:-1], ring.value_shape[-1]), dtype=wide)
+        lse = query.new_full(query.shape[:-1], -_HUGE, dtype=wide)
+        if sink is not None:
+            lse.copy_(sink)  # A key that every query sees, and whose value is zero.
+        ctx.ring, ctx.replays = ring, []
+        for key, value, calls in ring.steps(own):
+            for call in calls:
+                block = block_forward(*call.operands(query, key, value), call.options)
+                ctx.replays.append(block.replay)
+                _merge(merged, lse, call, block.output.to(wide), block.lse)
+        output = merged.to(query.dtype)
+        ctx.save_for_backward(query, own, sink, output, lse)
+        return output
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        query, own, sink, output, lse = ctx.saved_tensors
+        ring, replays = ctx.ring, iter(ctx.replays)
+        query_grad = torch.zeros_like(query, dtype=lse.dtype)
+        arrival = None
+        for step, (key, value, calls) in enumerate(ring.steps(own)):
+            share = torch.zeros_like(own, dtype=lse.dtype)
+            for call in calls:
+                rows = call.queries
+                grads = block_backward(
+                    rows.take(grad),
+                    *call.operands(query, key, value),
+                    rows.take(output),
+                    call.fill_idle(rows.take(lse), _HUGE),
+                    call.options,
+                    next(replays),
+                )
+                rows.add(query_grad, grads[0])
+                for total, part in zip(ring.split(share), grads[1:], strict=True):
+                    call.keys.add(total, part)
+            # The own share stays at home. The others' follow their keys, one step behind.
+            if step == 0:
+                own_grad = share
+            else:
+                arrival = ring.hop(share.add_(arrival()) if arrival else share)
+        if arrival:
+            own_grad += arrival()
+        sink_grad = None if sink is None else _sink_gradient(sink, grad, output, lse)
+        return query_grad.to(query.dtype), own_grad.to(own.dtype), sink_grad, None
+
+
+def _merge(merged: Tensor, lse: Tensor, call: Call, output: Tensor, block_lse: Tensor) -> None:
+    rows = call.queries
+    before, block_lse = rows.take(lse), call.fill_idle(block_lse, -_HUGE)
+    weight = call.fill_idle(torch.sigmoid(block_lse - before), 0)
+    rows.put(merged, torch.lerp(rows.take(merged), output, weight.unsqueeze(-1)))
+    rows.put(lse, torch.logaddexp(before, block_lse))
+
+
+def _sink_gradient(sink: Tensor, grad: Tensor, output: Tensor, lse: Tensor) -> Tensor:
+    pull = (grad.to(lse.dtype) * output).sum(-1)
+    return -((sink - lse).exp() * pull).flatten(0, -2).sum(0).to(sink.dtype)

@@ -1,0 +1,91 @@
+"""Context parallelism beside the other layouts, with dropout, and across a resume."""
+
+import functools
+
+import pytest
+import torch
+
+from tests.support.context_parallel import (
+    PACKED,
+    PADDED,
+    PLAIN,
+    ContextTrainer,
+    assert_matches_one_rank,
+    train_each,
+)
+from tests.support.ranks import on_npu
+
+TP2, PP2 = PLAIN.but(tp=2), PLAIN.but(pp=2)
+SEQUENCE_PARALLEL = {"sequence_parallel": True}
+RECOMPUTE = {"recompute_granularity": "full", "recompute_method": "uniform"}
+RECOMPUTE |= {"recompute_num_layers": 1}
+
+JOBS = {
+    "ulysses 4, two KV heads": PLAIN.split(4, "a2a"),
+    "ring 4": PLAIN.split(4, "p2p"),
+    "tp2 x ulysses 2, sequence parallel": TP2.split(2, "a2a", **SEQUENCE_PARALLEL),
+    "tp2 x ring 2, sequence parallel, te": TP2.but(spec="te").split(2, "p2p", **SEQUENCE_PARALLEL),
+}
+FURTHER_JOBS = {
+    "ulysses 2 inside ring 2": PLAIN.split(
+        4, "a2a+p2p", hierarchical_context_parallel_sizes=[2, 2]
+    ),
+    "tp2 x ulysses 2, te": TP2.but(spec="te").split(2, "a2a"),
+    "pp2 x ring 2": PP2.split(2, "p2p"),
+    "dp2 x ulysses 2": PLAIN.but(micro_batch=1, distributed_optimizer=True).split(2),
+    "ulysses 4, window": PLAIN.but(window=5).split(4, "a2a"),
+    "ring 4, window": PLAIN.but(window=5).split(4, "p2p"),
+    "ulysses 4, padded": PADDED.split(4, "a2a"),
+    "ring 4, packed, gpt2": PACKED.but(llama=False).split(4, "p2p"),
+    "tp2 x ring 2, padded": PADDED.but(tp=2).split(2, "p2p", **SEQUENCE_PARALLEL),
+    "ulysses 4, masked documents": PLAIN.but(documents=(11, 21)).split(4, "a2a"),
+    "ring 4, masked documents": PLAIN.but(documents=(11, 21)).split(4, "p2p"),
+}
+
+
+@functools.cache
+def runs(further):
+    return on_npu(train_each, FURTHER_JOBS if further else JOBS, world=4)
+
+
+@pytest.mark.parametrize(
+    "name", [*JOBS, *(pytest.param(name, marks=pytest.mark.slow) for name in FURTHER_JOBS)]
+)
+def test_four_ranks_match_one(name):
+    for rank in runs(name in FURTHER_JOBS):
+        assert_matches_one_rank(rank[name], (JOBS | FURTHER_JOBS)[name])
+
+
+# One layer of each algorithm. With the window, the ring's ranks make unequal numbers of calls.
+DROPOUT = PLAIN.but(dropout=0.2, window=5, steps=2).split(2, ["p2p", "a2a"])
+
+
+def train_and_save(folder):
+    trainer = ContextTrainer(DROPOUT)
+    trainer.run(2)
+    trainer.save(folder)
+    return trainer.run(2)
+
+
+def resume(folder):
+    trainer = ContextTrainer(DROPOUT)
+    trainer.load(folder)
+    return trainer.run(2)
+
+
+def test_resume_with_dropout_is_exact(tmp_path):
+    assert on_npu(train_and_save, tmp_path, world=2) == on_npu(resume, tmp_path, world=2)
+
+
+@pytest.mark.slow
+def test_recomputation_draws_the_same_dropout_and_bf16_trains():
+    both = DROPOUT.config["cp_comm_type"]
+    jobs = {
+        "kept": DROPOUT,
+        "full": DROPOUT.split(2, both, **RECOMPUTE),
+        "selective": DROPOUT.split(2, both, recompute_granularity="selective"),
+        "bf16": PLAIN.but(dtype=torch.bfloat16).split(2, both),
+    }
+    for rank in on_npu(train_each, jobs, world=2):
+        assert rank["kept"] == rank["full"] == rank["selective"]
+        assert_matches_one_rank(rank["bf16"], PLAIN, tolerance=0.05)
