@@ -84,7 +84,8 @@ PATCH = Patch(
             parameters=_PARAMETERS,
             since="0.13",
         ),
-        Target("megatron.core.fusions.fused_layer_norm:FusedLayerNorm", _apex_norm),
+        Target("megatron.core.fusions.fused_layer_norm:FusedLayerNorm", _apex_norm, until="0.20"),
+        Target("megatron.core.ops.norm.fused_layer_norm:FusedLayerNorm", _apex_norm, since="0.21"),
         Target(
             "megatron.core.transformer.transformer_block:TransformerBlock.__init__",
             _block,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 from collections.abc import Iterator
 from types import ModuleType
 from typing import Any, NoReturn
@@ -65,12 +66,27 @@ def _device_memory_used(device: Any = None) -> int:
     return total - free
 
 
-def _range_push(msg: str) -> Any:
-    return torch_npu.npu.mstx.range_push(msg)
+class _OpenRanges(threading.local):
+    """torch_npu 2.10 has no range_push or range_pop, only ranges that are ended by id."""
+
+    def __init__(self) -> None:
+        self.ids: list[int] = []
 
 
-def _range_pop() -> Any:
-    return torch_npu.npu.mstx.range_pop()
+_ranges = _OpenRanges()
+
+
+def _range_push(msg: str) -> int:
+    _ranges.ids.append(torch_npu.npu.mstx.range_start(msg))
+    return len(_ranges.ids) - 1
+
+
+def _range_pop() -> int:
+    """Return the depth of the range that ended, or -1 if none was open, as NVTX does."""
+    if not _ranges.ids:
+        return -1
+    torch_npu.npu.mstx.range_end(_ranges.ids.pop())
+    return len(_ranges.ids)
 
 
 @contextlib.contextmanager

@@ -134,6 +134,8 @@ def restores():
     assert torch.equal(draw(), first), "the state was not restored"
 
 
+# Later releases cannot be imported untranslated: they need Triton.
+@pytest.mark.megatron(until="0.17")
 def test_it_works_without_translation_and_nothing_does_without_both():
     on_npu(restores, disable=["megatron_source"])
     with pytest.raises(RankFailure, match="was not restored"):

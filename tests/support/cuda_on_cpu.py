@@ -49,6 +49,15 @@ def called_by_megatron():
     return sys._getframe(2).f_globals["__name__"].startswith("megatron.")
 
 
+def source_line(frame):
+    return linecache.getline(frame.f_code.co_filename, frame.f_lineno)
+
+
+def current_device():
+    """Megatron mostly uses the index as a device, but also builds a CUDA device from it."""
+    return 0 if 'torch.device("cuda",' in source_line(sys._getframe(1)).replace("'", '"') else CPU
+
+
 def install():
     torch.utils._device._device_constructors()
     for name in f"{FACTORIES} {LIKE}".split():
@@ -81,7 +90,8 @@ def install_cuda_module():
     cuda.device_count = lambda: int(called_by_megatron())
     cuda.get_device_properties = lambda device=None: SimpleNamespace(name="CPU", major=8, minor=0)
     cuda.memory_stats = lambda device=None: collections.defaultdict(int)
-    cuda.current_device = lambda: CPU
+    cuda.current_device = current_device
+    cuda.is_current_stream_capturing = lambda: False
     cuda.get_rng_state = cuda.random.get_rng_state = lambda device=None: torch.get_rng_state()
     cuda.set_rng_state = lambda state, device=None: torch.set_rng_state(state)
     cuda.manual_seed = torch.default_generator.manual_seed
@@ -118,8 +128,7 @@ def install_triton():
         importer = (globals or {}).get("__name__") or ""
         if level or name.partition(".")[0] != "triton" or not importer.startswith("megatron."):
             return plain_import(name, globals, locals, fromlist, level)
-        caller = sys._getframe(1)
-        if linecache.getline(caller.f_code.co_filename, caller.f_lineno).startswith(" "):
+        if source_line(sys._getframe(1)).startswith(" "):
             raise ModuleNotFoundError(name, name=name)
         return mock
 
