@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import gc
 from collections.abc import Callable
 from typing import Any, NamedTuple
 from unittest import mock
@@ -69,6 +70,7 @@ def _whole_model(scheme: Scheme, sizes: Sizes, layers: int) -> Cost:
         "num_attention_heads": sizes.n,
         "num_query_groups": sizes.n * sizes.K // sizes.H,
         "bias_activation_fusion": True,
+        "apply_rope_fusion": True,
         **scheme.job.config,
     }
     job = scheme.job.but(
@@ -78,6 +80,7 @@ def _whole_model(scheme: Scheme, sizes: Sizes, layers: int) -> Cost:
     inputs = trainer.model_inputs(trainer.micro_batches()[0])
     # The first pass allocates masks and buffers that all layers share.
     trainer.model(**inputs).sum().backward()
+    gc.collect()  # Or an earlier model might be freed in the middle of the measurement.
     sent: list[float] = []
     with _recording(sent):
         before = torch.npu.memory_allocated()

@@ -5,6 +5,7 @@ import functools
 import pytest
 import torch
 
+from tests.support import pretrain
 from tests.support.context_parallel import (
     PACKED,
     PADDED,
@@ -13,7 +14,7 @@ from tests.support.context_parallel import (
     assert_matches_one_rank,
     train_each,
 )
-from tests.support.ranks import on_npu
+from tests.support.ranks import on_npu, on_reference
 
 TP2, PP2 = PLAIN.but(tp=2), PLAIN.but(pp=2)
 SEQUENCE_PARALLEL = {"sequence_parallel": True}
@@ -89,3 +90,13 @@ def test_recomputation_draws_the_same_dropout_and_bf16_trains():
     for rank in on_npu(train_each, jobs, world=2):
         assert rank["kept"] == rank["full"] == rank["selective"]
         assert_matches_one_rank(rank["bf16"], PLAIN, tolerance=0.05)
+
+
+@pytest.mark.slow
+def test_pretrain_with_default_flags_and_mindspeeds_name_for_the_ring(tmp_path):
+    flags = f"{pretrain.LLAMA} --global-batch-size 2"
+    (stock,) = pretrain.pretrain(tmp_path, f"{pretrain.PLAIN} {flags}", side=on_reference)
+    flags += " --context-parallel-size 2 --context-parallel-algo megatron_cp_algo"
+    for run in pretrain.pretrain(tmp_path, flags, world=2):
+        assert run["losses"] == pytest.approx(stock["losses"], abs=1e-4)
+        assert run["grad_norms"] == pytest.approx(stock["grad_norms"], abs=1e-4)
