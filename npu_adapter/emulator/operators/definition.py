@@ -150,9 +150,11 @@ def _on_device(op: Any, kernel: Callable[..., Any], count: bool) -> Callable[...
             torch.no_grad(),
             torch.accelerator.device_index(device.index),
         ):
-            args, kwargs = tree_map_only(torch.Tensor, to_host, (args, kwargs))
-            results = _call(kernel, op, _bind(op, args, kwargs))
-            return tree_map_only(torch.Tensor, to_device, results)
+            on_host = tree_map_only(torch.Tensor, to_host, _bind(op, args, kwargs))
+            results = tree_map_only(torch.Tensor, to_device, _call(kernel, op, on_host))
+        # tests/contract listens, and replays the call on the real wheel.
+        sys.audit("npu_adapter.emulator.launch", op, args, kwargs, results)
+        return results
 
     return launch
 

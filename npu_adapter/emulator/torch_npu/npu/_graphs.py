@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any, NoReturn
 
+import torch
+
 from npu_adapter.errors import UnsupportedError
 
 __all__ = ["NPUGraph", "graph", "graph_pool_handle", "is_current_stream_capturing"]
@@ -15,6 +17,9 @@ def not_emulated(feature: str) -> NoReturn:
 
 class NPUGraph:
     def __init__(self) -> None:
+        not_emulated("graph capture")
+
+    def register_generator_state(self, generator: torch.Generator) -> None:
         not_emulated("graph capture")
 
 
