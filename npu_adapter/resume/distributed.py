@@ -66,14 +66,16 @@ def load_state_dict(original: Method, self: Any, state_dict: dict[str, Any]) -> 
     with all_or_nothing() as changes:
         saved_groups = state_dict["optimizer"]["param_groups"]
         merged = groups.in_live_order(inner.param_groups, saved_groups)
-        if not torch_state.is_adam(inner):
-            original(self, {**state_dict, "optimizer": {"param_groups": merged}})
-            _set_groups(inner, merged)
-            return None
         step = torch_state.step_of_groups(saved_groups)
+        # Upstream is shown the live groups, which it cannot fail to match. It is left to walk the
+        # sharding format, whose tensors reach `set_shard`.
+        own = [{**group, "step": step} for group in inner.param_groups]
+        rest = {**state_dict, "optimizer": {"param_groups": own}}
+        if not torch_state.is_adam(inner):
+            original(self, rest)
+            _set_groups(inner, [{**group, "step": step} for group in merged])
+            return None
         torch_state.allocate(inner)
-        # Upstream is left to walk the sharding format, whose tensors reach `set_shard`.
-        rest = {**state_dict, "optimizer": {"param_groups": [{**g, "step": step} for g in merged]}}
         if self.grad_scaler and "grad_scaler" in state_dict:
             check_scaler(self.grad_scaler, state_dict["grad_scaler"])
             rest["grad_scaler"] = self.grad_scaler.state_dict()

@@ -4,8 +4,9 @@ import os
 import pytest
 import torch
 
-from tests.support.checkpoints import assert_same, failure_of, without
+from tests.support.checkpoints import Resumable, assert_same, failure_of, without
 from tests.support.errors import error_of
+from tests.support.gpt import Job
 from tests.support.rank import device
 from tests.support.ranks import on_npu, on_reference
 
@@ -85,3 +86,21 @@ def test_a_damaged_file_is_named_before_anything_is_read(fault, tmp_path):
     assert overwritten == 0
     # From 0.19 the common state is read first, from the same files, and meets the gap itself.
     assert f"{file} {fault}" in failure or f"No such file or directory: '{file}'" in failure
+
+
+def resume_from_a_truncated_checkpoint(folder):
+    run = Resumable(Job(batch=1))
+    run.run(1)
+    run.save(folder)
+    run.run(1)
+    file = max(folder.glob("*.distcp"))
+    os.truncate(file, file.stat().st_size - 100)
+    before = run.state()
+    failure = failure_of(run.load, folder)
+    print(failure, list(folder.iterdir()))
+    assert_same(run.state(), before)
+    return failure
+
+
+def test_in_a_real_run_the_model_is_left_as_it_was(tmp_path):
+    assert "is truncated" in on_npu(resume_from_a_truncated_checkpoint, tmp_path)[0]

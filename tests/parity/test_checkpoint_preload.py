@@ -22,6 +22,7 @@ from tests.support.checkpoints import (
     assert_same,
     async_queue,
     failure_of,
+    train_during_a_save,
     without,
 )
 from tests.support.rank import device
@@ -252,6 +253,9 @@ class TestTheWriter:
 
     def test_changes_after_the_save_began_are_not_written(self, tmp_path):
         assert on_npu(change_during_a_save, tmp_path, world=2) == [set(), set()]
+
+    def test_in_a_real_run_neither_is_the_next_step(self, tmp_path):
+        assert_same(*on_npu(train_during_a_save, tmp_path)[0])
 
     def test_off_they_are(self, tmp_path):
         (changed,) = on_npu(

@@ -5,6 +5,7 @@ import torch
 
 from tests.support.checkpoints import (
     BY_MODEL,
+    OFFLOAD,
     RELEASE,
     Resumable,
     assert_same,
@@ -202,8 +203,10 @@ def test_how_the_saving_job_ran_adam_is_not_loaded():
 
 
 def offloaded_state_after_a_load(folder):
-    job = SHARDED.but(optimizer={"optimizer_cpu_offload": True, "optimizer_offload_fraction": 0.5})
-    run = Resumable(job)
+    # Until 0.21, the master weights may also be kept on the device.
+    run = Resumable(
+        SHARDED.but(optimizer={**OFFLOAD, "use_precision_aware_optimizer": RELEASE >= (0, 21)})
+    )
     if not folder.exists():
         run.run(1)
         return run.save(folder)

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from tests.support.gpt import Trainer
+from tests.support.gpt import Job, Trainer
 
 #: Each sharding format of the distributed optimizer, with the releases that can write it.
 SHARDINGS = {
@@ -33,6 +33,12 @@ BY_BUCKET = "dp_reshardable" if RELEASE >= (0, 15) else "fully_sharded_bucket_sp
 BY_MODEL = "fully_reshardable" if RELEASE >= (0, 15) else "fully_sharded_model_space"
 #: Later releases have no asynchronous writer of their own.
 HAS_OWN_WRITER = RELEASE <= (0, 19)
+#: OptimizerConfig's keywords for keeping half of the state on the host, as megatron.training does.
+OFFLOAD = {
+    "optimizer_cpu_offload": True,
+    "optimizer_offload_fraction": 0.5,
+    "use_precision_aware_optimizer": True,
+}
 
 
 def members(optimizer):
@@ -159,6 +165,19 @@ def resume(job, folder, sharding=None, after=2, trainer=Resumable):
 
 def carry_on(run, steps):
     return {"start": run.state(), **run.run(steps), "end": run.state()}
+
+
+def train_during_a_save(folder):
+    """Return the state after loading, and the one that the save began with."""
+    run = Resumable(Job(batch=1))
+    run.run(1)
+    saved, request = run.state(), run.save(folder, async_sharded_save=True)
+    run.run(1)
+    saves = async_queue()
+    saves.schedule_async_request(request)
+    saves.close()
+    run.load(folder)
+    return run.state(), saved
 
 
 def without(patch, function, *args):

@@ -8,6 +8,7 @@ from tests.support.checkpoints import (
     BY_MODEL,
     FORMATS,
     HAS_OWN_WRITER,
+    OFFLOAD,
     Resumable,
     assert_same,
     async_queue,
@@ -26,9 +27,7 @@ SHARDED = PLAIN.but(distributed_optimizer=True, dtype=torch.bfloat16)
 FP16 = {"dtype": torch.float16, "optimizer": {"loss_scale_window": 2}}
 OVERLAP = {"overlap_grad_reduce": True, "overlap_param_gather": True, "bucket_size": 4000}
 EXPERTS = {"num_moe_experts": 2, "expert_model_parallel_size": 2, "moe_router_pre_softmax": True}
-OFFLOAD = {"optimizer_cpu_offload": True, "optimizer_offload_fraction": 0.5}
-# How megatron.training offloads: the master weights then exist only inside the optimizer.
-OFFLOAD_MASTERS = {**OFFLOAD, "use_precision_aware_optimizer": True}
+OFFLOAD_COPIES = {**OFFLOAD, "use_precision_aware_optimizer": False}
 
 
 def case(name, world, job, sharding=None, slow=False):
@@ -43,10 +42,16 @@ CASES = [
         for name in EVERY_FORMAT
     ),
     *(
-        case(f"offload {name}", 1, SHARDED.but(optimizer=OFFLOAD_MASTERS), name, name != BY_MODEL)
+        case(f"offload {name}", 1, SHARDED.but(optimizer=OFFLOAD), name, name != BY_MODEL)
         for name in EVERY_FORMAT
     ),
-    case("offload copies", 2, SHARDED.but(optimizer=OFFLOAD), BY_BUCKET, slow=True),
+    pytest.param(
+        2,
+        SHARDED.but(optimizer=OFFLOAD_COPIES),
+        BY_BUCKET,
+        id="offload with master weights on both sides",
+        marks=[pytest.mark.slow, pytest.mark.megatron(until="0.20")],
+    ),
     case("overlapped fp32", 2, SHARDED.but(dtype=torch.float32, ddp=OVERLAP), BY_BUCKET),
     case("tp2 pp2", 4, SHARDED.but(tp=2, pp=2, config={"sequence_parallel": True}), slow=True),
     case("replicated fp32", 1, PLAIN),
@@ -132,7 +137,7 @@ def save_asynchronously(job, folder):
     ("world", "persistent"), [(2, False), (1, True)], ids=["forked writer", "persistent worker"]
 )
 def test_resume_after_an_asynchronous_save(world, persistent, tmp_path):
-    job = SHARDED.but(optimizer=OFFLOAD_MASTERS)
+    job = SHARDED.but(optimizer=OFFLOAD)
     if not HAS_OWN_WRITER:
         with pytest.raises(RankFailure, match="Save synchronously"):
             on_npu(save_asynchronously, job, tmp_path, world=world)
