@@ -1,6 +1,5 @@
 """Two context-parallel ranks train to the losses of stock Megatron on one."""
 
-import functools
 import sys
 
 import pytest
@@ -29,21 +28,26 @@ JOBS = {
 PACKED_JOBS = {"ulysses": PACKED.split(2, "a2a"), "ring, padded": PADDED.split(2, "p2p")}
 
 
-@functools.cache
-def runs(packed):
-    return on_npu(train_each, PACKED_JOBS if packed else JOBS, world=2)
+@pytest.fixture(scope="module")
+def runs():
+    return on_npu(train_each, JOBS, world=2)
+
+
+@pytest.fixture(scope="module")
+def packed_runs():
+    return on_npu(train_each, PACKED_JOBS, world=2)
 
 
 @pytest.mark.parametrize("name", JOBS)
-def test_matches_one_rank(name):
-    for rank in runs(packed=False):
+def test_matches_one_rank(name, runs):
+    for rank in runs:
         assert_matches_one_rank(rank[name], JOBS[name])
 
 
 @pytest.mark.megatron(since="0.16")
 @pytest.mark.parametrize("name", PACKED_JOBS)
-def test_batches_packed_and_cut_by_megatron_match_one_rank(name):
-    for rank in runs(packed=True):
+def test_batches_packed_and_cut_by_megatron_match_one_rank(name, packed_runs):
+    for rank in packed_runs:
         assert_matches_one_rank(rank[name], PACKED_JOBS[name])
 
 

@@ -1,7 +1,5 @@
 """Context parallelism beside the other layouts, with dropout, and across a resume."""
 
-import functools
-
 import pytest
 import torch
 
@@ -44,17 +42,27 @@ FURTHER_JOBS = {
 }
 
 
-@functools.cache
-def runs(further):
-    return on_npu(train_each, FURTHER_JOBS if further else JOBS, world=4)
+@pytest.fixture(scope="module")
+def runs():
+    return on_npu(train_each, JOBS, world=4)
 
 
-@pytest.mark.parametrize(
-    "name", [*JOBS, *(pytest.param(name, marks=pytest.mark.slow) for name in FURTHER_JOBS)]
-)
-def test_four_ranks_match_one(name):
-    for rank in runs(name in FURTHER_JOBS):
-        assert_matches_one_rank(rank[name], (JOBS | FURTHER_JOBS)[name])
+@pytest.fixture(scope="module")
+def further_runs():
+    return on_npu(train_each, FURTHER_JOBS, world=4)
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_four_ranks_match_one(name, runs):
+    for rank in runs:
+        assert_matches_one_rank(rank[name], JOBS[name])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", FURTHER_JOBS)
+def test_further_layouts_match_one_rank(name, further_runs):
+    for rank in further_runs:
+        assert_matches_one_rank(rank[name], FURTHER_JOBS[name])
 
 
 # One layer of each algorithm. With the window, the ring's ranks make unequal numbers of calls.

@@ -1,7 +1,5 @@
 """Megatron's core attention over four ranks, against float64 attention on one."""
 
-import functools
-
 import pytest
 import torch
 import torch.distributed as dist
@@ -237,7 +235,7 @@ def everything():
     return results
 
 
-@functools.cache
+@pytest.fixture(scope="module")
 def ranks():
     compared_with("plain float64 torch")
     return on_npu(everything, world=RANKS)
@@ -248,15 +246,15 @@ each_algorithm = pytest.mark.parametrize("algorithm", ALGORITHMS)
 
 @each_algorithm
 @pytest.mark.parametrize("case", CASES)
-def test_output_and_gradients(algorithm, case):
+def test_output_and_gradients(algorithm, case, ranks):
     tolerance = 1e-5 * CASES[case].get("magnitude", 1)
-    for results in ranks():
+    for results in ranks:
         torch.testing.assert_close(*results[algorithm][case], atol=tolerance, rtol=1e-5)
 
 
 @each_algorithm
-def test_dropout_is_replayed_in_backward_and_differs_between_ranks(algorithm):
-    runs = [results[algorithm]["with_dropout"] for results in ranks()]
+def test_dropout_is_replayed_in_backward_and_differs_between_ranks(algorithm, ranks):
+    runs = [results[algorithm]["with_dropout"] for results in ranks]
     for run in runs:
         torch.testing.assert_close(*run["pair"], atol=1e-5, rtol=1e-5)
         assert run["next differs"]
@@ -270,23 +268,23 @@ def test_dropout_is_replayed_in_backward_and_differs_between_ranks(algorithm):
 
 
 @each_algorithm
-def test_bad_input_is_refused_on_every_rank(algorithm):
-    for results in ranks():
+def test_bad_input_is_refused_on_every_rank(algorithm, ranks):
+    for results in ranks:
         for words, error in results[algorithm]["refusals"].items():
             assert error.startswith("UnsupportedError") and words in error
 
 
 @pytest.mark.skipif(has_npu(), reason="only the emulator counts collectives")
-def test_collectives_kernel_calls_and_host_waits_of_a_layer():
-    for results in ranks():
+def test_collectives_kernel_calls_and_host_waits_of_a_layer(ranks):
+    for results in ranks:
         assert results["a2a"]["traffic"] == ({"all_to_all": 2}, {"all_to_all": 4}, 1, 0)
         assert results["p2p"]["traffic"] == ({"send": 3}, {"send": 9}, 4, 0)
 
 
-def test_each_send_of_the_ring_is_under_way_during_a_step():
-    assert ranks()[0]["events"] == ["send", "step", "wait"] * 3 + ["step"]
+def test_each_send_of_the_ring_is_under_way_during_a_step(ranks):
+    assert ranks[0]["events"] == ["send", "step", "wait"] * 3 + ["step"]
 
 
-def test_a_micro_batch_may_bring_its_own_group():
-    for results in ranks():
+def test_a_micro_batch_may_bring_its_own_group(ranks):
+    for results in ranks:
         torch.testing.assert_close(*results["dynamic"])

@@ -1,7 +1,6 @@
 """DistributedAttention against attention on one rank, and against Ulysses' known defects."""
 
 import copy
-import functools
 import subprocess
 import sys
 
@@ -134,35 +133,35 @@ def everything():
     return results | {check.__name__: check() for check in checks}
 
 
-@functools.cache
+@pytest.fixture(scope="module")
 def ranks():
     compared_with("plain float64 torch")
     return on_npu(everything, world=RANKS)
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_output_and_gradients_match_one_rank(case):
-    for results in ranks():
+def test_output_and_gradients_match_one_rank(case, ranks):
+    for results in ranks:
         torch.testing.assert_close(*results[case], atol=2e-5, rtol=1e-5)
 
 
-def test_bad_input_is_refused_on_every_rank():
-    for results in ranks():
+def test_bad_input_is_refused_on_every_rank(ranks):
+    for results in ranks:
         for words, error in results["refusals"].items():
             assert error.startswith("UnsupportedError") and words in error
 
 
-def test_the_group_can_be_changed_and_the_module_copied():
-    assert ranks()[0]["switching_groups"] == [(2, 16, 2, 4), (2, 8, 4, 4), (2, 4, 8, 4)]
+def test_the_group_can_be_changed_and_the_module_copied(ranks):
+    assert ranks[0]["switching_groups"] == [(2, 16, 2, 4), (2, 8, 4, 4), (2, 4, 8, 4)]
 
 
-def test_inputs_of_mixed_dtypes_arrive_as_they_left():
-    assert ranks()[0]["mixed_dtypes"] == (True, [torch.float32, torch.float32, torch.bfloat16])
+def test_inputs_of_mixed_dtypes_arrive_as_they_left(ranks):
+    assert ranks[0]["mixed_dtypes"] == (True, [torch.float32, torch.float32, torch.bfloat16])
 
 
 @pytest.mark.skipif(has_npu(), reason="only the emulator counts collectives")
-def test_two_all_to_alls_each_way():
-    assert ranks()[0]["all_to_alls"] == [{"all_to_all": 2}, {"all_to_all": 4}]
+def test_two_all_to_alls_each_way(ranks):
+    assert ranks[0]["all_to_alls"] == [{"all_to_all": 2}, {"all_to_all": 4}]
 
 
 def test_without_a_group_it_passes_through_on_any_device():
