@@ -8,7 +8,7 @@ import os
 import sys
 from typing import Any
 
-from npu_adapter import import_hook, log
+from npu_adapter import import_hook, log, neighbours
 from npu_adapter.catalogue import built_in_patches
 from npu_adapter.errors import AdapterError
 from npu_adapter.host import why_no_npu
@@ -39,8 +39,12 @@ def _build() -> Registry:
             log.configure(settings.log_level)
             log.logger.debug("not active: %s", idle)
         return registry
-    _refuse_if_late()
     log.configure(settings.log_level)
+    # Loading torch_npu, above, may itself have brought in transfer_to_npu.
+    for neighbour in neighbours.present():
+        registry.make_way(neighbour)
+    if not registry.idle:
+        _refuse_if_late()
     if settings.emulate:
         from npu_adapter import emulator
 
@@ -66,7 +70,8 @@ def _refuse_if_late() -> None:
 
 class _ImportAdapter:
     def __reduce__(self) -> tuple[Any, ...]:
-        return _received_by_child, ()
+        # Where another adapter has taken over, the child is left to it as well.
+        return (str, ()) if activate().idle else (_received_by_child, ())
 
 
 def _received_by_child() -> _ImportAdapter:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any, Literal
 
-from npu_adapter import releases
+from npu_adapter import neighbours, releases
 from npu_adapter.attributes import Attributes, MisfitError, conflict
 from npu_adapter.errors import AdapterError, ConflictError, DriftError, SettingsError
 from npu_adapter.log import logger, warn_once
@@ -49,6 +49,7 @@ class Registry:
         self.megatron: releases.Megatron | None = None
         self._attributes = Attributes()
         self._failure: AdapterError | None = None
+        self._adapted_by: neighbours.Neighbour | None = None
         self._entries = {patch.name: self._new_entry(patch) for patch in patches}
         for entry in self._on():
             self._check_can_join(entry.patch)
@@ -62,6 +63,23 @@ class Registry:
             for name in self._entries:
                 self._attributes.restore(name)
             raise
+
+    def make_way(self, neighbour: neighbours.Neighbour) -> None:
+        """Withdraw the patches whose job another adapter does, before it applies its own."""
+        if self._adapted_by:
+            return
+        if neighbour.replaces is None and self.megatron:
+            raise neighbour.too_late()
+        for entry in self._on():
+            if neighbour.replaces is None or entry.patch.name in neighbour.replaces:
+                try:
+                    self._attributes.restore(entry.patch.name)
+                except ConflictError as error:
+                    raise neighbour.too_late() from error
+                entry.state, entry.reason = "skipped", neighbour.reason
+        if neighbour.replaces is None:
+            self._adapted_by, self.idle = neighbour, neighbour.reason
+            warn_once(f"standing aside, with every patch off: {neighbour.reason}.")
 
     # The public interface.
 
@@ -112,6 +130,9 @@ class Registry:
         if entry.state != "disabled" or self.idle:
             return
         self._refuse_translation_switch(entry.patch)
+        for neighbour in neighbours.present():
+            if entry.patch.name in (neighbour.replaces or ()):
+                raise ConflictError(f"Cannot apply {name}: {neighbour.reason}. Leave it off.")
         self._check_can_join(entry.patch)
         fresh = _Entry(entry.patch, "pending", targets=list(entry.patch.targets))
         self._catch_up(fresh)
@@ -122,6 +143,7 @@ class Registry:
     def watches(self, module: str) -> bool:
         return (
             is_within(module, "megatron")
+            or module in neighbours.NEIGHBOURS
             or self.translates(module)
             or any(target.module == module for entry in self._on() for target in entry.targets)
         )
@@ -130,12 +152,20 @@ class Registry:
         return any(is_within(module, p) for entry in self._on() for p in entry.patch.translates)
 
     def before_module(self, module: str) -> None:
+        if module in neighbours.NEIGHBOURS:
+            self.make_way(neighbours.NEIGHBOURS[module])
         if not module.startswith("megatron."):
             return
         # Megatron guards many imports with a broad except, which must not swallow a failure.
         if self._failure:
             raise self._failure
         if self.megatron is None:
+            for neighbour in neighbours.present():
+                self.make_way(neighbour)
+            if self._adapted_by:
+                if self._adapted_by.module not in sys.modules:
+                    raise self._adapted_by.never_arrived()
+                return
             self.megatron = releases.find_megatron()
             try:
                 self._meet_megatron()

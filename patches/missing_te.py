@@ -6,8 +6,6 @@ Retire each part with the last release that has the fault.
 """
 
 import functools
-import importlib.util
-import sys
 from typing import Any
 
 from npu_adapter.patch import Patch, Target
@@ -16,23 +14,22 @@ from npu_adapter.patch import Patch, Target
 def _no_version_is_too_old(original: Any) -> Any:
     @functools.wraps(original)
     def is_te_min_version(version: str, check_equality: bool = True) -> bool:
-        return _is_installed() and original(version, check_equality)
+        return _has_te() and original(version, check_equality)
 
     return is_te_min_version
 
 
-@functools.cache
-def _is_installed() -> bool:
-    return "transformer_engine" in sys.modules or bool(
-        importlib.util.find_spec("transformer_engine")
-    )
+def _has_te() -> bool:
+    from npu_adapter.translation.packages import is_usable
+
+    return is_usable("transformer_engine")
 
 
 def _no_fp8_without_te(original: Any) -> Any:
     @functools.wraps(original)
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
         original(self, *args, **kwargs)
-        self.fp8 = self.fp8 and _is_installed()
+        self.fp8 = self.fp8 and _has_te()
 
     return __init__
 

@@ -11,6 +11,7 @@ def pytest_configure(config):
         "megatron(since, until, training): holds only for these releases, and is deselected on "
         "others. With training=True the bounds are on the copy that has megatron.training",
     )
+    config.addinivalue_line("markers", "feature(name): its row in the table that ci/matrix writes")
 
 
 def megatron_under_test(training=False):

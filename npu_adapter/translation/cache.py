@@ -21,6 +21,7 @@ from types import CodeType
 from npu_adapter.cache_folder import cache_folder
 
 _DIGEST_SIZE = hashlib.sha256().digest_size
+_TRANSLATOR = ("rewrite.py", "exceptions.py")
 
 
 def cached_code(path: str, source: bytes, build: Callable[[], CodeType]) -> CodeType:
@@ -45,7 +46,7 @@ def _folder() -> Path | None:
 
 @functools.cache
 def _translator() -> bytes:
-    rewriter = Path(__file__).with_name("rewrite.py").read_bytes()
+    rewriter = b"".join(Path(__file__).with_name(name).read_bytes() for name in _TRANSLATOR)
     return hashlib.sha256(rewriter).digest() + MAGIC_NUMBER + bytes([sys.flags.optimize])
 
 

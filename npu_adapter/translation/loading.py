@@ -7,10 +7,15 @@ from types import CodeType
 from typing import Any
 
 from npu_adapter.errors import UnsupportedError
-from npu_adapter.translation import cache
-from npu_adapter.translation.exceptions import rules_left_in
+from npu_adapter.translation import cache, exceptions
 
-_CLUES = (b"cuda", b"triton", b".compile")
+_IMPORTS = exceptions.NVIDIA_PACKAGES | exceptions.UNDECLARED_PACKAGES
+_CLUES = (
+    b"cuda",
+    b"triton",
+    b".compile",
+    *(name.encode() for name in sorted(_IMPORTS | exceptions.TRITON_MODULES)),
+)
 
 
 def load_translated(loader: Any, module: str, path: str) -> CodeType | None:
@@ -27,7 +32,7 @@ def load_translated(loader: Any, module: str, path: str) -> CodeType | None:
 
 
 def translated_code(source: bytes, path: str, module: str) -> CodeType:
-    leave = rules_left_in(module)
+    leave = exceptions.rules_left_in(module)
 
     def build() -> CodeType:
         from npu_adapter.translation.rewrite import translate

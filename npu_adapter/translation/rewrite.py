@@ -7,7 +7,13 @@ import re
 from collections.abc import Collection
 from typing import Literal
 
-Rule = Literal["namespace", "methods", "is_cuda", "strings", "compile", "triton"]
+from npu_adapter.translation.exceptions import (
+    NVIDIA_PACKAGES,
+    TRITON_MODULES,
+    UNDECLARED_PACKAGES,
+)
+
+Rule = Literal["namespace", "methods", "is_cuda", "strings", "compile", "triton", "packages"]
 
 # What translated code calls `translation.runtime`. Dunder names escape mangling and `import *`.
 RUNTIME = "__npu_adapter__"
@@ -138,20 +144,35 @@ class _Rewriter(ast.NodeTransformer):
         return node
 
     def visit_Import(self, node: ast.Import) -> list[ast.stmt]:
+        checks = [check for alias in node.names for check in self._checks(alias.name, node)]
         statements = []
         for alias in node.names:
             # Without "as", the name that gets bound is the top-level package's.
             bound = alias.name if alias.asname else alias.name.partition(".")[0]
             statements.append(self._bind(alias.asname or bound, bound, node))
-        return _merge(node, statements)
+        return [*checks, *_merge(node, statements)]
 
     def visit_ImportFrom(self, node: ast.ImportFrom) -> list[ast.stmt]:
+        checks = self._checks("." * node.level + (node.module or ""), node)
         if node.level or node.names[0].name == "*":
-            return [node]
-        return _merge(
-            node,
-            [self._bind(a.asname or a.name, f"{node.module}.{a.name}", node) for a in node.names],
-        )
+            return [*checks, node]
+        bound = [
+            self._bind(a.asname or a.name, f"{node.module}.{a.name}", node) for a in node.names
+        ]
+        return [*checks, *_merge(node, bound)]
+
+    def _checks(self, module: str, at: ast.stmt) -> list[ast.stmt]:
+        """Return what must run before `module` is imported, to make that fail where it should."""
+        parts = module.split(".")
+        is_kernels = parts[0] in ("", "megatron") and parts[-1] in TRITON_MODULES
+        if is_kernels and self._guarded and self._fires("triton"):
+            check = "refuse_triton"
+        elif parts[0] in NVIDIA_PACKAGES and self._fires("packages"):
+            check = "require"
+        else:
+            return []
+        call = ast.Call(self._runtime(check, at), [ast.Constant(module)], [])
+        return [ast.copy_location(ast.Expr(call), at)]
 
     def _bind(self, name: str, path: str, at: ast.stmt) -> ast.stmt | None:
         """Return the statement that stands in for importing `path` as `name`, if one does."""
@@ -159,6 +180,8 @@ class _Rewriter(ast.NodeTransformer):
             supplier = "import_from_cuda"
         elif f"{path}.".startswith("triton.") and self._fires("triton"):
             supplier = "refuse_triton" if self._guarded else "triton_stand_in"
+        elif path in UNDECLARED_PACKAGES and not self._guarded and self._fires("packages"):
+            supplier = "import_or_defer"
         else:
             return None
         call = ast.Call(self._runtime(supplier, at), [ast.Constant(path)], [])

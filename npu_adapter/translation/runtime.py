@@ -5,9 +5,19 @@ from __future__ import annotations
 from typing import Any
 
 from npu_adapter.translation.cuda_namespace import cuda, no_cuda
+from npu_adapter.translation.packages import import_or_defer, require
 from npu_adapter.translation.triton import refuse_triton, triton_stand_in
 
-__all__ = ["cuda", "eager", "import_from_cuda", "no_cuda", "refuse_triton", "triton_stand_in"]
+__all__ = [
+    "cuda",
+    "eager",
+    "import_from_cuda",
+    "import_or_defer",
+    "no_cuda",
+    "refuse_triton",
+    "require",
+    "triton_stand_in",
+]
 
 
 def eager(model: Any = None, **options: Any) -> Any:

@@ -49,6 +49,9 @@ def is_untouched(source):
         ),
         ("import torch.cuda.nvtx as n", "n = R.import_from_cuda('torch.cuda.nvtx')"),
         ("import triton.language as tl", "tl = R.triton_stand_in('triton.language')"),
+        ("import os, apex.x as x", "R.require('apex.x')\nimport os, apex.x as x"),
+        ("from flash_attn import f", "R.require('flash_attn')\nfrom flash_attn import f"),
+        ("import psutil", "psutil = R.import_or_defer('psutil')"),
     ],
 )
 def test_rules(before, after):
@@ -86,6 +89,12 @@ def test_only_an_import_inside_the_guard_is_refused():
     assert "triton = R.refuse_triton" in result
     assert "handler = R.triton_stand_in" in result
     assert "unguarded = R.triton_stand_in" in result
+
+
+def test_a_module_of_triton_kernels_is_refused_only_where_there_is_another_route():
+    statement = "from .fused_kv_append_kernel import append"
+    assert is_untouched(statement)
+    assert "R.refuse_triton(" in translated(f"try:\n {statement}\nexcept ImportError:\n pass")
 
 
 def test_a_class_keeps_its_own_cuda_method():
