@@ -1,0 +1,1 @@
+"""Training that survives a lost replica, on torchft. Only ``group`` and ``servers`` import it."""
