@@ -252,8 +252,10 @@ def broken_compiler():
     def backend(graph, inputs):
         raise ModuleNotFoundError("No module named 'triton'")
 
-    model, _ = sharded(nn.Sequential(block := nn.Sequential(nn.Linear(2, 2))), **{
-        "blocks": [block], "compile_backend": backend})
+    model, _ = sharded(
+        nn.Sequential(block := nn.Sequential(nn.Linear(2, 2))),
+        **{"blocks": [block], "compile_backend": backend},
+    )
     return error_of(model, torch.ones(1, 2, device="npu"))
 
 
