@@ -17,6 +17,7 @@ import torch.utils.checkpoint
 
 from npu_adapter.emulator import autocast, hccl, operators
 from npu_adapter.emulator.native import runtime
+from npu_adapter.emulator.release import IS_2_10
 
 # Their CPU kernels touch only sizes, strides and storages.
 _UNCHANGED = [
@@ -43,7 +44,7 @@ def install() -> None:
     os.register_at_fork(after_in_child=runtime.after_fork)
     ForkingPickler.register(torch.UntypedStorage, _share_host_storage)
     _ask_chip_for_foreach(torch_npu.npu)
-    if torch_npu._release.IS_2_10:
+    if IS_2_10:
         vars(torch._C)["_accelerator_isAllocatorInitialized"] = _no_device_allocator
     autocast.install()
     hccl.install()

@@ -7,8 +7,7 @@ import pytest
 
 from tests.contract.sides import Side
 
-if "CONTRACT_VERSION" not in os.environ:
-    collect_ignore_glob = ["*"]
+collect_ignore_glob = ["recording"] if "CONTRACT_VERSION" in os.environ else ["*"]
 
 
 @pytest.fixture(scope="session")

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from npu_adapter.emulator.operators.definition import FLOATS, Gradient, define, require
+from npu_adapter.emulator.release import IS_2_10
 
 _SPLIT_ROWS, _SPLIT_INNER = 0, 2
 
@@ -93,6 +94,9 @@ def _permute_backward(
 
 
 def _permute_formula(saved: Any, gradient: Tensor) -> dict[str, Tensor]:
+    if IS_2_10:
+        operands = (saved.tokens, gradient, saved.indices, saved.result1)
+        return {"tokens": torch.ops.npu.npu_moe_token_permute_grad(*operands)}
     tokens, k = len(saved.indices), saved.indices[0].numel()
     backward = torch.ops.npu.npu_moe_token_permute_grad_v2
     return {"tokens": backward(gradient, saved.result1, tokens, gradient.dtype, k)}
@@ -145,13 +149,23 @@ define(
     "npu_moe_token_permute(Tensor tokens, Tensor indices, int? num_out_tokens=None, "
     "bool padded_mode=False) -> (Tensor, Tensor)",
     _permute,
-    gradient=Gradient(_permute_formula, saves=("indices", "result1")),
+    gradient=Gradient(_permute_formula, saves=("indices", "result1", *["tokens"] * IS_2_10)),
 )
-define(
-    "npu_moe_token_permute_grad_v2(Tensor grad_permuted_tokens, Tensor sorted_indices, "
-    "int tokens_size_0, ScalarType tokens_dtype, int num_topK, bool padded_mode=False) -> Tensor",
-    _permute_backward,
-)
+if IS_2_10:
+    define(
+        "npu_moe_token_permute_grad(Tensor tokens, Tensor grad_permuted_tokens, Tensor indices, "
+        "Tensor sorted_indices, bool padded_mode=False) -> Tensor",
+        lambda tokens, gradient, indices, row_of_slot, padded: _permute_backward(
+            gradient, row_of_slot, len(tokens), tokens.dtype, indices[0].numel(), padded
+        ),
+    )
+else:
+    define(
+        "npu_moe_token_permute_grad_v2(Tensor grad_permuted_tokens, Tensor sorted_indices, "
+        "SymInt tokens_size_0, ScalarType tokens_dtype, SymInt num_topK, bool padded_mode=False) "
+        "-> Tensor",
+        _permute_backward,
+    )
 define(
     "npu_moe_token_unpermute(Tensor permuted_tokens, Tensor sorted_indices, Tensor? probs=None, "
     "bool padded_mode=False, int[]? restore_shape=None) -> Tensor",

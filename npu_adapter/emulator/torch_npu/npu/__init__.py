@@ -4,6 +4,7 @@ import torch
 
 from . import amp as amp
 from ._autocast import *  # noqa: F403
+from ._current_stream import *  # noqa: F403
 from ._device import *  # noqa: F403
 from ._graphs import *  # noqa: F403
 from ._mstx import *  # noqa: F403

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from npu_adapter.emulator.native import runtime
+from npu_adapter.emulator.release import IS_2_10
 
 __all__ = [
     "_get_device_index",
@@ -157,9 +158,12 @@ def _sleep(cycles: int) -> None:
     runtime.launches.add("sleep")
 
 
-def is_bf16_supported(including_emulation: bool = False) -> bool:
+def _is_bf16_supported(including_emulation: bool = False) -> bool:
     _lazy_init()
     return True
+
+
+is_bf16_supported = (lambda: _is_bf16_supported()) if IS_2_10 else _is_bf16_supported
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from .._release import IS_2_10
+from npu_adapter.emulator.release import IS_2_10
 
 __all__ = ["mstx"]
 

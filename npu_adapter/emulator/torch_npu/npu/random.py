@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from .._release import IS_2_10
+from npu_adapter.emulator.release import IS_2_10
+
 from ._device import _get_device_index, _lazy_call, _lazy_init, _npu, is_initialized
 
 __all__ = [

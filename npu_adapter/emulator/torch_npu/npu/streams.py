@@ -7,21 +7,12 @@ from typing import Any, NoReturn
 
 import torch
 
-from npu_adapter.emulator.native import runtime
+from npu_adapter.emulator.release import IS_2_10
 
-from ._device import _get_device_index, current_device
+from ._device import _get_device_index
 from ._graphs import not_emulated
 
-__all__ = [
-    "Event",
-    "ExternalStream",
-    "Stream",
-    "StreamContext",
-    "current_stream",
-    "default_stream",
-    "set_stream",
-    "stream",
-]
+__all__ = ["Event", "Stream", *([] if IS_2_10 else ["ExternalStream"])]
 
 
 class Event(torch.Event):
@@ -40,10 +31,10 @@ class Event(torch.Event):
 
     def record(self, stream: Any = None) -> None:
         self._time = time.perf_counter()
-        super().record(current_stream() if stream is None else stream)
+        super().record(torch.accelerator.current_stream() if stream is None else stream)
 
     def wait(self, stream: Any = None) -> None:
-        super().wait(current_stream() if stream is None else stream)
+        super().wait(torch.accelerator.current_stream() if stream is None else stream)
 
 
 class Stream(torch.Stream):
@@ -76,44 +67,3 @@ class Stream(torch.Stream):
 class ExternalStream(Stream):
     def __new__(cls, stream_ptr: int, device: Any = None, **kwargs: Any) -> ExternalStream:
         not_emulated("streams made by other libraries")
-
-
-def _stream_like(model: torch.Stream, stream_id: int) -> Stream:
-    return Stream(
-        stream_id=stream_id, device_index=model.device_index, device_type=model.device_type
-    )
-
-
-def current_stream(device: Any = None) -> Stream:
-    current = torch.accelerator.current_stream(_get_device_index(device, optional=True))
-    return _stream_like(current, current.stream_id)
-
-
-def default_stream(device: Any = None) -> Stream:
-    return _stream_like(current_stream(device), 0)
-
-
-def set_stream(stream: Stream | None) -> None:
-    if stream is not None:
-        torch.accelerator.set_stream(stream)
-
-
-class StreamContext:
-    def __init__(self, stream_ctx: Stream | None) -> None:
-        self.stream = stream_ctx
-        self.idx = current_device()
-
-    def __enter__(self) -> None:
-        if self.stream is not None:
-            self._before = runtime.current_device(), current_stream(self.stream.device)
-            set_stream(self.stream)
-
-    def __exit__(self, *args: object) -> None:
-        if self.stream is not None:
-            index, stream = self._before
-            set_stream(stream)
-            runtime.set_device(index)
-
-
-def stream(stream: Stream | None) -> StreamContext:
-    return StreamContext(stream)

@@ -1,0 +1,123 @@
+"""Every fused-operator call of the product fits the wheel's schema, shapes and autograd.
+
+The calls are found in the source. Their arguments are recorded while the tests that mention them
+run on the emulator, and are then replayed on fake tensors.
+"""
+
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.contract import sources
+from tests.support.ranks import ROOT, clean_env
+
+CALLS = sources.operator_calls()
+
+
+@pytest.fixture(scope="module")
+def recorded(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("calls")
+    env = clean_env(PYTHONPATH=str(Path(__file__).parent / "recording"), CONTRACT_CALLS=str(folder))
+    files = sorted({file_testing(call) for call in CALLS})
+    command = [sys.executable, "-m", "pytest", "-q", "-m", "not slow", *files]
+    run = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True, timeout=550)
+    assert run.returncode == 0, run.stdout[-4000:]
+    calls = [pickle.loads(path.read_bytes()) for path in sorted(folder.iterdir())]
+    return list({call["kind"]: call for call in calls}.values())
+
+
+def file_testing(call):
+    """The first test file that names the module or the operator. Unit tests are cheapest."""
+    stem = call.module.rpartition(".")[2]
+    for folder in ("unit", "parity"):
+        for path in sorted(ROOT.glob(f"tests/{folder}/test_*.py")):
+            text = path.read_text()
+            named = (call.module, f"npu_adapter.ops import {stem}", f'"{call.name}"')
+            if any(name in text for name in named) or path.stem.endswith(f"_{stem}"):
+                return path
+    pytest.fail(f"no test names {call.module} or {call.name}, so its calls cannot be recorded")
+
+
+def misfits(calls):
+    import torch
+
+    def fits(call, schema):
+        positional = [argument.name for argument in schema.arguments if not argument.kwarg_only]
+        free = {argument.name for argument in schema.arguments} - set(positional[: call.positional])
+        return call.positional <= len(positional) and set(call.keywords) <= free
+
+    overloads = torch._C._jit_get_schemas_for_operator
+    return [c for c in calls if not any(fits(c, s) for s in overloads(f"npu::{c.name}"))]
+
+
+def layout(value):
+    """Shapes and dtypes, from tensors or from their recorded descriptions."""
+    if isinstance(value, list | tuple):
+        return [layout(item) for item in value]
+    if isinstance(value, dict):
+        return tuple(value["shape"]), value["dtype"]
+    return (tuple(value.shape), value.dtype) if hasattr(value, "shape") else None
+
+
+def replay(calls):
+    import torch
+    from torch._subclasses import FakeTensorMode
+    from torch.utils._pytree import tree_leaves
+
+    def built(value):
+        if isinstance(value, list):
+            return [built(item) for item in value]
+        if not isinstance(value, dict):
+            return value
+        if value["device"] == "cpu":
+            return torch.tensor(value["values"], dtype=value["dtype"])
+        tensor = torch.empty(value["shape"], dtype=value["dtype"], device="npu:0")
+        return tensor.requires_grad_(tensor.is_floating_point())
+
+    def answer(call):
+        args, kwargs = built(call["args"]), {k: built(v) for k, v in call["kwargs"].items()}
+        name, _, overload = call["op"].partition(".")
+        results = getattr(getattr(torch.ops.npu, name), overload)(*args, **kwargs)
+        first = tree_leaves(results)[0]
+        if first.requires_grad:
+            first.backward(torch.empty_like(first))
+        inputs = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+        return {"results": layout(results), "gradients": [layout(t.grad) for t in inputs]}
+
+    torch.npu.set_device(0)
+    answers = []
+    for call in calls:
+        try:
+            with FakeTensorMode(), torch.autograd.set_multithreading_enabled(False):
+                answers.append(answer(call))
+        except Exception as error:
+            answers.append(f"{type(error).__name__}: {error}"[:300])
+    return answers
+
+
+def test_calls_bind_to_the_real_schemas(wheel):
+    misspelt = sources.OperatorCall("here", 0, "npu_rms_norm", 2, ["eps"])
+    assert "npu_rms_norm" in {call.name for call in CALLS}
+    assert wheel.ask(misfits, [*CALLS, misspelt]) == [misspelt]
+
+
+def test_every_call_was_recorded(recorded):
+    seen = {(call["caller"], call["op"].partition(".")[0]) for call in recorded}
+    assert [call for call in CALLS if (call.module, call.name) not in seen] == []
+
+
+def test_same_shapes_dtypes_and_gradients(recorded, wheel, emulator):
+    differences = {}
+    answers = zip(
+        recorded, wheel.ask(replay, recorded), emulator.ask(replay, recorded), strict=True
+    )
+    for call, real, emulated in answers:
+        if isinstance(real, str) or real != emulated or real["results"] != layout(call["results"]):
+            differences[call["op"], isinstance(real, str)] = (
+                f"{call['op']} from {call['caller']} on {layout(call['args'])}\n"
+                f"  wheel:    {real}\n  emulator: {emulated}\n  computed: {layout(call['results'])}"
+            )
+    assert not differences, "\n".join(differences.values())
