@@ -54,7 +54,7 @@ def train(job):
 
 
 def transformer_config(job):
-    from megatron.core.transformer import TransformerConfig
+    from megatron.core.transformer import MLATransformerConfig, TransformerConfig
 
     settings = {
         "num_layers": 2,
@@ -70,7 +70,8 @@ def transformer_config(job):
         "bf16": job.dtype == torch.bfloat16,
         "fp16": job.dtype == torch.float16,
     }
-    return TransformerConfig(**{**settings, **(LLAMA if job.llama else {}), **job.config})
+    kind = MLATransformerConfig if job.config.get("multi_latent_attention") else TransformerConfig
+    return kind(**{**settings, **(LLAMA if job.llama else {}), **job.config})
 
 
 def start_megatron(tp=1, pp=1, **groups):

@@ -1,9 +1,6 @@
-import sys
-
 from npu_adapter.flags import Flag, flag_targets
+from tests.support.arguments import validate
 from tests.support.ranks import on_npu
-
-MODEL = ["--num-layers", "1", "--hidden-size", "16", "--num-attention-heads", "2", "--micro-batch-size", "1", "--seq-length", "8", "--max-position-embeddings", "8", "--no-rope-fusion"]
 
 
 def with_a_flag_of_the_scripts(parser):
@@ -23,12 +20,11 @@ def config_from(words):
     npu_adapter.register(npu_adapter.Patch("user_names", "A test.", names))
     from megatron.training import arguments
 
-    sys.argv[1:] = [*MODEL, *words]
-    args = arguments.validate_args(arguments.parse_args(with_a_flag_of_the_scripts))
+    args = validate(words, with_a_flag_of_the_scripts)
     config = arguments.core_transformer_config_from_args(args)
     return config.user_size, config.user_name, seen
 
 
 def test_the_flags_of_two_patches_reach_the_config_and_a_scripts_own_definition_wins():
-    results = on_npu(config_from, ["--user-size", "4"], init=False, training=True)
+    results = on_npu(config_from, "--user-size 4", init=False, training=True)
     assert results == [(4, "the script's", [4])]

@@ -1,0 +1,47 @@
+"""The ``_extra_state`` entry in which each TransformerEngine module keeps its FP8 scales.
+
+It is written empty, as TransformerEngine does without FP8. Whatever a checkpoint holds there is
+ignored, and it may be absent.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+KEY = "_extra_state"
+
+
+class ExtraState:
+    """Put it before the module among the base classes."""
+
+    def get_extra_state(self) -> Tensor:
+        return _empty()
+
+    def set_extra_state(self, state: Any) -> None:
+        """FP8 scales mean nothing to a layer that runs without FP8."""
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
+        state.setdefault(prefix + KEY)
+        super()._load_from_state_dict(state, prefix, *args)  # type: ignore[misc]
+
+
+def with_extra_state(module: nn.Module) -> nn.Module:
+    """Give the entry to a module whose class has none."""
+    module._register_state_dict_hook(_add_entry)
+    module._register_load_state_dict_pre_hook(_drop_entry)
+    return module
+
+
+def _empty() -> Tensor:
+    return torch.empty(0, dtype=torch.uint8, device="cpu")
+
+
+def _add_entry(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    state[prefix + KEY] = _empty()
+
+
+def _drop_entry(state: dict[str, Any], prefix: str, *_: Any) -> None:
+    state.pop(prefix + KEY, None)

@@ -1,0 +1,30 @@
+"""The TransformerEngine spec keeps most norms inside its linears, and the local one beside them.
+Megatron reconciles the names only in distributed checkpoints of dense models: not for MoE, MLA,
+``_extra_state`` or plain state dicts. Loading here finds a weight under either name.
+
+Retire it when both specs save under the same keys.
+"""
+
+from npu_adapter.patch import Patch, Target
+from npu_adapter.resume.glue import around
+
+PATCH = Patch(
+    "spec_checkpoints",
+    "Loads checkpoints of the TransformerEngine spec into the local one, and the reverse.",
+    [
+        Target(
+            "megatron.core.dist_checkpointing.serialization:load",
+            around("other_spec.load"),
+            parameters=["sharded_state_dict", "checkpoint_dir", ...],
+            since="0.13",
+            shared=True,
+        ),
+        Target(
+            "megatron.core.models.common.language_module.language_module:"
+            "LanguageModule._load_from_state_dict",
+            around("other_spec.load_from_state_dict"),
+            since="0.13",
+            shared=True,
+        ),
+    ],
+)

@@ -1,0 +1,100 @@
+import pytest
+import torch
+
+from tests.support import specs
+from tests.support.ranks import RankFailure, on_npu, on_reference
+
+pytestmark = pytest.mark.megatron(since="0.13")
+
+
+def save_midway(job, folder, sharding=None):
+    trainer = specs.Trainer(job)
+    trainer.run(2)
+    trainer.save(folder, sharding)
+    return trainer.run(2)["losses"]
+
+
+def resume(job, folder, sharding=None, patched=True):
+    if not patched:
+        from megatron.core import dist_checkpointing
+
+        import npu_adapter
+
+        path = "megatron.core.dist_checkpointing.serialization:load"
+        dist_checkpointing.load = npu_adapter.original(path)
+    trainer = specs.Trainer(job)
+    trainer.load(folder, sharding)
+    return trainer.run(2)["losses"]
+
+
+# The MLA model has both gaps in Megatron's renaming: its first layer is dense, its second experts.
+@pytest.mark.parametrize(("saver", "loader"), [("te", "local"), ("local", "te")])
+@pytest.mark.parametrize("model", ["mla", "moe", pytest.param("gpt", marks=pytest.mark.slow)])
+def test_training_goes_on_under_the_other_spec(tmp_path, model, saver, loader):
+    job = specs.MODELS[model].but(distributed_optimizer=True)
+    expected = on_npu(save_midway, job.but(spec=saver), tmp_path)[0]
+    assert on_npu(resume, job.but(spec=loader), tmp_path)[0] == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize(("model", "spec"), [("llama", "te"), ("mla", "local")])
+def test_stock_megatron_loads_what_we_save(tmp_path, model, spec):
+    job = specs.MODELS[model].but(steps=1)
+    expected = on_npu(specs.train, job.but(spec=spec), None, str(tmp_path))[0]["losses"]
+    found = on_reference(train_from_nothing_but, job, str(tmp_path))[0]["losses"]
+    assert found == pytest.approx(expected, rel=1e-5)
+
+
+def train_from_nothing_but(job, folder):
+    specs.gpt.fill_weights = lambda model: None
+    return specs.train(job, folder)
+
+
+def through_plain_state_dicts(job, patched=True):
+    from megatron.core import parallel_state
+
+    if not patched:
+        import npu_adapter
+
+        npu_adapter.undo("spec_checkpoints")
+    state, losses = None, []
+    for spec, grouped in [("te", True), ("local", False), ("te", True)]:
+        trainer = specs.Trainer(specs.configured(job.but(spec=spec), moe_grouped_gemm=grouped))
+        if state:
+            for parameter in trainer.gpt.parameters():
+                torch.nn.init.zeros_(parameter)
+            keys = list(state)
+            trainer.gpt.load_state_dict(state, strict=True)
+            assert list(state) == keys
+        state = trainer.gpt.state_dict()
+        losses.append(trainer.forward_backward())
+        parallel_state.destroy_model_parallel()
+    return losses
+
+
+@pytest.mark.parametrize("model", ["gpt", "mla"])
+def test_plain_state_dicts_move_both_ways(model):
+    results = on_npu(through_plain_state_dicts, specs.MODELS[model])
+    first, *others = results[0]
+    assert others == pytest.approx([first, first], rel=1e-5)
+    assert "--no-load-optim" in results.output
+
+
+@pytest.mark.megatron(since="0.15")
+def test_flat_optimizer_buffers_of_the_other_spec_are_refused_and_not_scrambled(tmp_path):
+    job = specs.MODELS["gpt"].but(distributed_optimizer=True)
+    saved = (tmp_path, "dp_reshardable")
+    expected = on_npu(save_midway, job.but(spec="te"), *saved, world=2)[0]
+    assert on_npu(resume, job.but(spec="te"), *saved)[0] == pytest.approx(expected, rel=1e-5)
+    with pytest.raises(RankFailure, match=r"another\s+order.*--no-load-optim"):
+        on_npu(resume, job, *saved)
+    scrambled = on_npu(resume, job, *saved, False)[0]
+    assert scrambled != pytest.approx(expected, rel=1e-2)
+
+
+def test_off_the_norms_are_not_found(tmp_path):
+    job = specs.MODELS["moe"]
+    on_npu(save_midway, job.but(spec="te"), tmp_path)
+    with pytest.raises(RankFailure, match="layer_norm_weight"):
+        on_npu(resume, job, tmp_path, None, False)
+    with pytest.raises(RankFailure, match=r"Missing key.*input_layernorm"):
+        on_npu(through_plain_state_dicts, job, False)

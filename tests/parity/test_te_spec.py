@@ -1,0 +1,253 @@
+"""Stock Megatron cannot build this spec without TransformerEngine, so its local spec, started from
+the same weights, is the reference. The expected names are those of TransformerEngine's modules and
+of Megatron's extension for them."""
+
+import functools
+import sys
+import types
+
+import pytest
+import torch
+
+from tests.support import gpt, specs
+from tests.support.rank import device
+from tests.support.ranks import RankFailure, on_npu, on_reference
+
+pytestmark = pytest.mark.megatron(since="0.13")
+
+SPLIT = {"sequence_parallel": True}
+
+
+@pytest.fixture(scope="module")
+def stock(tmp_path_factory):
+    @functools.cache
+    def run(model, dtype=torch.float32):
+        folder = str(tmp_path_factory.mktemp(model))
+        return folder, on_reference(
+            specs.train, specs.MODELS[model].but(dtype=dtype), None, folder
+        )[0]
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("model", "tp", "settings"),
+    [
+        ("gpt", 2, SPLIT),
+        ("gpt", 2, {}),
+        ("llama", 1, {"gradient_accumulation_fusion": True}),
+        ("moe", 2, {**SPLIT, "moe_shared_expert_overlap": True}),
+        ("moe", 1, {"moe_grouped_gemm": True, "expert_model_parallel_size": 2}),
+        ("mla", 2, {**SPLIT, "moe_grouped_gemm": True, "gradient_accumulation_fusion": True}),
+    ],
+)
+def test_it_trains_as_stock_megatrons_local_spec(stock, model, tp, settings):
+    weights, expected = stock(model)
+    job = specs.configured(specs.MODELS[model].but(spec="te", tp=tp), **settings)
+    found = on_npu(
+        specs.train, job, weights, world=tp * settings.get("expert_model_parallel_size", 1)
+    )[0]
+    assert found["losses"] == pytest.approx(expected["losses"], rel=1e-5)
+    assert found["grad_norms"] == pytest.approx(expected["grad_norms"], rel=1e-4)
+
+
+def test_it_trains_as_stock_megatron_in_bf16(stock):
+    weights, expected = stock("llama", torch.bfloat16)
+    job = specs.MODELS["llama"].but(spec="te", dtype=torch.bfloat16)
+    found = on_npu(specs.train, job, weights)[0]
+    assert found["losses"] == pytest.approx(expected["losses"], rel=3e-3)
+    assert found["grad_norms"] == pytest.approx(expected["grad_norms"], rel=2e-2)
+
+
+def names(job):
+    from megatron.core.dist_checkpointing.dict_utils import nested_values
+
+    trainer = specs.Trainer(job)
+    return (
+        [name for name, _ in trainer.gpt.named_parameters()],
+        {key: value for key, value in trainer.gpt.state_dict().items() if "_extra" in key},
+        {shard.key for shard in nested_values(trainer.sharded_weights())},
+    )
+
+
+def below(prefix, keys):
+    return [key.removeprefix(prefix) for key in keys if key.startswith(prefix)]
+
+
+def test_a_dense_model_has_transformer_engines_names_order_and_extra_state():
+    parameters, extra, sharded = on_npu(names, specs.MODELS["gpt"].but(spec="te"))[0]
+    plain, fused = ["weight", "bias"], ["layer_norm_weight", "layer_norm_bias", "weight", "bias"]
+    linears = {
+        "self_attention.linear_proj": plain,
+        "self_attention.linear_qkv": fused,
+        "mlp.linear_fc1": fused,
+        "mlp.linear_fc2": plain,
+    }
+    weights = [f"{linear}.{name}" for linear, own in linears.items() for name in own]
+    entries = {f"{linear}._extra_state" for linear in linears}
+    assert below("decoder.layers.0.", parameters) == weights
+    in_attention = "self_attention.core_attention._extra_state"
+    assert set(below("decoder.layers.0.", extra)) == {*entries, in_attention}
+    assert set(below("decoder.layers.", sharded)) - {in_attention} == {*weights, *entries}
+    assert "decoder.final_layernorm._extra_state" in sharded
+    for key in below("decoder.", extra):
+        assert (extra[f"decoder.{key}"].dtype, extra[f"decoder.{key}"].shape) == (torch.uint8, (0,))
+
+
+def test_mla_and_experts_have_transformer_engines_names():
+    job = specs.configured(specs.MODELS["mla"].but(spec="te"), moe_grouped_gemm=True)
+    parameters, _, sharded = on_npu(names, job)[0]
+    assert below("decoder.layers.1.self_attention.", parameters) == [
+        "linear_proj.weight",
+        "linear_q_down_proj.weight",
+        "linear_q_up_proj.layer_norm_weight",
+        "linear_q_up_proj.weight",
+        "linear_kv_down_proj.weight",
+        "linear_kv_up_proj.layer_norm_weight",
+        "linear_kv_up_proj.weight",
+    ]
+    assert below("decoder.layers.1.mlp.experts.", parameters) == [
+        f"linear_fc{layer}.weight{expert}" for layer in (1, 2) for expert in range(4)
+    ]
+    assert {
+        "0.input_layernorm.weight",
+        "0.mlp.linear_fc1.layer_norm_weight",
+        "1.self_attention.linear_kv_down_proj._extra_state",
+        "1.pre_mlp_layernorm.weight",
+        "1.pre_mlp_layernorm._extra_state",
+        "1.mlp.experts.experts.linear_fc1.weight",
+        "1.mlp.experts.experts.linear_fc1._extra_state",
+    } <= set(below("decoder.layers.", sharded))
+
+
+def as_a_framework_uses_the_layers():
+    from megatron.core.extensions import transformer_engine as te
+
+    gpt.start_megatron(tp=2)
+    job = gpt.Job(tp=2, config={"perform_initialization": False})
+    sizes = {"config": gpt.transformer_config(job), "init_method": torch.nn.init.normal_}
+    sizes |= {"bias": True, "skip_bias_add": False}
+    fused = te.TELayerNormColumnParallelLinear(32, 8, gather_output=False, is_expert=False, **sizes)
+    row = te.TERowParallelLinear(32, 8, input_is_parallel=True, is_expert=False, **sizes)
+    assert isinstance(row, te.TELinear) and not isinstance(fused, te.TELinear)
+    assert (fused.in_features, fused.out_features, fused.parallel_mode) == (32, 4, "column")
+    assert (row.in_features, row.out_features, row.parallel_mode) == (16, 8, "row")
+    # Gradient norms and weight bridges go by these marks.
+    assert (fused.weight.tensor_model_parallel, fused.weight.partition_dim) == (True, 0)
+    assert (row.weight.tensor_model_parallel, row.weight.partition_dim) == (True, 1)
+
+    x = torch.randn(3, 1, 32, device=device())
+    weights = {name: torch.randn_like(value) for name, value in fused.named_parameters()}
+    fused.load_state_dict(weights, assign=True)
+    fused.return_layernorm_output = True
+    (output, normed), _ = fused(x)
+
+    sizes["config"].perform_initialization = True
+    whole = te.TELinear(
+        32, 8, parallel_mode="duplicated", skip_weight_param_allocation=False, **sizes
+    )
+    return x, weights, output, normed, whole.weight
+
+
+def test_the_layers_serve_weight_bridges_and_lora_wrappers():
+    first, second = on_npu(as_a_framework_uses_the_layers, world=2)
+    x, weights, output, normed, whole = first
+    expected = torch.nn.functional.rms_norm(x, (32,), weights["layer_norm_weight"], 1e-5)
+    torch.testing.assert_close(normed, expected)
+    torch.testing.assert_close(output, expected @ weights["weight"].t() + weights["bias"])
+    assert whole.std() > 0.5 and torch.equal(whole, second[-1])
+
+
+def with_multi_token_prediction(spec):
+    from megatron.core.models.gpt import GPTModel, gpt_layer_specs
+
+    class Trainer(gpt.Trainer):
+        def build_gpt(self):
+            layer = self.layer_spec()
+            head = gpt_layer_specs.get_gpt_mtp_block_spec(self.config, layer, spec == "te")
+            return GPTModel(
+                self.config, layer, 64, 16, position_embedding_type="rope", mtp_block_spec=head
+            )
+
+        def model_inputs(self, rows):
+            return {**super().model_inputs(rows), "loss_mask": torch.ones_like(rows[:, 1:]).float()}
+
+    settings = {"mtp_num_layers": 1, "mtp_loss_scaling_factor": 0.5}
+    return Trainer(gpt.Job(spec=spec, batch=1, config=settings)).run(2)
+
+
+def test_multi_token_prediction_trains_as_stock_megatrons():
+    expected = on_reference(with_multi_token_prediction, "local")[0]
+    found = on_npu(with_multi_token_prediction, "te")[0]
+    assert found["grad_norms"] == pytest.approx(expected["grad_norms"], rel=1e-4)
+
+
+def bert_and_t5(spec):
+    from megatron.core.models.bert import bert_layer_specs
+    from megatron.core.models.T5 import t5_spec
+    from megatron.core.transformer.transformer_block import TransformerBlock
+
+    gpt.start_megatron()
+    config = gpt.transformer_config(gpt.Job(llama=False))
+    kind = "with_transformer_engine" if spec == "te" else "local"
+    get_bert = getattr(bert_layer_specs, f"get_bert_layer_{kind}_spec", None)
+    bert = get_bert() if get_bert else getattr(bert_layer_specs, f"bert_layer_{kind}_spec")
+    t5 = getattr(t5_spec, f"encoder_model_with_{kind.removeprefix('with_')}_spec")()
+    x = torch.randn(8, 2, 32, generator=torch.Generator().manual_seed(0)).to(device())
+    is_padding = (torch.arange(8) >= torch.tensor([[5], [8]])).to(device())
+    outputs = []
+    for layer in (bert, t5):
+        block = TransformerBlock(config, layer).to(device())
+        gpt.fill_weights(block)
+        outputs.append(block(x, is_padding[:, None, None].expand(2, 1, 8, 8))[:5])
+    return outputs
+
+
+def test_the_encoders_of_bert_and_t5_match_stock_megatrons():
+    torch.testing.assert_close(on_npu(bert_and_t5, "te")[0], on_reference(bert_and_t5, "local")[0])
+
+
+@pytest.mark.megatron(since="0.16")
+def test_latent_experts_train_alike_on_one_rank_and_two():
+    # Stock Megatron has no local form of these projections.
+    job = specs.configured(specs.MODELS["moe"].but(spec="te", steps=2), moe_latent_size=8)
+    expected = on_npu(specs.train, job)[0]
+    found = on_npu(specs.train, specs.configured(job.but(tp=2), **SPLIT), world=2)[0]
+    assert found["grad_norms"] == pytest.approx(expected["grad_norms"], rel=1e-4)
+
+
+def neighbours():
+    import importlib.util
+
+    gpt.train(gpt.Job(spec="te", steps=1, batch=1))
+    from megatron.core.extensions.transformer_engine import HAVE_TE
+
+    return HAVE_TE, [importlib.util.find_spec(name) for name in ("transformer_engine", "apex")]
+
+
+def test_nobody_is_told_that_transformer_engine_or_apex_is_installed():
+    assert on_npu(neighbours) == [(False, [None, None])]
+
+
+def beside_a_transformer_engine():
+    import npu_adapter
+
+    npu_adapter.undo("te_spec")
+    for name in ("transformer_engine", "transformer_engine.pytorch.fp8"):
+        sys.modules[name] = types.ModuleType(name)
+    npu_adapter.apply("te_spec")
+    from megatron.core.extensions import transformer_engine as te
+
+    (status,) = (status for status in npu_adapter.status() if status.name == "te_spec")
+    return status.state, status.reason, "npu_adapter" in repr(te.TELinear)
+
+
+def test_it_stands_aside_for_an_installed_transformer_engine():
+    state, reason, is_ours = on_npu(beside_a_transformer_engine, init=False)[0]
+    assert (state, is_ours) == ("skipped", False) and "TransformerEngine is installed" in reason
+
+
+@pytest.mark.slow
+def test_off_the_spec_cannot_be_built():
+    with pytest.raises(RankFailure, match=r"TESpecProvider|NoneType|Transformer Engine is not"):
+        on_npu(gpt.train, gpt.Job(spec="te"), disable=["te_spec"])

@@ -1,0 +1,54 @@
+"""`pretrain()` with no flag that turns off the TransformerEngine spec or a fusion."""
+
+import pytest
+
+from tests.support.pretrain import LLAMA, PLAIN, pretrain
+from tests.support.ranks import on_reference
+
+MINDSPEED = "--use-flash-attn --use-fused-rmsnorm --use-fused-swiglu --use-fused-rotary-pos-emb"
+BLOCKS = "--normalization RMSNorm --swiglu --disable-bias-linear --position-embedding-type rope"
+MLA = """
+    --multi-latent-attention --q-lora-rank 16 --kv-lora-rank 16 --qk-head-dim 8
+    --qk-pos-emb-head-dim 4 --v-head-dim 8 --qk-layernorm
+"""
+EXPERTS = "--num-experts 4 --moe-grouped-gemm --expert-model-parallel-size 2 --overlap-grad-reduce"
+DEFAULTS = ["persist_layer_norm", "gradient_accumulation_fusion", "masked_softmax_fusion"]
+
+
+def what_runs(iteration, model):
+    config = model.config
+    fusions = [name for name in [*DEFAULTS, "apply_rope_fusion"] if getattr(config, name)]
+    return type(model.decoder.layers[0].self_attention.linear_qkv).__name__, fusions
+
+
+def test_llama_in_bf16_with_mindspeeds_flags_trains_as_stock_megatron(tmp_path):
+    (stock,) = pretrain(tmp_path, f"{PLAIN} {LLAMA} --bf16", side=on_reference)
+    split = "--tensor-model-parallel-size 2 --sequence-parallel --use-distributed-optimizer"
+    ours, _ = pretrain(
+        tmp_path, f"{LLAMA} --bf16 {MINDSPEED} {split}", world=2, after_step=what_runs
+    )
+    assert ours["observed"][0] == (
+        "TELayerNormColumnParallelLinear",
+        [*DEFAULTS, "apply_rope_fusion"],
+    )
+    assert ours["losses"] == pytest.approx(stock["losses"], rel=3e-3)
+    assert ours["grad_norms"] == pytest.approx(stock["grad_norms"], rel=2e-2)
+
+
+def test_gpt_with_tied_embeddings_in_fp32_trains_as_stock_megatron(tmp_path):
+    (stock,) = pretrain(tmp_path, PLAIN, side=on_reference)
+    (ours,) = pretrain(tmp_path, "", after_step=what_runs)
+    assert ours["observed"][0] == ("TELayerNormColumnParallelLinear", DEFAULTS)
+    assert ours["losses"] == pytest.approx(stock["losses"], rel=1e-5)
+    assert ours["grad_norms"] == pytest.approx(stock["grad_norms"], rel=1e-4)
+
+
+@pytest.mark.slow
+def test_mla_with_grouped_experts_saves_and_resumes_exactly(tmp_path):
+    flags = f"{BLOCKS} {MLA} {EXPERTS} --bf16 --use-distributed-optimizer".split()
+    whole, _ = pretrain(tmp_path, flags, world=2)
+    flags += ["--save", tmp_path / "saved", "--load", tmp_path / "saved", "--save-interval", 100]
+    pretrain(tmp_path, [*flags, "--exit-interval", 2], world=2)
+    resumed, _ = pretrain(tmp_path, flags, world=2)
+    assert resumed["losses"] == whole["losses"][2:]
+    assert whole["losses"][-1] < whole["losses"][0]
