@@ -91,6 +91,12 @@ PATCH = Patch(
             parameters=["config", "spec", ...],
             since="0.13",
         ),
+        # MLA tests each operand against this class, which is None without TransformerEngine.
+        Target(
+            f"{_CORE}.transformer.multi_latent_attention:QuantizedTensor",
+            lambda _: type("QuantizedTensor", (), {}),
+            since="0.20",
+        ),
         # Each of these modules asks for TransformerEngine only on behalf of the layers above.
         Target(f"{_PROVIDER}:is_te_min_version", _always, since="0.13"),
         Target(f"{_CORE}.transformer.moe.moe_layer:HAVE_TE", lambda _: True, since="0.16"),

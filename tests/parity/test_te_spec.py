@@ -160,6 +160,11 @@ def test_the_layers_serve_weight_bridges_and_lora_wrappers():
 
 def with_multi_token_prediction(spec):
     from megatron.core.models.gpt import GPTModel, gpt_layer_specs
+    from megatron.core.transformer import multi_token_prediction
+
+    if spec == "local":
+        # From 0.20, stock Megatron tests the layer against classes that need TransformerEngine.
+        multi_token_prediction.is_inference_column_parallel_linear = lambda layer: False
 
     class Trainer(gpt.Trainer):
         def build_gpt(self):
@@ -192,7 +197,7 @@ def bert_and_t5(spec):
     kind = "with_transformer_engine" if spec == "te" else "local"
     get_bert = getattr(bert_layer_specs, f"get_bert_layer_{kind}_spec", None)
     bert = get_bert() if get_bert else getattr(bert_layer_specs, f"bert_layer_{kind}_spec")
-    t5 = getattr(t5_spec, f"encoder_model_with_{kind.removeprefix('with_')}_spec")()
+    t5 = getattr(t5_spec, f"get_t5_encoder_with_{kind.removeprefix('with_')}_block_spec")(2)
     x = torch.randn(8, 2, 32, generator=torch.Generator().manual_seed(0)).to(device())
     is_padding = (torch.arange(8) >= torch.tensor([[5], [8]])).to(device())
     outputs = []

@@ -89,7 +89,7 @@ def train(job, load=None, save=None):
 
 
 def _let_stock_megatron_run_experts_and_mla():
-    """Without TransformerEngine the router reads an unbound name, MLA takes a mock for a class,
+    """Without TransformerEngine the router reads an unbound name, MLA takes stand-ins for classes,
     and attention refuses head sizes that it computes rightly. No mend touches a number."""
     from megatron.core.transformer import multi_latent_attention
     from megatron.core.transformer.dot_product_attention import DotProductAttention
@@ -97,6 +97,7 @@ def _let_stock_megatron_run_experts_and_mla():
 
     vars(moe_utils).setdefault("te_general_gemm", None)
     multi_latent_attention.HAVE_TE = False
+    multi_latent_attention.QuantizedTensor = ()
     stock = DotProductAttention.__init__
     if "k_channels" not in inspect.signature(stock).parameters:
 
