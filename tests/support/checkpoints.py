@@ -8,13 +8,14 @@ import torch
 import torch.distributed as dist
 
 from tests.support.gpt import Job, Trainer
+from tests.support.rank import on_npu_side
 
 #: Each sharding format of the distributed optimizer, with the releases that can write it.
+#: No release can write fully_sharded_bucket_space once a bucket holds two parameters.
 SHARDINGS = {
     "dp_zero_gather_scatter": ((0, 12), (0, 99)),
     "dp_reshardable": ((0, 15), (0, 99)),
     "fully_reshardable": ((0, 15), (0, 99)),
-    "fully_sharded_bucket_space": ((0, 12), (0, 14)),
     "fully_sharded_model_space": ((0, 12), (0, 15)),
 }
 
@@ -29,7 +30,7 @@ def installed_release():
 RELEASE = installed_release()
 FORMATS = [name for name, (first, last) in SHARDINGS.items() if first <= RELEASE <= last]
 #: The format that follows the gradient buckets, and the one that follows the model.
-BY_BUCKET = "dp_reshardable" if RELEASE >= (0, 15) else "fully_sharded_bucket_space"
+BY_BUCKET = "dp_reshardable" if RELEASE >= (0, 15) else "dp_zero_gather_scatter"
 BY_MODEL = "fully_reshardable" if RELEASE >= (0, 15) else "fully_sharded_model_space"
 #: Later releases have no asynchronous writer of their own.
 HAS_OWN_WRITER = RELEASE <= (0, 19)
@@ -95,8 +96,26 @@ def async_queue(persistent=False):
     return AsyncCallsQueue(persistent=persistent)
 
 
+def give_stock_its_old_libraries():
+    """The reference gets back what NumPy and torch offered when its release was made."""
+    import numpy
+    from torch.distributed.checkpoint import filesystem
+
+    numpy.product = numpy.prod
+    if RELEASE == (0, 12) and hasattr(filesystem, "SerializationFormat"):
+        from megatron.core.dist_checkpointing.strategies import filesystem_async
+
+        torch_save = filesystem.SerializationFormat.TORCH_SAVE
+        filesystem_async._write_item = lambda *args: filesystem._write_item(*args, torch_save)
+
+
 class Resumable(Trainer):
     """Adds the sharding "torch": Megatron's older format, with one file for each rank."""
+
+    def __init__(self, job):
+        if not on_npu_side():
+            give_stock_its_old_libraries()
+        super().__init__(job)
 
     def weights(self):
         return {name: p.detach().to("cpu", copy=True) for name, p in self.gpt.named_parameters()}

@@ -128,7 +128,11 @@ def every_layout(folder):
     like = {"tensors": laid_out(0), **objects(0)}
     restored = from_megatron(load(to_megatron(like, prefix="run."), folder), like)
     kinds = [
-        [(type(value), getattr(value, "placements", None)) for n, value in s.items() if n != "partial"]
+        [
+            (type(value), getattr(value, "placements", None))
+            for n, value in s.items()
+            if n != "partial"
+        ]
         for s in (restored["tensors"], before)
     ]
     assert kinds[0] == kinds[1]

@@ -9,7 +9,6 @@ import torch
 from tests.support.checkpoints import (
     BY_BUCKET,
     BY_MODEL,
-    RELEASE,
     OnGpuCluster,
     Resumable,
     assert_same,
@@ -120,9 +119,7 @@ def moments_by_group(ranks):
     return {key: torch.cat(parts).sort().values for key, parts in values.items()}
 
 
-@pytest.mark.parametrize(
-    "sharding", [BY_MODEL, BY_BUCKET if RELEASE >= (0, 15) else "dp_zero_gather_scatter"]
-)
+@pytest.mark.parametrize("sharding", [BY_MODEL, BY_BUCKET])
 def test_saved_on_two_replicas_and_loaded_on_one(sharding, tmp_path):
     compared_with("the uninterrupted run")
     straight = on_npu(save_midway, SHARDED, tmp_path, sharding, world=2)
