@@ -244,9 +244,9 @@ def _mask_arguments(query: Tensor, key: Tensor, options: Options) -> dict[str, A
     if not banded:
         return {}
     if (before, after) == (None, 0):
-        return {"atten_mask": _compressed_mask(query.device), "sparse_mode": _CAUSAL}
+        return {"atten_mask": _compressed_mask(query), "sparse_mode": _CAUSAL}
     limits = {name: min(limit, max(len(query), len(key))) for name, limit in limits.items()}
-    return {"atten_mask": _compressed_mask(query.device), "sparse_mode": _BAND, **limits}
+    return {"atten_mask": _compressed_mask(query), "sparse_mode": _BAND, **limits}
 
 
 def _full_mask(mask: Tensor, query: Tensor, keys: int, options: Options) -> Tensor:
@@ -265,9 +265,14 @@ def _full_mask(mask: Tensor, query: Tensor, keys: int, options: Options) -> Tens
     return derived(mask, ("attention mask", shape, options.band), build)
 
 
-@functools.cache
-def _compressed_mask(device: torch.device) -> Tensor:
+def _compressed_mask(query: Tensor) -> Tensor:
     """What the kernel wants for causal and banded attention, whatever the sequence length."""
+    # A mask made while tracing with fake tensors must not outlive the trace.
+    return (_triangle if type(query) is Tensor else _triangle.__wrapped__)(query.device)
+
+
+@functools.cache
+def _triangle(device: torch.device) -> Tensor:
     with torch.inference_mode(False):
         return torch.ones(2048, 2048, dtype=torch.bool, device=device).triu(1)
 
