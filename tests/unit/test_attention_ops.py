@@ -7,21 +7,11 @@ import pytest
 import torch
 
 from tests.support.errors import error_of
+from tests.support.kernels import BF16, F32, distance, hidden, leaf, sample
 from tests.support.rank import device
 from tests.support.ranks import compared_with, on_npu
 
-F32, BF16 = torch.float32, torch.bfloat16
 BATCH, HEADS, SCALE = 2, 4, 0.3
-
-
-def sample(*shape):
-    return (torch.randn(shape) * 16).round().clamp(-64, 64) / 16  # Exact in bf16.
-
-
-def hidden(*shape):
-    mask = torch.rand(shape) < 0.4
-    mask[..., 0] = False
-    return mask
 
 
 def cases():
@@ -100,20 +90,11 @@ def options_for(queries, keys, **settings):
 def run(inputs, grad, options, dtypes=(F32,) * 3):
     from npu_adapter.ops.attention import attention
 
-    leaves = [t.to(device(), d).requires_grad_() for t, d in zip(inputs, dtypes, strict=True)]
+    leaves = [leaf(t, d) for t, d in zip(inputs, dtypes, strict=True)]
     sinks = [] if options.sink is None else [options.sink.requires_grad_()]
     output = attention(*leaves, options)
     assert output.dtype == dtypes[0]
     return [output.detach(), *torch.autograd.grad(output, leaves + sinks, grad.to(output))]
-
-
-def distance(found, wanted):
-    pairs = zip(found, wanted, strict=True)
-    return (
-        torch.stack([(a.cpu() - b.cpu()).abs().max() / b.abs().max().cpu() for a, b in pairs])
-        .max()
-        .item()
-    )
 
 
 def every_case():
@@ -139,7 +120,7 @@ def every_case():
 @pytest.fixture(scope="module")
 def results():
     compared_with("plain float64 torch")
-    return on_npu(every_case, init=True)[0]
+    return on_npu(every_case)[0]
 
 
 @pytest.mark.parametrize("name", cases())

@@ -1,0 +1,104 @@
+import pytest
+import torch
+
+from tests.support.errors import error_of
+from tests.support.gpt import Job, train
+from tests.support.kernels import (
+    BF16,
+    F32,
+    TOLERANCE,
+    assert_same_run,
+    distance,
+    hidden,
+    leaf,
+    sample,
+    traced_training,
+    with_gradients,
+)
+from tests.support.moe import operators_of
+from tests.support.rank import device, megatron_release, on_npu_side
+from tests.support.ranks import on_npu, on_reference
+
+KERNEL = "npu::npu_scaled_masked_softmax"
+CASES = {
+    "causal": {},
+    "causal type, other mask": {"mask": (2, 1, 32, 32)},
+    "padding": {"mask_type": "padding", "mask": (2, 1, 1, 64), "keys": 64},
+    "flat mask": {"mask_type": "padding", "mask": (32, 32)},
+    "scaled": {"scale": 4},
+    "fp32 scores in a bf16 model": {"scores_dtype": F32},
+    "torch: no mask": {"mask_type": "padding"},
+    "torch: odd length": {"mask_type": "padding", "mask": (2, 1, 32, 48), "keys": 48, "scale": 2},
+    "torch: flag off": {"flag": False},
+    "torch: window": {"window_size": (3, 0)},
+}
+
+
+def run_case(dtype, mask_type="causal", mask=None, keys=32, scale=None, flag=True, **others):
+    from megatron.core.fusions.fused_softmax import FusedScaleMaskSoftmax
+    from megatron.core.transformer.enums import AttnMaskType
+    from megatron.core.transformer.utils import attention_mask_func
+
+    torch.manual_seed(0)
+    # The scale undoes query-key layer scaling, which has divided the scores by it.
+    scores = leaf(sample(2, 2, 32, keys) / (scale or 1), others.pop("scores_dtype", dtype))
+    softmax = FusedScaleMaskSoftmax(
+        *(False, dtype == BF16, AttnMaskType[mask_type], flag and on_npu_side()),
+        *(attention_mask_func, True, scale),
+        **others,
+    )
+    # Stock Megatron masks in place.
+    return with_gradients(softmax(scores * 1, mask and hidden(*mask).to(device())), scores)
+
+
+def every_case():
+    return {
+        (name, dtype): operators_of(lambda: run_case(dtype, **case))  # noqa: B023
+        for name, case in CASES.items()
+        if "window_size" not in case or megatron_release() >= (0, 15)
+        for dtype in TOLERANCE
+    }
+
+
+@pytest.fixture(scope="module")
+def both_sides():
+    return on_npu(every_case)[0], on_reference(every_case)[0]
+
+
+@pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(n, marks=pytest.mark.megatron(since="window" in n and "0.15")) for n in CASES],
+)
+def test_values_and_gradients_match_stock(both_sides, name, dtype):
+    (ours, operators), (stock, _) = (side[name, dtype] for side in both_sides)
+    assert [t.dtype for t in ours] == [t.dtype for t in stock]
+    assert distance(ours, stock) < TOLERANCE[dtype]
+    assert (KERNEL in operators) != name.startswith("torch")
+
+
+def train_with_megatrons_own_attention(job):
+    from megatron.core.transformer.enums import AttnBackend
+
+    config = {"masked_softmax_fusion": True, "attention_backend": AttnBackend.local}
+    return traced_training(job.but(config=config))
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(F32, 1e-4), (BF16, 2e-2)], ids=str)
+def test_training_calls_the_kernel_and_matches_stock(dtype, tolerance):
+    job = Job(steps=2, sequence=32, dtype=dtype)
+    ours, operators = on_npu(train_with_megatrons_own_attention, job)[0]
+    assert {KERNEL, f"{KERNEL}_backward"} <= operators
+    assert_same_run(ours, on_reference(train, job)[0], tolerance)
+
+
+def error_in(case):
+    return error_of(run_case, BF16, **case)
+
+
+def test_a_malformed_mask_is_refused():
+    assert "broadcasts to [2, 2, 32, 32]" in on_npu(error_in, {"mask": (3, 1, 32, 32)})[0]
+
+
+def test_off_the_flag_needs_a_cuda_extension():
+    assert "scaled_masked_softmax_cuda" in on_npu(error_in, {}, disable=["masked_softmax"])[0]

@@ -1,0 +1,202 @@
+import inspect
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from tests.support.errors import error_of
+from tests.support.gpt import Job, Trainer, start_megatron, train, transformer_config
+from tests.support.kernels import (
+    BF16,
+    F32,
+    TOLERANCE,
+    assert_same_run,
+    distance,
+    leaf,
+    sample,
+    traced_training,
+    with_gradients,
+)
+from tests.support.moe import operators_of
+from tests.support.pretrain import LLAMA, PLAIN, pretrain
+from tests.support.rank import device, megatron_release, on_npu_side
+from tests.support.ranks import on_npu, on_reference
+
+KERNEL = "npu::npu_rotary_mul"
+PACKED = {"shape": (12, 3, 8), "angles": (8, 1, 1, 8), "ends": [0, 4, 4, 12]}
+SPLIT = {**PACKED, "shape": (6, 3, 8)}
+CASES = {
+    "half": {},
+    "interleaved": {"interleaved": True},
+    "partial": {"angles": (6, 1, 1, 4)},
+    "partial and interleaved": {"angles": (6, 1, 1, 4), "interleaved": True},
+    "angles for each sample": {"angles": (6, 2, 1, 8)},
+    "bf16 angles": {"angles_dtype": BF16},
+    "YaRN scale above 1": {"angles": (6, 1, 1, 4), "mscale": 1.25},
+    "YaRN scale below 1": {"mscale": 0.75},
+    "latent attention": {"latent": True},
+    "inverse": {
+        "latent": True,
+        "inverse": True,
+        "mla_output_remove_interleaving": True,
+        "since": "0.20",
+    },
+    "packed": PACKED,
+    "packed, partial and interleaved": {**PACKED, "angles": (8, 1, 1, 4), "interleaved": True},
+    "packed, angles for each token": {**PACKED, "angles": (12, 1, 1, 8), "since": "0.15"},
+    "packed, longest given": {**PACKED, "angles": (12, 1, 1, 8), "max_seqlen": 8, "since": "0.20"},
+    "packed, rank 0 of 2": {**SPLIT, "rank": 0, "since": "0.13"},
+    "packed, rank 1 of 2": {**SPLIT, "rank": 1, "since": "0.13"},
+    "outside: wide heads": {"shape": (2, 1, 1, 896), "angles": (2, 1, 1, 896)},
+    "outside: many heads": {"shape": (6, 2, 500, 8), "interleaved": True},
+    "outside: interleaved for each sample": {"angles": (6, 2, 1, 8), "interleaved": True},
+    "outside: trained angles": {"trained": True},
+}
+
+
+def run_case(dtype, case):
+    from megatron.core.models.common.embeddings.rope_utils import apply_rotary_pos_emb as apply
+
+    torch.manual_seed(0)
+    config = transformer_config(Job(config={"rotary_interleaved": case.get("interleaved", False)}))
+    config.apply_rope_fusion, config.multi_latent_attention = on_npu_side(), "latent" in case
+    x = leaf(sample(*case.get("shape", (6, 2, 3, 8))), dtype)
+    angles = leaf(sample(*case.get("angles", (6, 1, 1, 8))), case.get("angles_dtype", F32))
+    known = inspect.signature(apply).parameters
+    options = {name: value for name, value in case.items() if name in known}
+    if "latent" in case and "mla_rotary_interleaved" in known:
+        options["mla_rotary_interleaved"] = True
+    if "ends" in case:
+        options["cu_seqlens"] = torch.tensor(case["ends"], dtype=torch.int32, device=device())
+    if "rank" in case:
+        options["cp_group"] = SimpleNamespace(size=lambda: 2, rank=lambda: case["rank"])
+    leaves = (x, angles) if angles.requires_grad_("trained" in case).requires_grad else (x,)
+    return with_gradients(apply(x, angles, config, **options), *leaves)
+
+
+def every_case():
+    start_megatron()
+    return {
+        (name, dtype): operators_of(run_case, dtype, case)
+        for name, case in CASES.items()
+        if megatron_release() >= (0, int(case.get("since", "0.12")[2:]))
+        for dtype in TOLERANCE
+    }
+
+
+@pytest.fixture(scope="module")
+def both_sides():
+    return on_npu(every_case)[0], on_reference(every_case)[0]
+
+
+@pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(n, marks=pytest.mark.megatron(since=c.get("since"))) for n, c in CASES.items()],
+)
+def test_values_and_gradients_match_stock(both_sides, name, dtype):
+    (ours, operators), (stock, _) = (side[name, dtype] for side in both_sides)
+    assert [t.dtype for t in ours] == [t.dtype for t in stock]
+    assert distance(ours, stock) < TOLERANCE[dtype]
+    assert (KERNEL in operators) != name.startswith("outside")
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_training_with_the_fusion_flag_calls_the_kernel_and_matches_stock(interleaved):
+    settings = {"rotary_interleaved": interleaved}
+    job = Job(steps=2, config={**settings, "apply_rope_fusion": True})
+    ours, operators = on_npu(traced_training, job)[0]
+    assert {KERNEL, f"{KERNEL}_backward"} <= operators
+    assert_same_run(ours, on_reference(train, job.but(config=settings))[0])
+
+
+def cosines_in_a_step():
+    trainer = Trainer(
+        Job(
+            config={
+                "recompute_granularity": "full",
+                "recompute_method": "uniform",
+                "recompute_num_layers": 1,
+            }
+        )
+    )
+    with torch.autograd.profiler.profile() as profile:
+        trainer.train_step()
+    return [event.name() for event in profile.kineto_results.events()].count("aten::cos")
+
+
+def test_cos_and_sin_are_computed_once_for_all_layers_and_micro_batches():
+    # The emulator hands each operator on to the CPU's, which the profiler may list too.
+    assert on_npu(cosines_in_a_step)[0] in (1, 2)
+
+
+def latent_attention(rope_type):
+    from megatron.core.models.gpt import GPTModel
+    from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+    from megatron.core.transformer import MLATransformerConfig
+    from megatron.core.transformer.enums import AttnBackend
+
+    import npu_adapter
+
+    sizes = {"q_lora_rank": 8, "kv_lora_rank": 8, "qk_head_dim": 8, "qk_pos_emb_head_dim": 4}
+    config = MLATransformerConfig(
+        num_layers=1,
+        hidden_size=32,
+        num_attention_heads=4,
+        v_head_dim=4,
+        rope_type=rope_type,
+        apply_rope_fusion=True,
+        hidden_dropout=0,
+        attention_dropout=0,
+        init_method_std=0.3,
+        **sizes,
+    )
+    spec = get_gpt_layer_local_spec(multi_latent_attention=True)
+    gpt = GPTModel(config, spec, 64, 8, position_embedding_type="rope").to(device())
+    tokens = torch.arange(8, device=device())[None]
+
+    def run():
+        return with_gradients(gpt(tokens, tokens, None), *gpt.parameters())
+
+    ours, operators = operators_of(run)
+    from megatron.core.transformer import multi_latent_attention
+
+    stock = npu_adapter.original(
+        "megatron.core.models.common.embeddings.rope_utils:apply_rotary_pos_emb"
+    )
+    config.attention_backend = AttnBackend.unfused
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(multi_latent_attention, "apply_rotary_pos_emb", stock)
+        return distance(ours, run()), operators
+
+
+def both_latent_kinds():
+    start_megatron()
+    return [latent_attention(rope_type) for rope_type in ("rope", "yarn")]
+
+
+def test_latent_attention_takes_the_flag_and_runs_on_both_kernels():
+    for error, operators in on_npu(both_latent_kinds)[0]:
+        assert {KERNEL, "npu::npu_fusion_attention"} <= operators
+        assert error < 1e-4
+
+
+def fusion_flags(iteration, model):
+    return model.config.apply_rope_fusion, model.config.masked_softmax_fusion
+
+
+@pytest.mark.megatron(since="0.16", training=True)
+def test_pretrain_runs_with_its_default_rope_and_softmax_flags(tmp_path):
+    common = f"{LLAMA} --bf16 --seq-length 32 --max-position-embeddings 32 --train-iters 2"
+    defaults = PLAIN.replace("--no-rope-fusion", "").replace("--no-masked-softmax-fusion", "")
+    (ours,) = pretrain(tmp_path, f"{defaults} {common}", after_step=fusion_flags)
+    assert ours["observed"] == [(True, True)] * 2
+    assert_same_run(ours, pretrain(tmp_path, f"{PLAIN} {common}", side=on_reference)[0], 2e-2)
+
+
+def flag_error():
+    return error_of(transformer_config, Job(config={"apply_rope_fusion": True}))
+
+
+def test_off_the_fusion_flag_is_refused():
+    assert "apply_rope_fusion is not available" in on_npu(flag_error, disable=["rope"])[0]

@@ -1,0 +1,147 @@
+"""The emulator's attention, SwiGLU, rotary and softmax operators keep the card's limits."""
+
+import pytest
+import torch
+from torch.nn import functional
+
+from tests.support.errors import error_of
+from tests.support.kernels import (
+    BF16,
+    distance,
+    hidden,
+    leaf,
+    needs_emulator,
+    sample,
+    with_gradients,
+)
+from tests.support.moe import operators_of
+from tests.support.ranks import on_npu
+
+pytestmark = needs_emulator
+
+
+def ones(*shape, dtype=None):
+    return torch.ones(shape, dtype=dtype, device="npu")
+
+
+def attend(layout="BNSD", shape=(2, 4, 6, 8), heads=4, key=None, value=None, **options):
+    q = ones(*shape)
+    k = q if key is None else key
+    v = k if value is None else value
+    return torch.ops.npu.npu_fusion_attention(q, k, v, heads, layout, **options)
+
+
+def refusals():
+    npu, flags = torch.ops.npu, torch.bool
+    packed = {"layout": "TND", "shape": (6, 4, 8), "actual_seq_kvlen": [2, 6]}
+    x, r = ones(4, 2, 3, 8), ones(4, 1, 1, 8)
+    open_mask = ~ones(6, 6, dtype=flags)
+    calls = {
+        "input_layout": lambda: attend("SBND"),
+        "differ in dtype": lambda: attend(key=ones(2, 4, 6, 8, dtype=BF16)),
+        "no multiple": lambda: attend(key=ones(2, 3, 6, 8)),
+        "Dv <= Dk": lambda: attend(value=ones(2, 4, 6, 16)),
+        "<= 768": lambda: attend(shape=(1, 4, 2, 772)),
+        "1 to 256": lambda: attend(shape=(1, 257, 2, 8), heads=257),
+        "[2, 1, 1, 6], not": lambda: attend(atten_mask=ones(2, 1, 1, 6, dtype=flags)),
+        "cannot be torch.float32": lambda: attend(atten_mask=ones(6, 6)),
+        "compressed": lambda: attend(atten_mask=open_mask, sparse_mode=3),
+        "contradict": lambda: attend(atten_mask=open_mask, next_tockens=0),
+        "does not exist": lambda: attend(sparse_mode=99),
+        "keep_prob": lambda: attend(keep_prob=0.0),
+        "whatever the layout": lambda: attend(actual_seq_qlen=[6], actual_seq_kvlen=[6]),
+        "cumulative": lambda: attend(**packed, actual_seq_qlen=[2, 4]),
+        "sink must be": lambda: attend(sink=ones(4, dtype=BF16)),
+        "empty tensors": lambda: npu.npu_swiglu(ones(0, 8)),
+        "non-contiguous": lambda: npu.npu_swiglu(ones(4, 8).t()),
+        "even size": lambda: npu.npu_swiglu(ones(4, 7)),
+        "[-1, 1]": lambda: npu.npu_rotary_mul(x, r * 1.5, r),
+        "below 896": lambda: npu.npu_rotary_mul(*[ones(1, 1, 1, 896)] * 3),
+        "(interleave) does not take": lambda: npu.npu_rotary_mul(x, x, x, "interleave"),
+        "multiples of 32": lambda: npu.npu_scaled_masked_softmax(x, x.bool()),
+        "fixed_triu_mask": lambda: npu.npu_scaled_masked_softmax(x, x.bool(), 1, True),
+    }
+    return {cause: error_of(call) for cause, call in calls.items()}
+
+
+def test_input_outside_the_limits_raises():
+    for cause, error in on_npu(refusals)[0].items():
+        assert error and cause in error, (cause, error)
+
+
+def quirks():
+    values = sample(2, 4, 6, 8).to("npu")
+    blind = ones(6, 6, dtype=torch.bool)
+    generator = torch.npu.default_generators[0]
+    start = generator.get_offset()
+    *_, offset, numels = attend(keep_prob=0.5)
+    packed = attend(
+        "TND",
+        (3, 2, 1),
+        2,
+        torch.arange(6.0, device="npu").view(3, 2, 1),
+        actual_seq_qlen=[2, 3],
+        actual_seq_kvlen=[2, 3],
+    )
+    return {
+        "no mask means full attention": torch.equal(
+            attend(value=values, sparse_mode=3)[0], attend(value=values)[0]
+        ),
+        "the scale is 1": attend()[1].eq(8).all().item(),
+        "the bias is scaled": attend(pse=ones(1, 4, 6, 6), scale=0.5)[1].eq(4.5).all().item(),
+        "blind rows": attend(atten_mask=blind)[0].isnan().all().item(),
+        "blind rows, allowed": attend(atten_mask=blind, inner_precise=2)[0].eq(0).all().item(),
+        "dropout": (offset, generator.get_offset(), numels) == (start, start + 12, 2 * 4 * 6 * 6),
+        "statistics by sequence": packed[1][..., 0].flatten().tolist() == [2, 2, 3, 3, 4, 5],
+    }
+
+
+def test_attention_has_the_cards_quirks():
+    found = on_npu(quirks)[0]
+    assert all(found.values()), found
+
+
+def sdpa_cases():
+    torch.manual_seed(0)
+    cases = {
+        "causal": {"is_causal": True},
+        "padding": {"attn_mask": ~hidden(2, 1, 1, 7), "scale": 0.5},
+        "additive": {"attn_mask": sample(5, 7)},
+    }
+    results = {}
+    for name, options in cases.items():
+        host = [sample(2, n, s, 8).requires_grad_() for n, s in ((4, 5), (2, 7), (2, 7))]
+        moved = {k: v.to("npu") if torch.is_tensor(v) else v for k, v in options.items()}
+
+        def run(leaves, settings):
+            output = functional.scaled_dot_product_attention(*leaves, enable_gqa=True, **settings)
+            return with_gradients(output, *leaves)
+
+        ours, operators = operators_of(run, [leaf(t.detach()) for t in host], moved)
+        results[name] = distance(ours, run(host, options)), operators
+    return results
+
+
+def test_sdpa_dispatches_to_the_v3_kernel_unless_the_mask_is_additive():
+    for name, (error, operators) in on_npu(sdpa_cases)[0].items():
+        assert error < 1e-5, name
+        kernels = {"npu::npu_fusion_attention_v3", "npu::npu_fusion_attention_grad_v3"}
+        assert (kernels <= operators) == (name != "additive")
+
+
+def long_sequence(window):
+    """Long enough for the emulator to work in several tiles."""
+    from npu_adapter.ops.attention import Options, attention
+
+    torch.manual_seed(0)
+    leaves = [leaf(sample(length, 2, 4, 8)) for length in (500, 600, 600)]
+    fused, plain = (
+        with_gradients(attention(*leaves, Options(0.3, True, window, fused=fused)), *leaves)
+        for fused in (True, False)
+    )
+    return distance(fused, plain)
+
+
+@pytest.mark.parametrize("window", [None, (70, 0)])
+def test_tiles_add_up(window):
+    assert on_npu(long_sequence, window)[0] < 1e-5
