@@ -7,6 +7,7 @@ Retire it when Megatron lets a backend register its activations.
 from npu_adapter.patch import Patch, Target, deferred
 
 _FUSION = "megatron.core.fusions.fused_bias_swiglu"
+_EXPERTS = "megatron.core.transformer.moe.experts"
 _mlp_method = deferred("npu_adapter.layers.swiglu:wrap_mlp_method")
 
 PATCH = Patch(
@@ -28,6 +29,13 @@ PATCH = Patch(
             "megatron.core.transformer.moe.shared_experts:"
             "SharedExpertMLP.linear_fc1_forward_and_act",
             _mlp_method,
+            shared=True,
+        ),
+        Target(f"{_EXPERTS}:TEGroupedMLP.forward", _mlp_method, shared=True),
+        Target(
+            f"{_EXPERTS}:GroupedMLP.__init__",
+            deferred("npu_adapter.layers.swiglu:wrap_legacy_experts"),
+            until="0.16",
             shared=True,
         ),
     ],

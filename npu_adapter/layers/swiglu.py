@@ -64,6 +64,18 @@ def wrap_mlp_method(original: Callable[..., Any]) -> Callable[..., Any]:
     return method
 
 
+def wrap_legacy_experts(original: Callable[..., None]) -> Callable[..., None]:
+    """``GroupedMLP`` has no fused branch, only a function that it builds for itself."""
+
+    @functools.wraps(original)
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs)
+        if self.config.gated_linear_unit and self.config.activation_func is functional.silu:
+            self.activation_func_with_probs = lambda x, probs: swiglu(x, weights=probs)
+
+    return __init__
+
+
 class _WithFusion:
     bias_activation_fusion = True
 

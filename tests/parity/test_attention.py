@@ -267,8 +267,8 @@ def costs():
         emulator.reset_usage()
         held = emulator.usage().peak_memory
         output = module(q, k, v, None, packed_seq_params=params)
-        assert emulator.usage().launches.keys() <= {"npu_fusion_attention", "stack", "cat", "copy_"}
-        assert params or emulator.usage().launches.total() == 1  # So no key is repeated.
+        launches = emulator.usage().launches
+        assert params or launches == {"npu_fusion_attention": 1}, launches  # No key is repeated.
         output.sum().backward()
         peaks.append(emulator.usage().peak_memory - held)
     return syncs, follows_changes, storage() is None, peaks

@@ -91,7 +91,8 @@ def mlps(variants):
     )
     results = []
     for settings in variants:
-        config = transformer_config(Job(config=settings))
+        config = transformer_config(Job())
+        vars(config).update(settings)  # Later releases validate clamping for experts only.
         mlp = MLP(config, linears).to(device())
         torch.manual_seed(0)
         for weight in mlp.parameters():
@@ -124,10 +125,12 @@ def test_training_calls_the_kernel_whatever_the_flag_and_matches_stock(flag):
     assert_same_run(ours, on_reference(train, job)[0])
 
 
-def test_experts_and_overlapped_shared_experts_call_it():
+@pytest.mark.parametrize("grouped", [False, True])
+def test_experts_and_overlapped_shared_experts_call_it(grouped):
     # Every expert gets every token: one that gets none would show up as aten::silu.
     shared = {"moe_shared_expert_intermediate_size": 16, "moe_router_topk": 4}
-    ours, operators = on_npu(traced_training, moe_job(moe_shared_expert_overlap=True, **shared))[0]
+    job = moe_job(moe_shared_expert_overlap=True, moe_grouped_gemm=grouped, **shared)
+    ours, operators = on_npu(traced_training, job)[0]
     assert KERNEL in operators and "aten::silu" not in operators
     assert_same_run(ours, stock_run(**shared))
 
