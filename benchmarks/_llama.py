@@ -35,7 +35,7 @@ def start() -> None:
 class Layers:
     """In bf16, without dropout, and with no mask handed in."""
 
-    def __init__(self, size: Size, spec: str = "local") -> None:
+    def __init__(self, size: Size) -> None:
         from megatron.core.models.common.embeddings import RotaryEmbedding
         from megatron.core.models.gpt import gpt_layer_specs as specs
         from megatron.core.transformer import TransformerConfig, build_module
@@ -56,10 +56,7 @@ class Layers:
             bf16=True,
             params_dtype=torch.bfloat16,
         )
-        if spec == "local":
-            layer = specs.get_gpt_layer_local_spec(normalization="RMSNorm")
-        else:
-            layer = specs.get_gpt_layer_with_transformer_engine_spec()
+        layer = specs.get_gpt_layer_local_spec(normalization="RMSNorm")
         self.modules = torch.nn.ModuleList(
             build_module(layer, config=config, layer_number=n + 1) for n in range(size.layers)
         ).to("npu", torch.bfloat16)

@@ -125,16 +125,22 @@ def test_training_calls_the_kernel_whatever_the_flag_and_matches_stock(flag):
     assert_same_run(ours, on_reference(train, job)[0])
 
 
-@pytest.mark.parametrize("grouped", [False, True])
-def test_experts_and_overlapped_shared_experts_call_it(grouped):
+@pytest.mark.parametrize(("dtype", "grouped"), [(F32, False), (BF16, True)], ids=str)
+def test_experts_and_overlapped_shared_experts_call_it(dtype, grouped):
     # Every expert gets every token: one that gets none would show up as aten::silu.
     shared = {"moe_shared_expert_intermediate_size": 16, "moe_router_topk": 4}
-    job = moe_job(moe_shared_expert_overlap=True, moe_grouped_gemm=grouped, **shared)
+    job = moe_job(dtype, moe_shared_expert_overlap=True, moe_grouped_gemm=grouped, **shared)
     ours, operators = on_npu(traced_training, job)[0]
     assert KERNEL in operators and "aten::silu" not in operators
-    assert_same_run(ours, stock_run(**shared))
+    assert_same_run(ours, stock_run(dtype, **shared), 1e-4 if dtype == F32 else 2e-2)
 
 
-def test_off_it_runs_op_by_op():
-    _, operators = on_npu(traced_training, Job(steps=1), disable=["swiglu"])[0]
-    assert KERNEL not in operators and "aten::silu" in operators
+@pytest.mark.megatron(since="0.13")
+def test_off_the_te_spec_runs_it_op_by_op_to_the_same_losses():
+    job = moe_job(spec="te", moe_grouped_gemm=True)
+    (on, with_patch), (off, without) = (
+        on_npu(traced_training, job, disable=names)[0] for names in ([], ["swiglu"])
+    )
+    assert KERNEL in with_patch and "aten::silu" not in with_patch
+    assert KERNEL not in without and "aten::silu" in without
+    assert_same_run(on, off)
