@@ -38,7 +38,7 @@ def install() -> None:
     torch_npu = _import_as_torch_npu()
     torch._register_device_module("npu", torch_npu.npu)
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
-    uninitialised: Any = torch.nn.parameter.UninitializedTensorMixin
+    uninitialised = vars(torch.nn.parameter)["UninitializedTensorMixin"]
     uninitialised._allowed_methods.append(vars(torch.Tensor)["npu"])
     torch.utils.checkpoint.DefaultDeviceType.set_device_type("npu")
     os.register_at_fork(after_in_child=runtime.after_fork)

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
+from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from npu_adapter.emulator.operators.definition import FLOATS, require
@@ -42,7 +42,7 @@ def check(
             )
 
 
-def check_reduction(op: dist.ReduceOp, dtype: torch.dtype) -> None:
+def check_reduction(op: Any, dtype: torch.dtype) -> None:
     name = op.op.name
     require(name not in ("BAND", "BOR", "BXOR"), f"Cannot use ReduceOp.{name} with HCCL")
     if name in ("AVG", "PREMUL_SUM"):
