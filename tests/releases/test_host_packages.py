@@ -46,7 +46,7 @@ def train_among(site):
     return losses, [name for name, names in modules.items() if names.get("triton") is triton]
 
 
-@pytest.mark.feature("Trains beside a raising Triton and NVIDIA packages that cannot load")
+@pytest.mark.feature("Beside a raising Triton and broken NVIDIA packages")
 def test_triton_and_packages_that_cannot_load_change_nothing(tmp_path):
     files = {"triton/__init__.py": TRITON, "triton/language.py": "constexpr = dtype = int"}
     for name, source in {**files, **BROKEN}.items():

@@ -41,7 +41,7 @@ def import_everything():
 
 
 @pytest.mark.slow
-@pytest.mark.feature("Every module imports with the device uninitialised, and every patch fits")
+@pytest.mark.feature("Imports leave the device uninitialised")
 def test_importing_every_module_fits_every_patch_and_leaves_the_device_alone():
     errors, pending = on_npu(import_everything, init=False)[0]
     needs_a_package = re.compile(r"ImportError|ModuleNotFoundError|Exception: Missing")
@@ -59,6 +59,7 @@ def missing_from_the_namespace():
     return len(paths), {path.removeprefix("torch.cuda.") for path in missing}
 
 
+@pytest.mark.feature("The `torch.cuda` names it uses are accounted for")
 def test_what_megatron_names_in_torch_cuda_exists_or_is_known_not_to():
     named, missing = on_npu(missing_from_the_namespace, init=False)[0]
     assert named > 30

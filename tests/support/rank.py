@@ -12,6 +12,8 @@ import traceback
 import warnings
 from pathlib import Path
 
+from tests.support import calls
+
 _side = "bare"
 
 
@@ -83,7 +85,7 @@ def _call(job, index):
     if job["init"]:
         _join(job, index)
     function, args = pickle.loads(Path(job["folder"], "call").read_bytes())
-    return function(*args)
+    return calls.reporting(function, *args) if _side == "npu" else function(*args)
 
 
 def _join(job, index):

@@ -26,6 +26,7 @@ def checkpoints(folder):
     return ["--save", folder / "saved", "--load", folder / "saved", "--save-interval", 100]
 
 
+@pytest.mark.feature("`pretrain()` on an indexed dataset")
 def test_trains_as_stock_megatron_does(tmp_path):
     flags = f"{PLAIN} {LLAMA} --eval-iters 1"
     (stock,) = pretrain(tmp_path, flags, side=on_reference)
@@ -37,6 +38,7 @@ def test_trains_as_stock_megatron_does(tmp_path):
     assert ours["grad_norms"] == pytest.approx(stock["grad_norms"], rel=1e-4)
 
 
+@pytest.mark.feature("`pretrain()`: SIGTERM, save and exact `--load`")
 def test_sigterm_to_one_rank_saves_and_load_continues_exactly(tmp_path):
     whole, _ = pretrain(tmp_path, JOB, world=2)
     flags = [*JOB.split(), *checkpoints(tmp_path), "--exit-signal-handler"]

@@ -1,0 +1,158 @@
+"""One short run of each feature, for ci/matrix to repeat on every release.
+
+Together they must call every patch. Unless a test says otherwise, its reference is the same
+release without the adapter, on one rank.
+"""
+
+import functools
+
+import pytest
+import torch
+
+from tests.support import checkpoints, context_parallel, moe, specs, tp_2d
+from tests.support.errors import error_of
+from tests.support.gpt import Job, Trainer, train
+from tests.support.pretrain import LLAMA, PLAIN, pretrain
+from tests.support.rank import device
+from tests.support.ranks import compared_with, on_npu, on_reference
+
+pytestmark = pytest.mark.slow
+feature = pytest.mark.feature
+
+JOB = Job(steps=3, batch=2)
+OVERLAP = {"overlap_grad_reduce": True, "overlap_param_gather": True, "bucket_size": 4000}
+SHARDED = JOB.but(distributed_optimizer=True, ddp=OVERLAP)
+SEQUENCE_PARALLEL = {"sequence_parallel": True}
+FUSIONS = {"apply_rope_fusion": True, "bias_activation_fusion": True, "persist_layer_norm": True}
+
+
+@functools.cache
+def stock(llama=True):
+    return on_reference(train, JOB.but(llama=llama))[0]
+
+
+def assert_matches(runs, expected):
+    for run in runs:
+        assert run["losses"] == pytest.approx(expected["losses"], abs=1e-4)
+        assert run["grad_norms"] == pytest.approx(expected["grad_norms"], abs=1e-4)
+
+
+def case(name, *values, marks=()):
+    return pytest.param(*values, id=name, marks=[feature(name), *marks])
+
+
+@pytest.mark.parametrize(
+    ("world", "job"),
+    [
+        case("GPT on one rank", 1, JOB.but(llama=False)),
+        case("Llama on the fused kernels", 1, JOB.but(config=FUSIONS)),
+        case("Data parallel, distributed optimizer", 2, SHARDED),
+        case("Tensor and sequence parallel", 2, SHARDED.but(tp=2, config=SEQUENCE_PARALLEL)),
+        case("Pipeline parallel", 2, SHARDED.but(pp=2)),
+        case("2D tensor parallel", 4, JOB.but(tp=4, config=tp_2d.grid(2, 2))),
+        case(
+            "Gradient accumulation fusion",
+            1,
+            specs.configured(JOB, gradient_accumulation_fusion=True),
+        ),
+    ],
+)
+def test_training(world, job):
+    assert_matches(on_npu(train, job, world=world), stock(job.llama))
+
+
+@feature("Fused softmax, with `attention` off")
+def test_megatrons_own_attention_on_the_fused_softmax():
+    job = JOB.but(config={"masked_softmax_fusion": True})
+    assert_matches(on_npu(train_without_attention, job), stock())
+
+
+def train_without_attention(job):
+    return checkpoints.without("context_parallel", checkpoints.without, "attention", train, job)
+
+
+@feature("Grouped experts, expert parallel")
+def test_experts():
+    job = moe.moe_job(moe_grouped_gemm=True, moe_permute_fusion=True, expert_model_parallel_size=2)
+    assert_matches(on_npu(train, job, world=2), moe.stock_run())
+
+
+@feature("TransformerEngine spec, from a local checkpoint")
+@pytest.mark.megatron(since="0.13")
+@pytest.mark.parametrize("model", ["llama", "mla"])
+def test_transformer_engine_spec(tmp_path, model):
+    job = specs.MODELS[model]
+    (expected,) = on_reference(specs.train, job, None, str(tmp_path))
+    assert_matches(on_npu(specs.train, job.but(spec="te"), str(tmp_path)), expected)
+
+
+@feature("Context parallel, Ulysses and ring")
+def test_context_parallel():
+    job = context_parallel.PLAIN.but(steps=3)
+    jobs = {algorithm: job.split(2, algorithm) for algorithm in ("a2a", "p2p")}
+    for run in on_npu(context_parallel.train_each, jobs, world=2)[0].values():
+        context_parallel.assert_matches_one_rank(run, job)
+
+
+@feature("Exact resume on two ranks")
+def test_resume_is_exact(tmp_path):
+    compared_with("the uninterrupted run")
+    recompute = {"recompute_granularity": "selective"}
+    job = SHARDED.but(dtype=torch.bfloat16, dropout=0.1, config=recompute)
+    straight = on_npu(checkpoints.save_midway, job, tmp_path, world=2)
+    checkpoints.assert_same(on_npu(checkpoints.resume, job, tmp_path, world=2), straight)
+
+
+@feature("Asynchronous save")
+@pytest.mark.megatron(until="0.19")
+def test_asynchronous_save_holds_the_state_it_began_with(tmp_path):
+    checkpoints.assert_same(*on_npu(checkpoints.train_during_a_save, tmp_path)[0])
+
+
+def save_asynchronously(folder):
+    trainer = Trainer(JOB)
+    trainer.run(1)
+    return error_of(trainer.save, folder, async_sharded_save=True)
+
+
+@feature("Asynchronous save is refused, with the cure")
+@pytest.mark.megatron(since="0.20")
+def test_asynchronous_save_is_refused(tmp_path):
+    assert "Save synchronously" in on_npu(save_asynchronously, tmp_path)[0]
+
+
+def train_as_a_cuda_script_does(folder):
+    """With its own CUDA calls, "nccl", and a dataset that Megatron's helper indexes."""
+    from megatron.core.datasets.utils import compile_helpers
+
+    torch.cuda.set_device(0)
+    torch.distributed.init_process_group("nccl", f"file://{folder}/store", rank=0, world_size=1)
+    compile_helpers()
+    from megatron.core.datasets import helpers
+
+    lengths = torch.tensor([5, 4], dtype=torch.int32).numpy()
+    samples = helpers.build_sample_idx(lengths, lengths.argsort().astype("int32"), 4, 1, 9)
+    assert len(samples) == 3
+    assert torch.ones(1).cuda().device == device()
+    return train(JOB)
+
+
+@feature("A script's own CUDA calls and dataset helper")
+def test_a_cuda_script(tmp_path):
+    assert_matches(on_npu(train_as_a_cuda_script_does, tmp_path, init=False), stock())
+
+
+@pytest.fixture(scope="module")
+def stock_pretraining(tmp_path_factory):
+    return pretrain(tmp_path_factory.mktemp("stock"), f"{PLAIN} {LLAMA}", side=on_reference)[0]
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        case("`pretrain()` with its default flags", "--tensor-model-parallel-size 2"),
+        case("`pretrain()` with FSDP2", "--use-torch-fsdp2 --no-gradient-accumulation-fusion"),
+    ],
+)
+def test_pretrain(tmp_path, stock_pretraining, flags):
+    assert_matches(pretrain(tmp_path, f"{LLAMA} {flags}", world=2), stock_pretraining)
