@@ -1,6 +1,6 @@
 """Some of Megatron's paths that need no TransformerEngine still fail without it: the version
-test raises, the MoE router reads a name that was never bound, and selective recomputation takes
-its own default for FP8.
+test raises, the MoE router reads a name that was never bound, selective recomputation takes its
+own default for FP8, and 0.12's distributed optimizer asks it to quantise no weights at all.
 
 Retire each part with the last release that has the fault.
 """
@@ -34,6 +34,15 @@ def _no_fp8_without_te(original: Any) -> Any:
     return __init__
 
 
+def _only_if_any(original: Any) -> Any:
+    @functools.wraps(original)
+    def quantize_param_shard(model_params: Any, *args: Any, **kwargs: Any) -> None:
+        if len(model_params):
+            original(model_params, *args, **kwargs)
+
+    return quantize_param_shard
+
+
 PATCH = Patch(
     "missing_te",
     "Mends the paths of Megatron that fail only because TransformerEngine is absent.",
@@ -43,6 +52,12 @@ PATCH = Patch(
             _no_version_is_too_old,
             parameters=["version", "check_equality"],
             until="0.16",
+        ),
+        Target(
+            "megatron.core.fp8_utils:quantize_param_shard",
+            _only_if_any,
+            parameters=["model_params", ...],
+            until="0.12",
         ),
         Target(
             "megatron.core.transformer.moe.moe_utils:te_general_gemm",

@@ -49,7 +49,6 @@ def case(name, *values, marks=()):
         case("Data parallel, distributed optimizer", 2, SHARDED),
         case("Tensor and sequence parallel", 2, SHARDED.but(tp=2, config=SEQUENCE_PARALLEL)),
         case("Pipeline parallel", 2, SHARDED.but(pp=2)),
-        case("2D tensor parallel", 4, JOB.but(tp=4, config=tp_2d.grid(2, 2))),
         case(
             "Gradient accumulation fusion",
             1,
@@ -59,6 +58,12 @@ def case(name, *values, marks=()):
 )
 def test_training(world, job):
     assert_matches(on_npu(train, job, world=world), stock(job.llama))
+
+
+@feature("2D tensor parallel")
+def test_a_grid_of_two_by_two():
+    job = JOB.but(llama=False, tp=4, config=tp_2d.grid(2, 2))
+    assert_matches(on_npu(train, job, world=4), stock(job.llama))
 
 
 @feature("Fused softmax, with `attention` off")
@@ -97,7 +102,7 @@ def test_context_parallel():
 @feature("Exact resume on two ranks")
 def test_resume_is_exact(tmp_path):
     compared_with("the uninterrupted run")
-    recompute = {"recompute_granularity": "selective"}
+    recompute = {"recompute_granularity": "selective", "recompute_modules": ["layernorm", "mlp"]}
     job = SHARDED.but(dtype=torch.bfloat16, dropout=0.1, config=recompute)
     straight = on_npu(checkpoints.save_midway, job, tmp_path, world=2)
     checkpoints.assert_same(on_npu(checkpoints.resume, job, tmp_path, world=2), straight)

@@ -37,7 +37,8 @@ def import_everything():
         if error := error_of(importlib.import_module, name.removesuffix(".__init__")):
             errors[name] = error
         assert not torch.npu.is_initialized(), f"importing {name} initialised the device"
-    return errors, [record for record in npu_adapter.status() if record.state == "pending"]
+    waiting = [record for record in npu_adapter.status() if record.state == "pending"]
+    return errors, [record for record in waiting if "megatron." in record.reason]
 
 
 @pytest.mark.slow

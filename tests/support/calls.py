@@ -71,10 +71,14 @@ def _our_functions(value):
 
 @contextlib.contextmanager
 def traced():
+    import torch
+
     calls, before = Calls(), sys.gettrace()
     sys.settrace(calls)
     try:
-        yield calls
+        # Otherwise backward runs in a thread of the device's, which cannot be traced.
+        with torch.autograd.set_multithreading_enabled(False):
+            yield calls
     finally:
         sys.settrace(before)
 
