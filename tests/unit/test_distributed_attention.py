@@ -70,6 +70,7 @@ def ours_and_exact(
         finish, other = attention.start(*inputs), attention.start(*(x * 2 for x in inputs))
         other()
         output = finish()
+        assert "finished already" in error_of(finish)
     else:
         output = attention(*inputs, visible=mask)
     grads = torch.autograd.grad(output, inputs, shard(grad).float().to(device()))

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from npu_adapter.errors import AdapterError
 from npu_adapter.parallel.context.order import Order
 
 
@@ -41,18 +42,23 @@ class Trade:
             for slot, part in zip(self._slots(self._sent), parts, strict=True):
                 slot.copy_(part)
             self._received = torch.empty_like(self._sent)
-            self._work = dist.all_to_all_single(
+            self._work: dist.Work | None = dist.all_to_all_single(
                 self._received, self._sent, group=group, async_op=True
             )
 
     def wait(self) -> tuple[Tensor, ...]:
         """Return the traded tensors. Their gradients travel back in one all-to-all as well."""
+        if self._work is None:
+            raise AdapterError("this attention call has been finished already. Start another.")
         return _Arrival.apply(self, *self._tensors)
 
     def _read(self) -> tuple[Tensor, ...]:
         assert self._work is not None
         self._work.wait()
         joined = map(self._joined, self._slots(self._received), self.orders)
+        # Each buffer is as large as the tensors, and attention is about to need the room.
+        self._work = None
+        del self._sent, self._received
         return tuple(tensor.to(dtype) for tensor, dtype in zip(joined, self._dtypes, strict=True))
 
     def _slots(self, buffer: Tensor) -> list[Tensor]:
