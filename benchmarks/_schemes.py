@@ -81,11 +81,12 @@ def _whole_model(scheme: Scheme, sizes: Sizes, layers: int) -> Cost:
     # The first pass allocates masks and buffers that all layers share.
     trainer.model(**inputs).sum().backward()
     gc.collect()  # Or an earlier model might be freed in the middle of the measurement.
+    allocated = torch.get_device_module("npu").memory_allocated
     sent: list[float] = []
     with _recording(sent):
-        before = torch.npu.memory_allocated()
+        before = allocated()
         losses = trainer.model(**inputs)
-        held = torch.npu.memory_allocated() - before
+        held = allocated() - before
         losses.sum().backward()
     parallel_state.destroy_model_parallel()
     return Cost(len(sent), sum(sent), held)

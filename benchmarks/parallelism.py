@@ -9,6 +9,7 @@ import importlib
 import io
 import itertools
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 
 from benchmarks._schemes import Cost, Scheme, Sizes, measure
@@ -77,7 +78,7 @@ def all_schemes() -> list[Scheme]:
     schemes = [kind(ranks) for ranks in (2, 4) for kind in kinds]
     for path in sorted(Path(__file__).parent.glob("_tp_*.py")):
         schemes += importlib.import_module(f"benchmarks.{path.stem}").SCHEMES
-    return sorted(schemes, key=lambda scheme: scheme.world)
+    return sorted(schemes, key=_world)
 
 
 def main() -> int:
@@ -90,24 +91,32 @@ def main() -> int:
     if not (schemes := [scheme for scheme in all_schemes() if name in scheme.name]):
         parser.error(f"no scheme has {name!r} in its name")
     sizes = Sizes()
+    costs = [cost for _, group in itertools.groupby(schemes, _world) for cost in _run(group, sizes)]
     print("One Llama layer, forward and backward, on the emulator. Measured (by the formula).")
     print(", ".join(f"{letter} = {size}" for letter, size in sizes._asdict().items()), end="\n\n")
     _print_head("Scheme", "Degrees")
-    for world, group in itertools.groupby(schemes, lambda scheme: scheme.world):
-        rows = list(group)
-        with contextlib.redirect_stdout(io.StringIO()):  # The ranks' warnings.
-            by_rank = on_npu(measure, rows, sizes, world=world)
-        for scheme, *costs in zip(rows, *by_rank, strict=True):
-            highest = map(max, zip(*costs, strict=True))
-            pairs = zip(highest, scheme.predict(sizes), strict=True)
-            degrees = ", ".join(f"{letter} = {n}" for letter, n in scheme.degrees.items())
-            _print_row(scheme.name, degrees, *(f"{a:,.0f} ({b:,.0f})" for a, b in pairs))
+    for scheme, cost in zip(schemes, costs, strict=True):
+        pairs = zip(cost, scheme.predict(sizes), strict=True)
+        degrees = ", ".join(f"{letter} = {n}" for letter, n in scheme.degrees.items())
+        _print_row(scheme.name, degrees, *(f"{a:,.0f} ({b:,.0f})" for a, b in pairs))
     print()
     _print_head("Scheme")
     formulas = [(s.name, *(f"`{getattr(s, field)}`" for field in Cost._fields)) for s in schemes]
     for row in dict.fromkeys(formulas):
         _print_row(*row)
     return 0
+
+
+def _world(scheme: Scheme) -> int:
+    return scheme.world
+
+
+def _run(group: Iterable[Scheme], sizes: Sizes) -> list[Cost]:
+    """Measure schemes of one world size. Each figure is that of the rank where it is highest."""
+    schemes = list(group)
+    with contextlib.redirect_stdout(io.StringIO()):  # The ranks' warnings.
+        by_rank = on_npu(measure, schemes, sizes, world=schemes[0].world)
+    return [Cost(*map(max, zip(*costs, strict=True))) for costs in zip(*by_rank, strict=True)]
 
 
 def _print_head(*first: str) -> None:

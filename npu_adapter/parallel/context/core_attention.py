@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from npu_adapter.errors import UnsupportedError
-from npu_adapter.ops.attention import Options, attention
+from npu_adapter.ops.attention import Options, Packing, attention
 from npu_adapter.parallel.context import choice, masks
 from npu_adapter.parallel.context.dropout import own_dropout_stream
 from npu_adapter.parallel.context.order import require_even_chunks, zigzag
@@ -108,8 +108,9 @@ def _checked_ends(
             "an attention bias cannot be combined with context parallelism on an NPU. Use rotary "
             "or learned positions, or set context_parallel_size to 1."
         )
-    totals, packing = [len(query) * ranks, len(key) * ranks], options.packing
-    ends = [packing.query_ends, packing.key_ends] if packing else [(total,) for total in totals]
+    totals = len(query) * ranks, len(key) * ranks
+    packing = options.packing or Packing(totals[:1], totals[1:])
+    ends = [packing.query_ends, packing.key_ends]
     for side, total in zip(ends, totals, strict=True):
         if side[-1:] != (total,):
             raise UnsupportedError(
@@ -118,8 +119,7 @@ def _checked_ends(
                 "padding counted into cu_seqlens_q_padded and cu_seqlens_kv_padded."
             )
         require_even_chunks(side, ranks)
-    if packing:
-        packing.segments(totals[0], totals[1], options.causal)  # Checks real against padded.
+    packing.segments(*totals, options.causal)  # Checks the real lengths against the padded ones.
     return ends
 
 

@@ -86,7 +86,8 @@ class _RingAttention(torch.autograd.Function):
         ctx.ring, ctx.replays = ring, []
         for key, value, calls in ring.steps(own):
             for call in calls:
-                block = block_forward(*call.operands(query, key, value), call.options)
+                operands = call.queries.take(query), call.keys.take(key), call.keys.take(value)
+                block = block_forward(*operands, call.options)
                 ctx.replays.append(block.replay)
                 _merge(merged, lse, call, block.output.to(wide), block.lse)
         output = merged.to(query.dtype)
@@ -106,7 +107,9 @@ class _RingAttention(torch.autograd.Function):
                 rows = call.queries
                 grads = block_backward(
                     rows.take(grad),
-                    *call.operands(query, key, value),
+                    rows.take(query),
+                    call.keys.take(key),
+                    call.keys.take(value),
                     rows.take(output),
                     call.fill_idle(rows.take(lse), _HUGE),
                     call.options,

@@ -52,9 +52,6 @@ class Call(NamedTuple):
     idle: Tensor | None = None
     """Queries that a mask leaves without a key here. They see all keys, and count for nothing."""
 
-    def operands(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        return self.queries.take(query), self.keys.take(key), self.keys.take(value)
-
     def fill_idle(self, statistic: Tensor, filler: float) -> Tensor:
         return statistic if self.idle is None else statistic.masked_fill(self.idle, filler)
 
