@@ -56,6 +56,18 @@ def _validate_args(original: Any) -> Any:
     return validate_args
 
 
+def _checkpoint_header(original: Any) -> Any:
+    @functools.wraps(original)
+    def load(load_dir: Any, args: Any, *more: Any, **kwargs: Any) -> Any:
+        result = original(load_dir, args, *more, **kwargs)
+        state, _, is_release, *_ = result
+        if state and state.get("args") and not is_release:
+            _load("checks").check_saved_layout(state["args"], args)
+        return result
+
+    return load
+
+
 def _built_from(parts: str, original: Any) -> Any:
     @functools.wraps(original)
     def init(self: Any, config: Any, submodules: Any, *args: Any, **kwargs: Any) -> None:
@@ -147,6 +159,9 @@ PATCH = Patch(
     [
         *flag_targets(*_FLAGS, then=_check_config),
         _target("training.arguments:validate_args", _validate_args, "args"),
+        _target(
+            "training.checkpointing:_load_base_checkpoint", _checkpoint_header, "load_dir", "args"
+        ),
         _target(
             "core.transformer.transformer_config:TransformerConfig.__init__",
             _config_keywords,

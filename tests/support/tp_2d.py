@@ -5,9 +5,11 @@ import contextlib
 import inspect
 from unittest import mock
 
+import pytest
+import torch
 import torch.distributed as dist
 
-from tests.support.gpt import Job, Trainer
+from tests.support.gpt import Job, Trainer, checkpoint_metadata
 
 Call = collections.namedtuple("Call", "name group")
 COLLECTIVES = [
@@ -57,3 +59,37 @@ def counted_collectives():
 
     with mock.patch.multiple(dist, **{name: counting(name) for name in COLLECTIVES}):
         yield calls
+
+
+def shards_of(model, values=lambda parameter: parameter):
+    """For each checkpoint key: the whole's shape, and this rank's pieces with their offsets."""
+    from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
+
+    found = {}
+    for entry in model.sharded_state_dict(metadata=checkpoint_metadata()).values():
+        if not isinstance(entry, ShardedTensor | ShardedTensorFactory) or entry.data is None:
+            continue
+        entry.data = values(entry.data).detach().to("cpu", copy=True)
+        for shard in entry.build() if isinstance(entry, ShardedTensorFactory) else [entry]:
+            data = shard.data.reshape((1,) * shard.prepend_axis_num + shard.data.shape)
+            pieces = found.setdefault(shard.key, (shard.global_shape, []))[1]
+            pieces.append((shard.global_offset, data))
+    return found
+
+
+def whole_tensors(ranks):
+    """Put the ranks' `shards_of` together. Copies of a piece must be equal, bit for bit."""
+    wholes = {}
+    for shards in ranks:
+        for key, (shape, pieces) in shards.items():
+            whole = wholes.setdefault(key, torch.full(shape, torch.nan))
+            for offset, data in pieces:
+                place = whole[tuple(map(lambda o, n: slice(o, o + n), offset, data.shape))]
+                assert place.isnan().all() or torch.equal(place, data), f"copies of {key} differ"
+                place.copy_(data)
+    return wholes
+
+
+def assert_same_run(run, expected, tolerance=1e-4):
+    for figure in ("losses", "grad_norms"):
+        assert run[figure] == pytest.approx(expected[figure], abs=tolerance), figure

@@ -73,6 +73,23 @@ def check_sequence(length: int, x: int, y: int) -> None:
         require_multiple("the sequence length per context-parallel rank", length, axis, size)
 
 
+def check_saved_layout(saved: Any, args: Any) -> None:
+    """Megatron takes equal tensor-parallel sizes for equal layouts, and would load flat optimizer
+    state into other parameters than it came from."""
+    if args.finetune or args.no_load_optim or getattr(saved, "no_save_optim", False):
+        return
+    flat = getattr(saved, "use_distributed_optimizer", False) and not getattr(
+        saved, "dist_ckpt_optim_fully_reshardable", False
+    )
+    before, now = _layout(saved), _layout(args)
+    if flat and before != now:
+        raise UnsupportedError(
+            f"The checkpoint's optimizer state is laid out for {before}, but this run is {now}. "
+            "Save it in its own layout with --dist-ckpt-optim-fully-reshardable, or load only the "
+            "weights with --no-load-optim."
+        )
+
+
 def refuse_without_patch() -> None:
     """The 2D norms alone would make a model whose shapes do not fit."""
     import npu_adapter
@@ -83,6 +100,12 @@ def refuse_without_patch() -> None:
             f"config.tp_2d asks for a whole 2D model, but the tp_2d patch is {patch.state} "
             f"({patch.reason}). Enable it with NPU_ADAPTER_ENABLE=tp_2d, or turn off config.tp_2d."
         )
+
+
+def _layout(args: Any) -> str:
+    if getattr(args, "tp_2d", False):
+        return f"2D tensor parallelism at {args.tp_x}x{args.tp_y}"
+    return "1D tensor parallelism"
 
 
 def _check_shared(settings: Any, x: int, y: int) -> None:
