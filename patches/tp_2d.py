@@ -56,13 +56,17 @@ def _validate_args(original: Any) -> Any:
     return validate_args
 
 
-def _checkpoint_header(original: Any) -> Any:
+def _checkpoint_load(original: Any) -> Any:
+    saved_args = None
+
+    # Megatron calls it twice: for the saved arguments, and then for the tensors that it wants.
     @functools.wraps(original)
-    def load(load_dir: Any, args: Any, *more: Any, **kwargs: Any) -> Any:
+    def load(load_dir: Any, args: Any = None, *more: Any, **kwargs: Any) -> Any:
+        nonlocal saved_args
+        if saved_args and args and "optimizer" in (kwargs.get("sharded_state_dict") or {}):
+            _load("checks").check_saved_layout(saved_args, args)
         result = original(load_dir, args, *more, **kwargs)
-        state, _, is_release, *_ = result
-        if state and state.get("args") and not is_release:
-            _load("checks").check_saved_layout(state["args"], args)
+        saved_args = (result[0] or {}).get("args")
         return result
 
     return load
@@ -160,7 +164,7 @@ PATCH = Patch(
         *flag_targets(*_FLAGS, then=_check_config),
         _target("training.arguments:validate_args", _validate_args, "args"),
         _target(
-            "training.checkpointing:_load_base_checkpoint", _checkpoint_header, "load_dir", "args"
+            "training.checkpointing:_load_base_checkpoint", _checkpoint_load, "load_dir", "args"
         ),
         _target(
             "core.transformer.transformer_config:TransformerConfig.__init__",

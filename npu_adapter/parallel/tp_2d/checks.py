@@ -76,8 +76,6 @@ def check_sequence(length: int, x: int, y: int) -> None:
 def check_saved_layout(saved: Any, args: Any) -> None:
     """Megatron takes equal tensor-parallel sizes for equal layouts, and would load flat optimizer
     state into other parameters than it came from."""
-    if args.finetune or args.no_load_optim or getattr(saved, "no_save_optim", False):
-        return
     flat = getattr(saved, "use_distributed_optimizer", False) and not getattr(
         saved, "dist_ckpt_optim_fully_reshardable", False
     )

@@ -18,6 +18,7 @@ from npu_adapter.errors import UnsupportedError
 _MINDSPEED_STATE = (
     "mindspeed.core.tensor_parallel.tp_2d.parallel_state_2d",
     "mindspeed.core.parallel_state",
+    "megatron.core.parallel_state",
 )
 _MINDSPEED_GETTERS = (
     "get_tensor_model_parallel_group_for_nd1_dim1",
