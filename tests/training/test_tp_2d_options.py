@@ -93,6 +93,7 @@ def fused_linears(iteration, model):
 
 
 MODEL = f"{LLAMA} --num-layers 4 --global-batch-size 2 --train-iters 3"
+INTERLEAVED = "--pipeline-model-parallel-size 2 --num-layers-per-virtual-pipeline-stage 1"
 
 
 @pytest.fixture(scope="module")
@@ -103,7 +104,7 @@ def stock_pretraining(tmp_path_factory):
 @pytest.mark.parametrize(
     "layout",
     [
-        f"{flags_2d(2, 1)} --pipeline-model-parallel-size 2 --num-layers-per-virtual-pipeline-stage 1",
+        f"{flags_2d(2, 1)} {INTERLEAVED}",
         f"{flags_2d(1, 2)} --context-parallel-size 2",
     ],
     ids=["interleaved", "context parallel"],
