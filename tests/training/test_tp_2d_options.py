@@ -27,11 +27,15 @@ def reference():
     return on_reference(train_each, {"": Job(**SHORT)})[0][""]
 
 
-def test_overlapped_data_parallelism_and_two_stages_of_2x2():
-    overlapped = job_2d(2, 2, distributed_optimizer=True, ddp=OVERLAP, **SHORT)
-    for rank in on_npu(train_each, {"dp": overlapped, "pp": job_2d(2, 2, pp=2, **SHORT)}, world=8):
-        assert_same_run(rank["dp"], reference())
-        assert_same_run(rank["pp"], reference())
+def test_two_stages_of_2x2():
+    for rank in on_npu(train_each, {"": job_2d(2, 2, pp=2, **SHORT)}, world=8):
+        assert_same_run(rank[""], reference())
+
+
+def test_overlapped_data_parallelism():
+    job = job_2d(2, 1, distributed_optimizer=True, ddp=OVERLAP, **SHORT)
+    for rank in on_npu(train_each, {"": job}, world=4):
+        assert_same_run(rank[""], reference())
 
 
 @pytest.mark.megatron(since="0.16")
