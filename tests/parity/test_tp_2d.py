@@ -12,7 +12,7 @@ from unittest import mock
 import pytest
 import torch
 
-from tests.support.checkpoints import without
+from tests.support.checkpoints import RELEASE, without
 from tests.support.errors import error_of
 from tests.support.gpt import Job, Trainer, transformer_config
 from tests.support.rank import device
@@ -51,7 +51,9 @@ def is_norm(name):
 
 
 def observed(job):
-    trainer = fresh(job.but(optimizer={"clip_grad": 1e6}))
+    # Megatron's config takes fewer KV heads than ranks only from 0.16.
+    config = job.config if RELEASE >= (0, 16) else {**job.config, "num_query_groups": 4}
+    trainer = fresh(job.but(config=config, optimizer={"clip_grad": 1e6}))
     first = trainer.run(1)
     gradients = shards_of(trainer.gpt, lambda parameter: parameter.main_grad)
     rest = trainer.run(job.steps - 1)
