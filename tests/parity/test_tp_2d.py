@@ -6,7 +6,6 @@ in training/test_tp_2d_checkpoints.py.
 
 import collections
 import functools
-import sys
 from unittest import mock
 
 import pytest
@@ -184,8 +183,6 @@ def refusals(trainer):
         with mock.patch.object(trainer, "layer_spec", lambda: spec):
             return error_of(trainer.build_gpt)
 
-    with mock.patch.dict(sys.modules, {"mindspeed.core.tensor_parallel.tp_2d.adaptor": sys}):
-        beside_mindspeed = configured()
     return {
         "product": configured(tp_y=4),
         "zero": configured(tp_x=0),
@@ -197,7 +194,6 @@ def refusals(trainer):
         "foreign norm": with_torchs_norm(),
         "generation": called(inference_context=object()),
         "attention bias": called(attention_bias=torch.ones(1, 2, 16, 16)),
-        "mindspeed": beside_mindspeed,
         "sequence": error_of(fresh(job_2d(1, 2, pp=2, sequence=15)).train_step),
     }
 
@@ -264,7 +260,6 @@ def test_initialising_on_the_cpu_gives_stock_megatrons_weights():
         ("foreign norm", "layers.0.input_layernorm is a TorchNorm, which has no 2D form"),
         ("generation", "cannot generate with a KV cache"),
         ("attention bias", "for each of 2 heads"),
-        ("mindspeed", "NPU_ADAPTER_DISABLE=tp_2d"),
         ("sequence", "(15) over tp_y (2)"),
     ],
 )

@@ -4,18 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from npu_adapter.errors import ConflictError, UnsupportedError
+from npu_adapter.errors import UnsupportedError
 from npu_adapter.log import warn_once
-from npu_adapter.parallel.tp_2d.grid import (
-    grid_sizes,
-    mindspeed_builds_the_layers,
-    require_multiple,
-    require_product,
-)
+from npu_adapter.parallel.tp_2d.grid import grid_sizes, require_multiple, require_product
 
 _SPLIT_ALREADY = "the activations are already split"
 _NO_LAYERS = "these layers have no 2D form"
-_NO_GRAPHS = "graph capture assumes 1D shapes"
 _NO_FSDP = "FSDP cannot describe a weight that is cut both ways"
 
 # A config field or an argument, and why it must be off.
@@ -32,8 +26,6 @@ _UNSUPPORTED = {
     "wide_residual": _NO_LAYERS,
     "use_legacy_models": _NO_LAYERS,
     "qk_clip": "it rescales whole rows of the QKV weight",
-    "enable_cuda_graph": _NO_GRAPHS,
-    "external_cuda_graph": _NO_GRAPHS,
     "use_torch_fsdp2": _NO_FSDP,
     "use_megatron_fsdp": _NO_FSDP,
 }
@@ -42,7 +34,6 @@ _RESTRICTED: dict[str, tuple[tuple[Any, ...], str]] = {
     "expert_model_parallel_size": ((1,), _NO_LAYERS),
     "gtp_weight_remat_size": ((1,), "the weights are already cut both ways"),
     "softmax_type": (("vanilla", "off-by-one"), "its offsets are saved in 1D's order of heads"),
-    "cuda_graph_impl": (("none",), _NO_GRAPHS),
     "optimizer": (("adam", "sgd"), "it may need whole rows or columns of a weight"),
 }
 
@@ -93,7 +84,7 @@ def refuse_without_patch() -> None:
     import npu_adapter
 
     patch = next(record for record in npu_adapter.status() if record.name == "tp_2d")
-    if patch.state not in ("applied", "pending") and not mindspeed_builds_the_layers():
+    if patch.state not in ("applied", "pending"):
         raise UnsupportedError(
             f"config.tp_2d asks for a whole 2D model, but the tp_2d patch is {patch.state} "
             f"({patch.reason}). Enable it with NPU_ADAPTER_ENABLE=tp_2d, or turn off config.tp_2d."
@@ -107,11 +98,6 @@ def _layout(args: Any) -> str:
 
 
 def _check_shared(settings: Any, x: int, y: int) -> None:
-    if mindspeed_builds_the_layers():
-        raise ConflictError(
-            "MindSpeed's 2D tensor parallelism is active too. Keep one: set "
-            "NPU_ADAPTER_DISABLE=tp_2d, or do not import MindSpeed."
-        )
     require_product(x, y, settings.tensor_model_parallel_size)
     for name, why in _UNSUPPORTED.items():
         if value := getattr(settings, name, None):

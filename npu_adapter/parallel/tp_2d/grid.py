@@ -24,8 +24,6 @@ _MINDSPEED_GETTERS = (
     "get_tensor_model_parallel_group_for_nd1_dim1",
     "get_tensor_model_parallel_group_for_nd1_dim2",
 )
-# MindSpeed imports this only when its own --tp-2d replaces the layers.
-_MINDSPEED_LAYERS = "mindspeed.core.tensor_parallel.tp_2d.adaptor"
 
 # Keyed by the tensor-parallel group, so that initialising Megatron again starts afresh.
 _groups: weakref.WeakKeyDictionary[Any, dict[range, Any]] = weakref.WeakKeyDictionary()
@@ -101,10 +99,6 @@ def grid_of(config: Any) -> Grid:
         y=Axis(range(i, x * y, x), j),
         whole=Axis(range(x * y), whole.rank()),
     )
-
-
-def mindspeed_builds_the_layers() -> bool:
-    return _MINDSPEED_LAYERS in sys.modules
 
 
 def _tensor_parallel_group() -> Any:
