@@ -138,7 +138,8 @@ def as_a_framework_uses_the_layers():
 
     x = torch.randn(3, 1, 32, device=device())
     weights = {name: torch.randn_like(value) for name, value in fused.named_parameters()}
-    fused.load_state_dict(weights, assign=True)
+    fp8_scales = torch.ones(9, dtype=torch.uint8)
+    fused.load_state_dict({**weights, "_extra_state": fp8_scales}, assign=True)
     fused.return_layernorm_output = True
     (output, normed), _ = fused(x)
 
@@ -201,7 +202,7 @@ def bert_and_t5(spec):
     x = torch.randn(8, 2, 32, generator=torch.Generator().manual_seed(0)).to(device())
     is_padding = (torch.arange(8) >= torch.tensor([[5], [8]])).to(device())
     outputs = []
-    for layer in (bert, t5):
+    for layer in (bert, t5.layer_specs[0]):
         block = TransformerBlock(config, layer).to(device())
         gpt.fill_weights(block)
         outputs.append(block(x, is_padding[:, None, None].expand(2, 1, 8, 8))[:5])

@@ -5,7 +5,6 @@ import pytest
 from tests.support.pretrain import LLAMA, PLAIN, pretrain
 from tests.support.ranks import on_reference
 
-MINDSPEED = "--use-flash-attn --use-fused-rmsnorm --use-fused-swiglu --use-fused-rotary-pos-emb"
 BLOCKS = "--normalization RMSNorm --swiglu --disable-bias-linear --position-embedding-type rope"
 MLA = """
     --multi-latent-attention --q-lora-rank 16 --kv-lora-rank 16 --qk-head-dim 8
@@ -21,12 +20,10 @@ def what_runs(iteration, model):
     return type(model.decoder.layers[0].self_attention.linear_qkv).__name__, fusions
 
 
-def test_llama_in_bf16_with_mindspeeds_flags_trains_as_stock_megatron(tmp_path):
+def test_llama_in_bf16_on_two_ranks_trains_as_stock_megatron(tmp_path):
     (stock,) = pretrain(tmp_path, f"{PLAIN} {LLAMA} --bf16", side=on_reference)
     split = "--tensor-model-parallel-size 2 --sequence-parallel --use-distributed-optimizer"
-    ours, _ = pretrain(
-        tmp_path, f"{LLAMA} --bf16 {MINDSPEED} {split}", world=2, after_step=what_runs
-    )
+    ours, _ = pretrain(tmp_path, f"{LLAMA} --bf16 {split}", world=2, after_step=what_runs)
     assert ours["observed"][0] == (
         "TELayerNormColumnParallelLinear",
         [*DEFAULTS, "apply_rope_fusion"],

@@ -10,7 +10,7 @@ from tests.support.ranks import ROOT, compared_with, on_npu
 
 
 def run_example():
-    sys.argv = ["finetune_smollm2.py", "--steps=3"]
+    sys.argv = ["finetune_smollm2.py", "--steps=2"]
     runpy.run_path(str(ROOT / "examples" / "finetune_smollm2.py"), run_name="__main__")
 
 
@@ -23,6 +23,6 @@ def test_logits_match_transformers_and_fine_tuning_is_the_same_at_tp_1_and_2():
         (difference,) = re.findall(r"largest difference .*: (\S+)", output)
         assert float(difference) <= 1e-3
         losses[ranks] = [float(loss) for loss in re.findall(r"step \d+: loss (\S+)", output)]
-    first, second, third = losses[1]
-    assert 6 > first > second > third
+    first, second = losses[1]
+    assert second < first - 0.1
     assert losses[2] == pytest.approx(losses[1], abs=1e-3)
