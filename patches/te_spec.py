@@ -84,7 +84,11 @@ PATCH = Patch(
     [
         *(_ours(name, path) for name, path in _LAYERS.items()),
         Target(f"{_EXTENSION}:TENorm", deferred("npu_adapter.layers.te_norm:wrap"), since="0.13"),
-        *(_bound(module, name, *span) for module, names, *span in _GUARDED for name in names),
+        *(
+            _bound(module, name, since, until)
+            for module, names, since, until in _GUARDED
+            for name in names
+        ),
         Target(
             f"{_CORE}.transformer.transformer_block:_get_block_submodules",
             _final_norm_follows_layers,

@@ -83,7 +83,7 @@ class TELayerNormColumnParallelLinear(_Split, layers.ColumnParallelLinear):
             config, input_size, self.eps, device=self.weight.device, dtype=self.weight.dtype
         )
         # Not a child: its parameters would be listed under a second name.
-        vars(self)["_norm"] = norm
+        object.__setattr__(self, "_norm", norm)
         # The norm's come first: the distributed optimizer saves its state in this order.
         linear = dict(self._parameters)
         self._parameters.clear()
