@@ -9,7 +9,6 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -95,7 +94,7 @@ def print_counts(off: Figures, on: Figures, longest: int) -> bool:
             f"| {name} | {before} | {fused:.4g} | {target} | {'yes' if fused <= target else 'NO'} |"
         )
     print(f"\nSaved at sequence {longest}: {on['longest'] / MEGABYTE:.4g} MB")
-    launches = Counter(on["launches"]).most_common()
+    launches = sorted(on["launches"].items(), key=lambda entry: -entry[1])
     print("Launches with the kernels on:", ", ".join(f"{n} {name}" for name, n in launches))
     return all(fused <= target for *_, fused, target in rows)
 

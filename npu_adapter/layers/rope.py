@@ -17,7 +17,7 @@ from npu_adapter.ops.rope import rotate
 def wrap_apply(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
     # None lets the config decide, as it did before 0.19 gave callers the choice.
     choice = inspect.signature(original).parameters.get("mla_rotary_interleaved")
-    mla_default = choice and choice.default
+    mla_default = None if choice is None else choice.default
 
     @functools.wraps(original)
     def apply_rotary_pos_emb(

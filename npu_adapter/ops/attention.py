@@ -137,9 +137,9 @@ def _checked_segments(query: Tensor, key: Tensor, value: Tensor, options: Option
 _segments = functools.lru_cache(maxsize=64)(Packing.segments)
 
 
-def _same_dtype(*operands: Tensor) -> list[Tensor]:
-    widest = functools.reduce(torch.promote_types, (operand.dtype for operand in operands))
-    return [operand.to(widest) for operand in operands]
+def _same_dtype(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    widest = torch.promote_types(query.dtype, torch.promote_types(key.dtype, value.dtype))
+    return query.to(widest), key.to(widest), value.to(widest)
 
 
 def _fold(tensor: Tensor) -> Tensor:
