@@ -46,6 +46,17 @@ def prepare_reference():
         cuda_on_cpu.install()
 
 
+def mend_reference():
+    """0.12's distributed optimizer asks TransformerEngine to quantise even an empty list."""
+    if megatron_release() == (0, 12):
+        from megatron.core import fp8_utils
+
+        quantize = fp8_utils._quantize_param_shard_impl
+        fp8_utils._quantize_param_shard_impl = lambda weights, *rest: (
+            weights and quantize(weights, *rest)
+        )
+
+
 def main(job, index):
     global _side
     _side = job["side"]

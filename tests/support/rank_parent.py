@@ -43,8 +43,8 @@ def preload(kind, path):
         warnings.simplefilter("ignore")
         for module in MEGATRON if kind != "torch" else ():
             importlib.import_module(module)
-        if path:
-            importlib.import_module("megatron.training")
+    if kind == "reference":
+        rank.mend_reference()
     # Keeps the children's collector off these pages, which it would copy.
     gc.freeze()
 
@@ -52,6 +52,10 @@ def preload(kind, path):
 def run(job):
     from tests.support import rank
 
+    if job["preload_training"]:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            importlib.import_module("megatron.training")
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         job["port"] = probe.getsockname()[1]

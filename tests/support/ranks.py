@@ -124,6 +124,7 @@ def _run(parent, side, function, args, env, world=1, init=True, training=False, 
         job = {"folder": str(folder), "side": side, "world": world, "init": init, "env": env}
         job |= {"timeout": TIMEOUT, "grace": 1, **limits}
         job["path"] = str(training_path() or "") if training else ""
+        job["preload_training"] = training and parent != "torch"
         endings = _parent(parent, "" if parent == "torch" else job["path"]).run(job)
         output = "".join(p.read_text(errors="replace") for p in sorted(folder.glob("*.log")))
         print(output, end="")
