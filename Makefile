@@ -1,7 +1,7 @@
 PY := .venv/bin/python
 TEXT_OPTION = $${TEXT:+--text "$$TEXT"}
 
-.PHONY: setup demo test test-slow lint test-contract test-matrix bench
+.PHONY: setup demo test test-slow lint test-contract test-matrix bench docs
 
 setup:
 	@ci/setup
@@ -29,3 +29,6 @@ test-matrix: setup
 
 bench: setup
 	$(PY) -m benchmarks
+
+docs: setup
+	$(PY) ci/patches_page.py > docs/patches.md

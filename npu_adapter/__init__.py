@@ -6,6 +6,7 @@ The names in ``__all__`` are this module's public interface; docs/api.md describ
 from typing import Any
 
 from npu_adapter.activation import activate as _activate
+from npu_adapter.activation import started_as_command as _started_as_command
 from npu_adapter.errors import (
     AdapterError,
     ConflictError,
@@ -60,4 +61,6 @@ def register(patch: Patch) -> None:
     _activate().register(patch)
 
 
-_activate()
+# The command line activates when it needs to: its doctor must run where activation fails.
+if not _started_as_command():
+    _activate()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import importlib
+import importlib.util
 import logging
 import os
 import sys
@@ -13,7 +13,7 @@ from npu_adapter.catalogue import built_in_patches
 from npu_adapter.errors import AdapterError
 from npu_adapter.host import why_no_npu
 from npu_adapter.registry import Registry
-from npu_adapter.settings import Settings, read_settings
+from npu_adapter.settings import TRANSLATE, Settings, read_settings
 from npu_adapter.version import __version__
 
 _registry: Registry | None = None
@@ -25,6 +25,16 @@ def activate() -> Registry:
     if _registry is None:
         _registry = import_hook.installed_registry() or _build()
     return _registry
+
+
+def started_as_command() -> bool:
+    """Tell whether this process is ``npu-adapter`` or ``python -m npu_adapter``."""
+    frame = sys._getframe()
+    while frame.f_back is not None:
+        frame = frame.f_back
+    if frame.f_code.co_name == "_run_module_as_main":
+        return frame.f_locals.get("mod_name") == "npu_adapter"
+    return os.path.basename(frame.f_code.co_filename) == "npu-adapter"
 
 
 def _build() -> Registry:
@@ -44,7 +54,7 @@ def _build() -> Registry:
     for neighbour in neighbours.present():
         registry.make_way(neighbour)
     if not registry.idle:
-        _refuse_if_late()
+        _refuse_if_late(settings)
     if settings.emulate:
         from npu_adapter import emulator
 
@@ -59,12 +69,12 @@ def _build() -> Registry:
     return registry
 
 
-def _refuse_if_late() -> None:
-    for module in ("megatron.core", "megatron.training"):
+def _refuse_if_late(settings: Settings) -> None:
+    for module in ("megatron.core", "megatron.training", *settings.translate):
         if module in sys.modules:
             raise AdapterError(
                 f"npu_adapter was imported after {module}, which is too late to adapt it. Move "
-                "'import npu_adapter' above every import that loads Megatron."
+                "'import npu_adapter' above every import that loads it."
             )
 
 
@@ -114,5 +124,8 @@ def _announce(registry: Registry, settings: Settings) -> None:
     if off:
         summary += f", {len(off)} off" + (f" ({', '.join(off)})" if len(off) <= 5 else "")
     log.logger.info("%s", summary)
+    for package in settings.translate:
+        if importlib.util.find_spec(package.partition(".")[0]) is None:
+            log.warn_once(f"{TRANSLATE} names {package}, which is not on the path. Check the name.")
     if states["cuda_calls"] == "applied":
         warn_about_main_script()

@@ -138,6 +138,11 @@ class Registry:
         self._catch_up(fresh)
         self._entries[entry.patch.name] = fresh
 
+    def target_modules(self, name: str) -> list[str]:
+        """The modules that a patch is to be applied to, in the Megatron that was imported."""
+        entry = self._find(name)
+        return list(dict.fromkeys(target.module for target in entry.targets)) if entry.is_on else []
+
     # What the import hook asks.
 
     def watches(self, module: str) -> bool:
@@ -149,7 +154,10 @@ class Registry:
         )
 
     def translates(self, module: str) -> bool:
-        return any(is_within(module, p) for entry in self._on() for p in entry.patch.translates)
+        packages = [package for entry in self._on() for package in entry.patch.translates]
+        if "megatron" in packages:
+            packages += self.settings.translate
+        return any(is_within(module, package) for package in packages)
 
     def before_module(self, module: str) -> None:
         if module in neighbours.NEIGHBOURS:

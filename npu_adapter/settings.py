@@ -11,6 +11,9 @@ from npu_adapter.errors import SettingsError
 
 ENABLE = "NPU_ADAPTER_ENABLE"
 DISABLE = "NPU_ADAPTER_DISABLE"
+TRANSLATE = "NPU_ADAPTER_TRANSLATE"
+#: What the adapter is built on, and so cannot translate.
+NEVER_TRANSLATED = ("torch", "torch_npu", "npu_adapter")
 # Users' own patches are registered after the variables are read, so only this prefix marks them.
 USER_PREFIX = "user_"
 
@@ -34,6 +37,7 @@ class Settings:
     enable: frozenset[str] = frozenset()
     disable: frozenset[str] = frozenset()
     log_level: int = logging.INFO
+    translate: tuple[str, ...] = ()
 
     def why_off(self, name: str, default: bool) -> str | None:
         """Say which setting keeps a patch off, or None if it is on."""
@@ -59,12 +63,19 @@ def read_settings(environ: Mapping[str, str], patch_names: Collection[str]) -> S
         raise SettingsError(
             f"{ENABLE} and {DISABLE} both name {', '.join(both)}. Keep each name in one of them."
         )
-    return Settings(
+    settings = Settings(
         emulate=read_flag(environ, "NPU_ADAPTER_EMULATE", default=False),
         enable=enable,
         disable=disable,
         log_level=_read_level(environ),
+        translate=read_packages(environ),
     )
+    if settings.translate and (why := settings.why_off("megatron_source", default=True)):
+        raise SettingsError(
+            f"{TRANSLATE} needs the patch megatron_source, which is off ({why}). Turn it on, or "
+            f"unset {TRANSLATE}."
+        )
+    return settings
 
 
 def read_flag(environ: Mapping[str, str], variable: str, default: bool) -> bool:
@@ -113,6 +124,20 @@ def _read_names(
                 )
             names.add(name)
     return frozenset(names - {""})
+
+
+def read_packages(environ: Mapping[str, str]) -> tuple[str, ...]:
+    # Case is kept: unlike patch names, these are import names.
+    text = environ.get(TRANSLATE, "").replace("-", "_")
+    packages = tuple(dict.fromkeys(re.findall(r"[^\s,;\uff0c'\"]+", text)))
+    for package in packages:
+        parts = package.split(".")
+        if not all(part.isidentifier() for part in parts) or parts[0] in NEVER_TRANSLATED:
+            raise SettingsError(
+                f"{TRANSLATE} names {package!r}. Give packages by their import names, such as "
+                f"mbridge, and none of {', '.join(NEVER_TRANSLATED)}."
+            )
+    return packages
 
 
 def _read_level(environ: Mapping[str, str]) -> int:

@@ -53,9 +53,13 @@ class _GroupedLinear(nn.Module):
             if self.split_dim == 0:
                 layers.set_tensor_model_parallel_attributes(zeros, True, 0, 1)
             self.register_parameter(f"bias{expert}", zeros)
+        is_dense_layout = (
+            config.expert_model_parallel_size == 1
+            and self._tp_group.size() == config.tensor_model_parallel_size
+        )
         for parameter in self.parameters():
             # Megatron reduces the gradients of unmarked parameters over the dense replicas.
-            vars(parameter)["allreduce"] = config.expert_model_parallel_size == 1
+            vars(parameter)["allreduce"] = is_dense_layout
         self._register_load_state_dict_pre_hook(_accept_any_extra_state)
 
     def _group(self, name: str, default: Callable[[], Any]) -> Any:

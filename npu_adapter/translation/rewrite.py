@@ -34,6 +34,10 @@ def translate(tree: ast.Module, leave: Collection[Rule] = ()) -> bool:
     return rewriter.changed or rewriter.uses_runtime
 
 
+def is_cuda_string(text: str) -> bool:
+    return bool(_DEVICE.fullmatch(text) or _TENSOR_TYPE.fullmatch(text))
+
+
 class _Rewriter(ast.NodeTransformer):
     def __init__(self, tree: ast.Module, leave: Collection[Rule]) -> None:
         self.changed = self.uses_runtime = False
@@ -108,10 +112,9 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_Constant(self, node: ast.Constant) -> ast.AST:
         text = node.value
-        if isinstance(text, str) and node not in self._text:
-            is_device = _DEVICE.fullmatch(text) or _TENSOR_TYPE.fullmatch(text)
-            if is_device and self._fires("strings"):
-                node.value = text.replace("cuda", "npu", 1)
+        is_device = isinstance(text, str) and node not in self._text and is_cuda_string(text)
+        if is_device and self._fires("strings"):
+            node.value = str(text).replace("cuda", "npu", 1)
         return node
 
     def visit_JoinedStr(self, node: ast.JoinedStr) -> ast.AST:
@@ -136,7 +139,7 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_Try(self, node: ast.Try) -> ast.AST:
         outer, body = self._guarded, ast.Module(node.body, [])
-        self._guarded = outer or any(map(_catches_import_error, node.handlers))
+        self._guarded = outer or any(map(catches_import_error, node.handlers))
         self.generic_visit(body)
         self._guarded, node.body = outer, []
         self.generic_visit(node)
@@ -194,7 +197,7 @@ def _merge(node: ast.Import | ast.ImportFrom, replaced: list[ast.stmt | None]) -
     return [*([node] if node.names else []), *filter(None, replaced)]
 
 
-def _catches_import_error(handler: ast.ExceptHandler) -> bool:
+def catches_import_error(handler: ast.ExceptHandler) -> bool:
     caught = handler.type.elts if isinstance(handler.type, ast.Tuple) else [handler.type]
     return any(kind is None or getattr(kind, "id", None) in _CATCHES_IMPORT for kind in caught)
 

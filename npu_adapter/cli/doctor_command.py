@@ -1,0 +1,167 @@
+"""``npu-adapter doctor``. This process never imports torch, so it works when that fails."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import platform
+import re
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from npu_adapter.catalogue import built_in_patches
+from npu_adapter.cli import diagnosis, inventory
+from npu_adapter.cli.diagnosis import Finding
+from npu_adapter.cli.output import add_json_option, print_json, print_table
+from npu_adapter.cli.trial import try_out
+from npu_adapter.errors import AdapterError, SettingsError
+from npu_adapter.releases import read_megatron
+from npu_adapter.settings import DISABLE, ENABLE, Settings, read_settings
+from npu_adapter.version import __version__
+
+# Only these are shown, so that a report can be pasted in public.
+_SHOWN = re.compile(
+    r"NPU_ADAPTER(_(EMULATE|ENABLE|DISABLE|LOG|TRANSLATE|CACHE))?|(ASCEND_RT|CUDA)_VISIBLE_DEVICES"
+    r"|ASCEND_(HOME_PATH|LAUNCH_BLOCKING)|CUDA_DEVICE_MAX_CONNECTIONS|PYTORCH_\w*ALLOC_CONF"
+    r"|TASK_QUEUE_ENABLE|HCCL_(BUFFSIZE|DETERMINISTIC|\w+_TIMEOUT)"
+    r"|TORCH_(DEVICE_BACKEND_AUTOLOAD|TRANSFER_TO_NPU|NPU_USE_COMPATIBLE_IMPL)"
+)
+_SECRET_NAME = re.compile(r"TOKEN|SECRET|PASS|CREDENTIAL|AUTH|(^|_)(API_?)?KEY($|_)|_SK$", re.I)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--emulate", action="store_true", help="try the patches on the emulator")
+    add_json_option(parser)
+
+
+def execute(args: argparse.Namespace) -> int:
+    environ = {**os.environ, **({"NPU_ADAPTER_EMULATE": "1"} if args.emulate else {})}
+    report = redacted(examine(environ), environ)
+    if args.json:
+        print_json(report)
+    else:
+        _print_report(report)
+    return int(any(finding["level"] == "error" for finding in report["findings"]))
+
+
+def examine(environ: dict[str, str]) -> dict[str, Any]:
+    copies = inventory.megatron_copies()
+    facts: dict[str, Any] = {
+        "npu_adapter": __version__,
+        "python": platform.python_version(),
+        "platform": f"{platform.system()} {platform.machine()}",
+        "torch": inventory.installed_version("torch"),
+        "torch_npu": inventory.installed_version("torch_npu"),
+        "cann": inventory.cann_version(),
+        "driver": inventory.driver_version(),
+        "card_nodes": inventory.card_nodes(),
+        "megatron": [_describe(core, imported=not i) for i, core in enumerate(copies)],
+        "environment": {name: environ[name] for name in sorted(environ) if _SHOWN.fullmatch(name)},
+    }
+    findings = [
+        *diagnosis.check_versions(facts),
+        *diagnosis.check_megatron(copies),
+        *diagnosis.check_neighbours(environ),
+        *diagnosis.check_environment(environ),
+    ]
+    try:
+        settings = read_settings(environ, [patch.name for patch in built_in_patches()])
+    except SettingsError as error:
+        findings.append(Finding("error", str(error), "Correct the variable, or unset it."))
+        settings = Settings(on=False)
+        environ = {**environ, "NPU_ADAPTER": "0"}
+    trial, misfits = _try_patches(environ, settings)
+    if trial.get("idle") != "NPU_ADAPTER=0" or "NPU_ADAPTER" in facts["environment"]:
+        findings += diagnosis.check_trial(trial, facts)
+    findings += (diagnosis.from_error(record["reason"]) for record in misfits.values())
+    order = ["error", "warning", "note"]
+    return {
+        **facts,
+        "emulated": settings.emulate,
+        "chips": trial.get("chips", []),
+        "patches": [misfits.get(record["name"], record) for record in trial.get("patches", [])],
+        "findings": [f._asdict() for f in sorted(findings, key=lambda f: order.index(f.level))],
+    }
+
+
+def _try_patches(environ: dict[str, str], settings: Settings) -> tuple[Any, dict[str, Any]]:
+    """A patch that does not fit stops Megatron's import, so try again without it."""
+    misfits: dict[str, Any] = {}
+    environ = {**environ, "NPU_ADAPTER_EMULATE": str(int(settings.emulate))}
+    if settings.emulate:
+        environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
+    while True:
+        trial = try_out(environ)
+        error = trial.get("error", "")
+        new = [
+            r for r in trial.get("patches", []) if r["state"] == "skipped" and r["reason"] in error
+        ]
+        if not new:
+            return trial, misfits
+        misfits.update({record["name"]: {**record, "state": "does not fit"} for record in new})
+        off = set(misfits)
+        for _ in range(len(patches := built_in_patches())):
+            off |= {patch.name for patch in patches if off.intersection(patch.needs)}
+        environ[DISABLE] = ",".join(settings.disable | off)
+        environ[ENABLE] = ",".join(settings.enable - off)
+
+
+def _describe(core: Path, imported: bool) -> dict[str, Any]:
+    try:
+        version = read_megatron(core).version
+    except AdapterError:
+        version = "unknown"
+    return {"version": version, "path": str(core.parent), "imported": imported}
+
+
+def redacted(value: Any, environ: dict[str, str]) -> Any:
+    """Take secrets and the user's name out of a report: other programs' errors can hold them."""
+    if isinstance(value, dict):
+        return {key: redacted(item, environ) for key, item in value.items()}
+    if isinstance(value, list):
+        return [redacted(item, environ) for item in value]
+    if not isinstance(value, str):
+        return value
+    for name, secret in environ.items():
+        if _SECRET_NAME.search(name) and len(secret) >= 6:
+            value = value.replace(secret, "***")
+    value = re.sub(r"://[^/\s]+@", "://***@", value)
+    home = environ.get("HOME", "").rstrip("/")
+    return re.sub(rf"(?<![\w/]){re.escape(home)}(?=/)", "~", value) if home else value
+
+
+def _print_report(report: dict[str, Any]) -> None:
+    chips = ", ".join(f"{count} x {name}" for name, count in Counter(report["chips"]).items())
+    copies = [
+        ("Megatron", f"{c['version']} in {c['path']} ({'imported' if c['imported'] else 'hidden'})")
+        for c in report["megatron"]
+    ]
+    print_table(
+        [
+            ("npu_adapter", report["npu_adapter"]),
+            ("Python", f"{report['python']} on {report['platform']}"),
+            ("torch", report["torch"] or "not installed"),
+            ("torch_npu", report["torch_npu"] or "not installed"),
+            ("CANN", report["cann"] or "not found through ASCEND_HOME_PATH"),
+            ("Driver", report["driver"] or "not found"),
+            ("Chips", "EMULATED, not hardware" if report["emulated"] else chips or "none"),
+            *(copies or [("Megatron", "not found")]),
+            *(("Variable", f"{name}={value}") for name, value in report["environment"].items()),
+        ]
+    )
+    if report["patches"]:
+        applied = [p["name"] for p in report["patches"] if p["state"] == "applied"]
+        others = [p for p in report["patches"] if p["state"] != "applied"]
+        print("\nPatches, tried against this Megatron")
+        print_table(
+            [
+                ("  applied", ", ".join(applied)),
+                *((f"  {p['state']}", f"{p['name']}: {p['reason']}") for p in others),
+            ]
+        )
+    print()
+    rows = [((f["level"].upper(), f["problem"]), ("  cure", f["cure"])) for f in report["findings"]]
+    print_table([row for pair in rows for row in pair])
+    counts = Counter(finding["level"] for finding in report["findings"])
+    print(f"\nErrors: {counts['error']}. Warnings: {counts['warning']}.")

@@ -1,0 +1,41 @@
+"""``npu-adapter explain NAME``"""
+
+from __future__ import annotations
+
+import argparse
+
+from npu_adapter.catalogue import built_in_patches
+from npu_adapter.cli.output import add_json_option, print_json, print_table
+from npu_adapter.cli.patch_facts import describe_all_here
+from npu_adapter.errors import SettingsError
+from npu_adapter.settings import normalise_name, suggestion
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("name", metavar="NAME", help="a patch, as npu-adapter list names it")
+    add_json_option(parser)
+
+
+def execute(args: argparse.Namespace) -> int:
+    name, names = normalise_name(args.name), [patch.name for patch in built_in_patches()]
+    if name not in names:
+        raise SettingsError(f"{args.name!r} is not a patch. {suggestion(name, names)}")
+    patch = next(patch for patch in describe_all_here() if patch["name"] == name)
+    if args.json:
+        print_json(patch)
+        return 0
+    print(f"{name}: {patch['summary']}\n\n{patch['why'].replace('``', '')}\n")
+    reason = "" if patch["state"] == "applied" else f": {patch['reason']}"
+    targets = [
+        f"{t['path']} {t['releases'] and '(' + t['releases'] + ')'}" for t in patch["targets"]
+    ]
+    print_table(
+        [
+            ("State here", patch["state"] + reason),
+            ("Switch", patch["switch"]),
+            *(("Needs", needed) for needed in patch["needs"]),
+            *(("Translates", package) for package in patch["translates"]),
+            *(("" if i else "Replaces", target) for i, target in enumerate(targets)),
+        ]
+    )
+    return 0

@@ -1,0 +1,52 @@
+"""Describes patches as plain data, for the command line and the generated manual page."""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import Any
+
+from npu_adapter.activation import activate
+from npu_adapter.catalogue import built_in_patches
+from npu_adapter.errors import AdapterError, SettingsError
+from npu_adapter.patch import Patch, Target
+from npu_adapter.registry import Registry
+from npu_adapter.settings import DISABLE, ENABLE, read_settings
+
+
+def describe(patch: Patch) -> dict[str, Any]:
+    return {
+        "name": patch.name,
+        "summary": patch.reason,
+        "why": (sys.modules[f"npu_adapter.patches.{patch.name}"].__doc__ or "").strip(),
+        "switch": f"{DISABLE if patch.default else ENABLE}={patch.name}",
+        "needs": list(patch.needs),
+        "translates": list(patch.translates),
+        "targets": [{"path": t.path, "releases": _releases(t)} for t in patch.targets],
+    }
+
+
+def describe_all_here() -> list[dict[str, Any]]:
+    """Add the state that each patch has right after ``import npu_adapter`` on this machine."""
+    patches = built_in_patches()
+    try:
+        registry = activate()
+    except SettingsError:
+        raise
+    except AdapterError as error:
+        settings = read_settings(os.environ, [patch.name for patch in patches])
+        cause = str(error).splitlines()[0]
+        registry = Registry(patches, settings, idle=f"{cause} (see npu-adapter doctor)")
+    states = {record.name: record for record in registry.status()}
+    return [
+        {**describe(patch), "state": states[patch.name].state, "reason": states[patch.name].reason}
+        for patch in patches
+    ]
+
+
+def _releases(target: Target) -> str:
+    if target.since and target.until:
+        return f"{target.since} to {target.until}"
+    if target.since or target.until:
+        return f"from {target.since}" if target.since else f"up to {target.until}"
+    return ""

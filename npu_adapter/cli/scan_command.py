@@ -1,0 +1,130 @@
+"""``npu-adapter scan PATH|PACKAGE``. Nothing that is scanned is imported or run."""
+
+from __future__ import annotations
+
+import argparse
+import ast
+import importlib.util
+import os
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, get_args
+
+from npu_adapter.cli.cuda_uses import Verdict, find_uses
+from npu_adapter.cli.output import add_json_option, print_json, printable
+from npu_adapter.errors import AdapterError
+from npu_adapter.settings import TRANSLATE, read_packages
+
+_TITLES = {
+    "handled": "Handled",
+    "only under run": f"Handled only under npu-adapter run, or with the package in {TRANSLATE}",
+    "not handled": "Not handled",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "sources", nargs="+", metavar="PATH|PACKAGE", help="file, folder or package"
+    )
+    parser.add_argument(
+        "--brief", action="store_true", help="count what is handled, instead of listing it"
+    )
+    add_json_option(parser)
+
+
+def execute(args: argparse.Namespace) -> int:
+    unreadable: list[dict[str, Any]] = []
+    files = [file for source in args.sources for file in _files(source, unreadable)]
+    translated = ("megatron", *read_packages(os.environ))
+    findings = []
+    for file in dict.fromkeys(files):
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                # As bytes, so that Python itself deals with a BOM, CRLF and a declared encoding.
+                uses = find_uses(ast.parse(file.read_bytes(), str(file)))
+        except (OSError, SyntaxError, ValueError, RecursionError, MemoryError) as error:
+            unreadable.append(_problem(file, error))
+            continue
+        is_translated = any(_lies_in(file, package) for package in translated)
+        for use in uses:
+            if is_translated and use.verdict == "only under run":
+                use = use._replace(verdict="handled", note="translated")
+            findings.append({"file": str(file), **use._asdict()})
+    if args.json:
+        print_json({"files": len(files), "findings": findings, "unreadable": unreadable})
+    else:
+        _print_report(len(files), findings, unreadable, args.brief)
+    return int(bool(unreadable) or any(f["verdict"] == "not handled" for f in findings))
+
+
+def _problem(file: object, error: Exception) -> dict[str, Any]:
+    line = getattr(error, "lineno", None) or 0
+    return {"file": str(file), "line": line, "error": getattr(error, "msg", str(error))}
+
+
+def _lies_in(file: Path, package: str) -> bool:
+    return f"/{package.replace('.', '/')}/" in f"{file.absolute().with_suffix('')}/"
+
+
+def _files(source: str, unreadable: list[dict[str, Any]]) -> list[Path]:
+    roots = [Path(source)] if os.path.exists(source) else _locate(source)
+    if not roots:
+        raise AdapterError(
+            f"{source!r} is neither a path nor an installed package. Check the name."
+        )
+    files = [file for root in roots for file in _walk(root, unreadable)]
+    if not files:
+        raise AdapterError(f"{source!r} holds no Python files. Give a script or a source folder.")
+    return files
+
+
+def _locate(package: str) -> list[Path]:
+    # Only the top level is looked up, since looking deeper would import the parents.
+    top, *rest = package.replace("-", "_").split(".")
+    spec = importlib.util.find_spec(top) if top.isidentifier() and top != "__main__" else None
+    if spec is None:
+        return []
+    if not spec.submodule_search_locations:
+        return [Path(spec.origin)] if spec.origin and spec.has_location and not rest else []
+    paths = [Path(root, *rest) for root in spec.submodule_search_locations]
+    found = [p for path in paths for p in (path, path.with_suffix(".py")) if p.exists()]
+    return found[:1] if rest else found
+
+
+def _walk(root: Path, unreadable: list[dict[str, Any]]) -> Iterator[Path]:
+    if not root.is_dir():
+        yield root
+        return
+    for folder, folders, names in os.walk(
+        root, onerror=lambda error: unreadable.append(_problem(error.filename, error))
+    ):
+        # Hidden folders and virtual environments hold other people's code.
+        folders[:] = sorted(
+            name
+            for name in folders
+            if not name.startswith(".") and not os.path.exists(Path(folder, name, "pyvenv.cfg"))
+        )
+        yield from (Path(folder, name) for name in sorted(names) if name.endswith(".py"))
+
+
+def _print_report(
+    files: int, findings: list[dict[str, Any]], unreadable: list[dict[str, Any]], brief: bool
+) -> None:
+    counts = []
+    for verdict in get_args(Verdict):
+        chosen = [finding for finding in findings if finding["verdict"] == verdict]
+        counts.append(f"{len(chosen)} {verdict}")
+        if not (brief and verdict == "handled"):
+            _print_section(_TITLES[verdict], "{what}: {note}", chosen)
+    if unreadable:
+        _print_section("Not scanned: mend these, or use the Python they are for", "{error}", unreadable)
+        counts.append(f"{len(unreadable)} not scanned")
+    print(f"{files} file{'s' * (files != 1)}: {', '.join(counts)}")
+
+
+def _print_section(title: str, template: str, rows: list[dict[str, Any]]) -> None:
+    if rows:
+        lines = (printable(f"  {row['file']}:{row['line']}: {template.format(**row)}") for row in rows)
+        print(title, *lines, "", sep="\n")

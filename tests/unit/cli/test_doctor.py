@@ -1,0 +1,85 @@
+import importlib.util
+import shutil
+from pathlib import Path
+
+import pytest
+
+from npu_adapter.cli import diagnosis, inventory
+from tests.support.command import npu_adapter
+
+
+def problems(report, level="error"):
+    return "\n".join(f"{f['problem']} {f['cure']}" for f in report["findings"] if f["level"] == level)
+
+
+def test_it_works_when_import_torch_fails_and_prints_no_secrets(tmp_path):
+    (tmp_path / "torch.py").write_text(
+        "import os\n"
+        "raise RuntimeError(f'libhccl.so {os.environ[\"HF_TOKEN\"]} https://me:pw123@example.invalid/')"
+    )
+    (tmp_path / "torch_npu.py").touch()
+    (tmp_path / "mindspeed.py").write_text("raise SystemExit('was imported')")
+    (tmp_path / "torch_npu-2.9.0.dist-info").mkdir()
+    (tmp_path / "torch_npu-2.9.0.dist-info/METADATA").write_text("Name: torch_npu\nVersion: 2.9.0\n")
+    (tmp_path / "cann/x86_64-linux").mkdir(parents=True)
+    (tmp_path / "cann/x86_64-linux/ascend_toolkit_install.info").write_text("version=8.3.RC1\n")
+    env = {"PYTHONPATH": str(tmp_path), "HF_TOKEN": "hf_hunter2", "ASCEND_HOME_PATH": f"{tmp_path}/cann"}
+
+    result = npu_adapter("doctor", "--json", **env)
+    assert result.returncode == 1
+    assert (result.report["torch_npu"], result.report["cann"]) == ("2.9.0", "8.3.RC1")
+    for part in ("libhccl.so", "set_env.sh", "matching pair"):
+        assert part in problems(result.report)
+    for part in ("released for CANN 8.5", "MindSpeed is installed"):
+        assert part in problems(result.report, "warning")
+    text = npu_adapter("doctor", **env).stdout
+    assert "libhccl.so" in text
+    for secret in ("hunter2", "pw123"):
+        assert secret not in text + result.stdout
+    assert "see npu-adapter doctor" in npu_adapter("list", **env).stdout
+
+
+@pytest.mark.slow
+def test_it_names_both_megatrons_and_every_patch_that_does_not_fit(tmp_path):
+    installed = Path(importlib.util.find_spec("megatron").submodule_search_locations[0])
+    copy = shutil.copytree(installed, tmp_path / "megatron")
+    for file, old in ("datasets/utils.py", "def compile_helpers("), ("parallel_state.py", "def get_nccl_options("):
+        source = copy / "core" / file
+        source.write_text(source.read_text().replace(old, old + "new, "))
+
+    result = npu_adapter("doctor", "--emulate", "--json", PYTHONPATH=str(tmp_path))
+    report = result.report
+    assert [(c["path"], c["imported"]) for c in report["megatron"]][0] == (str(copy), True)
+    assert [c["imported"] for c in report["megatron"]] == [True, False]
+    states = {patch["name"]: patch["state"] for patch in report["patches"]}
+    assert {name for name in states if states[name] == "does not fit"} == {"dataset_helpers", "hccl"}
+    assert states["norm"] == "applied"
+    assert "NPU_ADAPTER_DISABLE=hccl" in problems(report)
+    assert result.returncode == 1
+
+
+@pytest.mark.parametrize(
+    ("environ", "level", "cure"),
+    [
+        ({"CUDA_VISIBLE_DEVICES": "0"}, "warning", "ASCEND_RT_VISIBLE_DEVICES"),
+        ({"ASCEND_RT_VISIBLE_DEVICES": "1,0"}, "error", "0,1,2,3"),
+        ({"ASCEND_RT_VISIBLE_DEVICES": "0, 1"}, "error", "without spaces"),
+        ({"PYTORCH_NPU_ALLOC_CONF": "a", "PYTORCH_ALLOC_CONF": "a"}, "error", "Unset one"),
+        ({"PYTORCH_CUDA_ALLOC_CONF": "a"}, "warning", "PYTORCH_NPU_ALLOC_CONF"),
+        ({"CUDA_DEVICE_MAX_CONNECTIONS": "8"}, "warning", "Set it to 1"),
+    ],
+)
+def test_environment_mistakes(environ, level, cure):
+    (finding,) = (f for f in diagnosis.check_environment(environ) if f.level != "note")
+    assert finding.level == level
+    assert cure in finding.cure
+
+
+def test_a_sound_setup_has_no_findings(tmp_path, monkeypatch):
+    facts = {"torch": "2.10.0+cpu", "torch_npu": "2.10.0.post4", "cann": "9.1.0", "card_nodes": 8}
+    environ = {"ASCEND_RT_VISIBLE_DEVICES": "0,1", "CUDA_DEVICE_MAX_CONNECTIONS": "1"}
+    findings = [*diagnosis.check_versions(facts), *diagnosis.check_environment(environ)]
+    assert [finding.level for finding in findings] == ["note"]
+    monkeypatch.setattr(inventory, "DRIVER_INFO", tmp_path / "version.info")
+    inventory.DRIVER_INFO.write_text("Version=25.2.0\nascendhal_version=7.35\n")
+    assert inventory.driver_version() == "25.2.0"

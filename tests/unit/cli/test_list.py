@@ -1,0 +1,33 @@
+import subprocess
+import sys
+
+from tests.support.command import npu_adapter
+from tests.support.ranks import ROOT
+
+
+def test_list_has_every_patch_with_its_state_and_switch():
+    report = npu_adapter("list", "--json", NPU_ADAPTER_DISABLE="norm").report
+    files = sorted(path.stem for path in (ROOT / "patches").glob("[a-z]*.py"))
+    assert [patch["name"] for patch in report] == files
+    assert all(p["why"] and p["summary"] and (p["targets"] or p["translates"]) for p in report)
+    norm = report[files.index("norm")]
+    assert (norm["state"], norm["switch"]) == ("disabled", "NPU_ADAPTER_DISABLE=norm")
+
+
+def test_explain_takes_a_name_as_typed():
+    result = npu_adapter("explain", "RNG-State")
+    assert result.returncode == 0
+    for part in ("random:_set_cuda_rng_state", "from 0.14", "DISABLE=rng_state", "Retire it"):
+        assert part in result.stdout
+
+
+def test_mistakes_end_with_status_2_and_no_traceback():
+    for result in npu_adapter("explain", "nrom"), npu_adapter("list", NPU_ADAPTER_DISABLE="nrom"):
+        assert (result.returncode, result.stdout) == (2, "")
+        assert "Did you mean norm?" in result.stderr
+        assert "Traceback" not in result.stderr
+
+
+def test_the_manuals_page_of_patches_is_current():
+    page = subprocess.check_output([sys.executable, ROOT / "ci/patches_page.py"], text=True, timeout=120)
+    assert page == (ROOT / "docs/patches.md").read_text(), "run make docs"

@@ -1,0 +1,68 @@
+import ast
+
+import pytest
+
+from npu_adapter.cli.cuda_uses import find_uses
+from tests.support.command import npu_adapter
+
+HANDLED, RUN, NOT = "handled", "only under run", "not handled"
+
+
+@pytest.mark.parametrize(
+    ("source", "verdicts"),
+    [
+        ("torch.cuda.set_device(0)", [HANDLED]),
+        ("x.cuda().to(f'cuda:{i}')", [HANDLED, HANDLED]),
+        ("init_process_group('nccl')", [HANDLED]),
+        ("try:\n    import apex\nexcept ImportError:\n    pass", [HANDLED]),
+        ("torch.cuda.is_available()", [RUN]),
+        ("import torch as t\nt.cuda.device_count()", [RUN]),
+        ("from torch.cuda import is_available", [RUN]),
+        ("x.is_cuda or x.device.type == 'cuda'", [RUN, RUN]),
+        ("torch.compile(f)", [RUN]),
+        ("torch.cuda.cudart().cudaProfilerStart()", [NOT]),
+        ("from flash_attn import flash_attn_func", [NOT]),
+        ("get_backend() == 'nccl'", [NOT]),
+        ("os.environ['CUDA_VISIBLE_DEVICES']", [NOT]),
+        ("dist.ProcessGroupNCCL.Options()", [NOT]),
+        ("import triton\n@triton.jit\ndef f(): pass", [RUN, NOT]),
+        ("'cuda'\nargs.cuda\nload('cuda_run/x.pt', f'cuda{x}')  # torch.cuda.init()", []),
+    ],
+)
+def test_verdicts(source, verdicts):
+    assert [use.verdict for use in find_uses(ast.parse(source))] == verdicts
+
+
+def test_awkward_files_do_not_stop_it_and_nothing_is_run(tmp_path):
+    package = tmp_path / "framework"
+    package.mkdir()
+    files = {
+        "__init__.py": b"open('ran', 'w')\nx.cuda()\n",
+        "bom.py": b"\xef\xbb\xbf\r\nx.cuda()\r\n",
+        "gbk.py": "# coding: gbk\nx.cuda('\u6607\u817e')\n".encode("gbk"),
+        "broken.py": b"x.cuda()\ndef (\n",
+        "binary.py": b"\x00\xff",
+    }
+    for name, content in files.items():
+        (package / name).write_bytes(content)
+    result = npu_adapter("scan", "--json", "framework", PYTHONPATH=str(tmp_path))
+    found = {(f["file"].split("/")[-1], f["line"]) for f in result.report["findings"]}
+    assert found == {("__init__.py", 2), ("bom.py", 2), ("gbk.py", 2)}
+    assert [u["file"].split("/")[-1] for u in result.report["unreadable"]] == ["binary.py", "broken.py"]
+    assert result.returncode == 1
+    assert npu_adapter("scan", "framework.bom", cwd=tmp_path).returncode == 0
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_translated_package_needs_no_launcher(tmp_path):
+    (tmp_path / "bridge").mkdir()
+    (tmp_path / "bridge/\x1b[2J.py").write_text("x.is_cuda\n")
+    plain = npu_adapter("scan", tmp_path).stdout
+    assert "0 handled, 1 only under run" in plain
+    assert "\x1b" not in plain
+    assert "1 handled, 0 only" in npu_adapter("scan", tmp_path, NPU_ADAPTER_TRANSLATE="bridge").stdout
+
+
+def test_nothing_to_scan_is_an_error(tmp_path):
+    assert npu_adapter("scan", "no_such_package").returncode == 2
+    assert "no Python files" in npu_adapter("scan", tmp_path).stderr
