@@ -119,12 +119,16 @@ def _print_report(
         if not (brief and verdict == "handled"):
             _print_section(_TITLES[verdict], "{what}: {note}", chosen)
     if unreadable:
-        _print_section("Not scanned: mend these, or use the Python they are for", "{error}", unreadable)
+        _print_section(
+            "Not scanned: mend these, or use the Python they are for", "{error}", unreadable
+        )
         counts.append(f"{len(unreadable)} not scanned")
     print(f"{files} file{'s' * (files != 1)}: {', '.join(counts)}")
 
 
 def _print_section(title: str, template: str, rows: list[dict[str, Any]]) -> None:
     if rows:
-        lines = (printable(f"  {row['file']}:{row['line']}: {template.format(**row)}") for row in rows)
+        lines = (
+            printable(f"  {row['file']}:{row['line']}: {template.format(**row)}") for row in rows
+        )
         print(title, *lines, "", sep="\n")

@@ -9,7 +9,9 @@ from tests.support.command import npu_adapter
 
 
 def problems(report, level="error"):
-    return "\n".join(f"{f['problem']} {f['cure']}" for f in report["findings"] if f["level"] == level)
+    return "\n".join(
+        f"{f['problem']} {f['cure']}" for f in report["findings"] if f["level"] == level
+    )
 
 
 def test_it_works_when_import_torch_fails_and_prints_no_secrets(tmp_path):
@@ -20,10 +22,16 @@ def test_it_works_when_import_torch_fails_and_prints_no_secrets(tmp_path):
     (tmp_path / "torch_npu.py").touch()
     (tmp_path / "mindspeed.py").write_text("raise SystemExit('was imported')")
     (tmp_path / "torch_npu-2.9.0.dist-info").mkdir()
-    (tmp_path / "torch_npu-2.9.0.dist-info/METADATA").write_text("Name: torch_npu\nVersion: 2.9.0\n")
+    (tmp_path / "torch_npu-2.9.0.dist-info/METADATA").write_text(
+        "Name: torch_npu\nVersion: 2.9.0\n"
+    )
     (tmp_path / "cann/x86_64-linux").mkdir(parents=True)
     (tmp_path / "cann/x86_64-linux/ascend_toolkit_install.info").write_text("version=8.3.RC1\n")
-    env = {"PYTHONPATH": str(tmp_path), "HF_TOKEN": "hf_hunter2", "ASCEND_HOME_PATH": f"{tmp_path}/cann"}
+    env = {
+        "PYTHONPATH": str(tmp_path),
+        "HF_TOKEN": "hf_hunter2",
+        "ASCEND_HOME_PATH": f"{tmp_path}/cann",
+    }
 
     result = npu_adapter("doctor", "--json", **env)
     assert result.returncode == 1
@@ -43,16 +51,22 @@ def test_it_works_when_import_torch_fails_and_prints_no_secrets(tmp_path):
 def test_it_names_both_megatrons_and_every_patch_that_does_not_fit(tmp_path):
     installed = Path(importlib.util.find_spec("megatron").submodule_search_locations[0])
     copy = shutil.copytree(installed, tmp_path / "megatron")
-    for file, old in ("datasets/utils.py", "def compile_helpers("), ("parallel_state.py", "def get_nccl_options("):
+    for file, old in (
+        ("datasets/utils.py", "def compile_helpers("),
+        ("parallel_state.py", "def get_nccl_options("),
+    ):
         source = copy / "core" / file
         source.write_text(source.read_text().replace(old, old + "new, "))
 
     result = npu_adapter("doctor", "--emulate", "--json", PYTHONPATH=str(tmp_path))
     report = result.report
-    assert [(c["path"], c["imported"]) for c in report["megatron"]][0] == (str(copy), True)
+    assert report["megatron"][0]["path"] == str(copy)
     assert [c["imported"] for c in report["megatron"]] == [True, False]
     states = {patch["name"]: patch["state"] for patch in report["patches"]}
-    assert {name for name in states if states[name] == "does not fit"} == {"dataset_helpers", "hccl"}
+    assert {name for name in states if states[name] == "does not fit"} == {
+        "dataset_helpers",
+        "hccl",
+    }
     assert states["norm"] == "applied"
     assert "NPU_ADAPTER_DISABLE=hccl" in problems(report)
     assert result.returncode == 1

@@ -29,5 +29,7 @@ def test_mistakes_end_with_status_2_and_no_traceback():
 
 
 def test_the_manuals_page_of_patches_is_current():
-    page = subprocess.check_output([sys.executable, ROOT / "ci/patches_page.py"], text=True, timeout=120)
+    page = subprocess.check_output(
+        [sys.executable, ROOT / "ci/patches_page.py"], text=True, timeout=120
+    )
     assert page == (ROOT / "docs/patches.md").read_text(), "run make docs"

@@ -6,8 +6,7 @@ import pytest
 from npu_adapter import SettingsError
 from npu_adapter.settings import read_settings
 from tests.support.command import npu_adapter
-from tests.support.errors import error_of
-from tests.support.ranks import ROOT, clean_env, npu_env, on_bare_torch, on_npu
+from tests.support.ranks import ROOT, RankFailure, clean_env, npu_env, on_bare_torch, on_npu
 
 UNEDITED = """
 import multiprocessing, sys, torch
@@ -128,13 +127,10 @@ def test_translation_extends_to_the_named_packages_alone(tmp_path):
     assert "names brigde, which is not on the path" in results.output
 
 
-def import_adapter():
-    return error_of(__import__, "npu_adapter")
-
-
 def test_a_package_that_cannot_be_translated_is_refused():
     env = {**npu_env(), "NPU_ADAPTER_TRANSLATE": "pytest"}
-    assert "after pytest, which is too late" in on_bare_torch(import_adapter, env=env)[0]
+    with pytest.raises(RankFailure, match="after pytest, which is too late"):
+        on_bare_torch(__import__, "npu_adapter", env=env)
     with pytest.raises(SettingsError, match="import names"):
         read_settings({"NPU_ADAPTER_TRANSLATE": "torch.nn"}, [])
     with pytest.raises(SettingsError, match="needs the patch megatron_source"):

@@ -48,7 +48,10 @@ def test_awkward_files_do_not_stop_it_and_nothing_is_run(tmp_path):
     result = npu_adapter("scan", "--json", "framework", PYTHONPATH=str(tmp_path))
     found = {(f["file"].split("/")[-1], f["line"]) for f in result.report["findings"]}
     assert found == {("__init__.py", 2), ("bom.py", 2), ("gbk.py", 2)}
-    assert [u["file"].split("/")[-1] for u in result.report["unreadable"]] == ["binary.py", "broken.py"]
+    assert [u["file"].split("/")[-1] for u in result.report["unreadable"]] == [
+        "binary.py",
+        "broken.py",
+    ]
     assert result.returncode == 1
     assert npu_adapter("scan", "framework.bom", cwd=tmp_path).returncode == 0
     assert not (tmp_path / "ran").exists()
@@ -60,7 +63,9 @@ def test_a_translated_package_needs_no_launcher(tmp_path):
     plain = npu_adapter("scan", tmp_path).stdout
     assert "0 handled, 1 only under run" in plain
     assert "\x1b" not in plain
-    assert "1 handled, 0 only" in npu_adapter("scan", tmp_path, NPU_ADAPTER_TRANSLATE="bridge").stdout
+    assert (
+        "1 handled, 0 only" in npu_adapter("scan", tmp_path, NPU_ADAPTER_TRANSLATE="bridge").stdout
+    )
 
 
 def test_nothing_to_scan_is_an_error(tmp_path):
