@@ -90,7 +90,9 @@ def _check_buffer_order(tensors: list[Any], saved: dict[str, Any]) -> None:
     starts = defaultdict(list)
     for tensor in tensors:
         is_piece = len(tensor.global_shape) == 1 and tensor.flattened_range is None
-        if is_piece and ".bucket_idx_" in tensor.key and tensor.key in saved:
+        # A buffer of another size is another model's, which Megatron reports itself.
+        fits = tensor.key in saved and tuple(saved[tensor.key].size) == tuple(tensor.global_shape)
+        if is_piece and ".bucket_idx_" in tensor.key and fits:
             starts[tensor.key].append(tensor.global_offset[0])
     for key, offsets in starts.items():
         # Only a rank's first piece may begin inside a parameter.

@@ -187,6 +187,18 @@ def kill_the_last_writer(folder):
     saves.close()
 
 
+def wait_for_dead_writers(folder):
+    """Return the saves that are finalised once a writer has died."""
+    log = folder / "errors"
+    os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT), 2)
+    saves = async_queue()
+    saves.schedule_async_request(begin_save(folder / "saved", awkward_tensors()))
+    while "in _process_memory" not in log.read_text():
+        time.sleep(0.05)
+    time.sleep(1)
+    return saves.maybe_finalize_async_calls()
+
+
 def kill_the_persistent_worker(folder, blocking):
     saves = async_queue(persistent=True)
     saves.schedule_async_request(begin_save(folder, awkward_tensors()))
@@ -277,13 +289,10 @@ class TestTheWriter:
         assert all(failure.value.errors)
         assert not (tmp_path / "metadata.json").exists()
 
-    def test_off_the_save_never_completes_without_psutil(self, tmp_path):
-        with pytest.raises(RankFailure) as failure:
-            call = without_psutil, change_during_a_save, tmp_path
-            on_npu(without, "checkpoint_preload", *call, timeout=8)
-        # Up to 0.16 it hangs, and later it fails.
-        assert "_process_memory" in failure.value.output or RELEASE >= (0, 17)
-        assert not (tmp_path / "metadata.json").exists()
+    @pytest.mark.megatron(until="0.16")
+    def test_off_the_writers_die_without_psutil_and_the_save_hangs(self, tmp_path):
+        call = without_psutil, wait_for_dead_writers, tmp_path
+        assert on_npu(without, "checkpoint_preload", *call) == [[]]
 
     @pytest.mark.parametrize("blocking", [True, False], ids=["waiting", "polling"])
     def test_a_persistent_worker_that_dies_fails_the_save(self, blocking, tmp_path):

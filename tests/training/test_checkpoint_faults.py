@@ -79,7 +79,7 @@ if HAS_OWN_WRITER:
 def test_a_failed_save_is_loud_and_the_last_one_still_resumes(fault, mode, cause, good, tmp_path):
     last, straight = good
     with pytest.raises(RankFailure, match=cause) as failure:
-        on_npu(go_on_and_save, last, tmp_path, fault, mode, world=2, grace=3)
+        on_npu(go_on_and_save, last, tmp_path, fault, mode, world=2)
     assert all(failure.value.errors)
     # Megatron takes a folder for a checkpoint only once these two are there.
     assert not (tmp_path / "metadata.json").exists() and not (tmp_path / ".metadata").exists()
@@ -104,10 +104,10 @@ def refused_folder(job, folder, sharding):
 
 def test_a_truncated_file(good, tmp_path):
     shutil.copytree(good[0], tmp_path, dirs_exist_ok=True)
-    file = tmp_path / "__1_0.distcp"
-    os.truncate(file, file.stat().st_size // 2)
-    failures = on_npu(refused_folder, SHARDED, tmp_path, BY_BUCKET, world=2)
-    assert f"{file} is truncated" in failures[1]
+    for file in tmp_path.glob("*.distcp"):
+        os.truncate(file, file.stat().st_size - 100)
+    for failure in on_npu(refused_folder, SHARDED, tmp_path, BY_BUCKET, world=2):
+        assert ".distcp is truncated" in failure
 
 
 def test_another_models_checkpoint(good):
