@@ -4,6 +4,8 @@ The calls are found in the source. Their arguments are recorded while the tests 
 run on the emulator, and are then replayed on fake tensors.
 """
 
+import json
+import os
 import pickle
 import subprocess
 import sys
@@ -21,8 +23,21 @@ CALLS = sources.operator_calls()
 def recorded(tmp_path_factory):
     folder = tmp_path_factory.mktemp("calls")
     env = clean_env(PYTHONPATH=str(Path(__file__).parent / "recording"), CONTRACT_CALLS=str(folder))
-    files = sorted({file_testing(call) for call in CALLS})
-    command = [sys.executable, "-m", "pytest", "-q", "-m", "not slow", *files]
+    wanted = {}
+    for call in CALLS:
+        wanted.setdefault(str(file_testing(call)), []).append([call.module, call.name])
+    env["CONTRACT_WANTED"] = json.dumps(wanted)
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "-p",
+        "until_covered",
+        "-m",
+        "not slow",
+        *wanted,
+    ]
     run = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True, timeout=550)
     assert run.returncode == 0, run.stdout[-4000:]
     calls = [pickle.loads(path.read_bytes()) for path in sorted(folder.iterdir())]
@@ -98,6 +113,22 @@ def replay(calls):
     return answers
 
 
+def computes(call, expected):
+    """Whether the emulator's kernel returned what the wheel's shape kernel promises."""
+    found = layout(call["results"])
+    if not isinstance(found, list):
+        return found == expected
+    if call["op"] == "npu_fusion_attention.default" and os.environ["CONTRACT_VERSION"] == "2.10":
+        # That shape kernel overlooks a narrower value head, which its C++ honours.
+        query, key, value = (tensor["shape"] for tensor in call["args"][:3])
+        expected = [
+            ((*query[:-1], query[-1] * value[-1] // key[-1]), expected[0][1]),
+            *expected[1:],
+        ]
+    # The shape kernel of attention's backward gives None where its C++ gives a tensor.
+    return all(e is None or e == f for e, f in zip(expected, found, strict=True))
+
+
 def test_calls_bind_to_the_real_schemas(wheel):
     misspelt = sources.OperatorCall("here", 0, "npu_rms_norm", 2, ["eps"])
     assert "npu_rms_norm" in {call.name for call in CALLS}
@@ -115,7 +146,7 @@ def test_same_shapes_dtypes_and_gradients(recorded, wheel, emulator):
         recorded, wheel.ask(replay, recorded), emulator.ask(replay, recorded), strict=True
     )
     for call, real, emulated in answers:
-        if isinstance(real, str) or real != emulated or real["results"] != layout(call["results"]):
+        if isinstance(real, str) or real != emulated or not computes(call, real["results"]):
             differences[call["op"], isinstance(real, str)] = (
                 f"{call['op']} from {call['caller']} on {layout(call['args'])}\n"
                 f"  wheel:    {real}\n  emulator: {emulated}\n  computed: {layout(call['results'])}"

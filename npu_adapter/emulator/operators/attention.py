@@ -21,6 +21,7 @@ from npu_adapter.emulator.operators.definition import (
     stays_on_host,
 )
 from npu_adapter.emulator.operators.strides import count_hidden_copies
+from npu_adapter.emulator.release import IS_2_10
 
 _MASKS = "Tensor? pse=None, Tensor? padding_mask=None, Tensor? atten_mask=None"
 _BAND = (
@@ -84,6 +85,8 @@ def _forward_shapes(call: Any) -> tuple[Any, ...]:
     query, key, value = call.query, call.key, call.value
     layout = call.input_layout.upper()
     output = query.new_empty(*query.shape[:-1], query.shape[-1] * value.shape[-1] // key.shape[-1])
+    if IS_2_10:  # Its shape kernel overlooks a narrower value head.
+        output = query.new_empty(query.shape)
     if layout == "TND":
         rows = query.shape[:2]
     else:
@@ -108,9 +111,11 @@ def _backward(call: Any) -> tuple[Tensor, ...]:
     return kernel.backward(problem, seed, offset)
 
 
-def _backward_shapes(call: Any) -> tuple[Tensor, ...]:
-    operands = (call.query, call.key, call.value, call.pse, call.sink)
-    return tuple(call.query.new_empty(0) if t is None else t.new_empty(t.shape) for t in operands)
+def _backward_shapes(call: Any) -> tuple[Tensor | None, ...]:
+    """Like the real shape kernel, this has no gradient for pse."""
+    sink = call.query.new_empty(0, dtype=torch.float32) if call.sink is None else call.sink
+    dq, dk, dv, dsink = (t.new_empty(t.shape) for t in (call.query, call.key, call.value, sink))
+    return dq, dk, dv, None, dsink
 
 
 def _gradient(backward: str) -> Gradient:
