@@ -23,7 +23,7 @@ from tests.support.rank import device, megatron_release, on_npu_side
 from tests.support.ranks import on_npu, on_reference
 
 KERNEL = "npu::npu_rotary_mul"
-PACKED = {"shape": (12, 3, 8), "angles": (8, 1, 1, 8), "ends": [0, 4, 4, 12]}
+PACKED = {"shape": (12, 3, 8), "angles": (8, 1, 1, 8), "ends": [0, 4, 12]}
 SPLIT = {**PACKED, "shape": (6, 3, 8)}
 CASES = {
     "half": {},
@@ -42,6 +42,7 @@ CASES = {
         "since": "0.20",
     },
     "packed": PACKED,
+    "packed, with an empty sequence": {**PACKED, "ends": [0, 4, 4, 12]},
     "packed, partial and interleaved": {**PACKED, "angles": (8, 1, 1, 4), "interleaved": True},
     "packed, angles for each token": {**PACKED, "angles": (12, 1, 1, 8), "since": "0.15"},
     "packed, longest given": {**PACKED, "angles": (12, 1, 1, 8), "max_seqlen": 8, "since": "0.20"},
