@@ -1,14 +1,13 @@
 import gc
 import weakref
 
-import pytest
 import torch
 
 from tests.support.errors import error_of
 from tests.support.gpt import Job, Trainer, start_megatron, train, transformer_config
 from tests.support.kernels import (
     F32,
-    TOLERANCE,
+    Parity,
     assert_same_run,
     distance,
     hidden,
@@ -18,8 +17,7 @@ from tests.support.kernels import (
     traced_training,
     with_gradients,
 )
-from tests.support.moe import operators_of
-from tests.support.rank import device, megatron_release, on_npu_side
+from tests.support.rank import device, on_npu_side
 from tests.support.ranks import on_npu, on_reference
 
 KERNEL = "npu::npu_fusion_attention"
@@ -71,7 +69,7 @@ def build(mask_type="causal", dtype=F32, config=(), backend="auto", tp=1, **opti
     return module.to(device())
 
 
-def run_case(dtype, mask=None, keys=S, value_width=8, since=None, fused=None, **settings):
+def run_case(dtype, mask=None, keys=S, value_width=8, fused=None, **settings):
     torch.manual_seed(0)
     groups = settings.get("config", {}).get("num_query_groups", 2)
     shapes = (S, B, 4, 8), (keys, B, groups, 8), (keys, B, groups, value_width)
@@ -89,30 +87,12 @@ def run_case(dtype, mask=None, keys=S, value_width=8, since=None, fused=None, **
     return with_gradients(output, *leaves, *module.parameters())
 
 
-def every_case():
-    start_megatron()
-    return {
-        (name, dtype): operators_of(lambda: run_case(dtype, **case))  # noqa: B023
-        for name, case in CASES.items()
-        if megatron_release() >= (0, int(case.get("since", "0.12")[2:]))
-        for dtype in TOLERANCE
-    }
+PARITY = Parity(run_case, CASES)
 
 
-@pytest.fixture(scope="module")
-def both_sides():
-    return on_npu(every_case)[0], on_reference(every_case)[0]
-
-
-@pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
-@pytest.mark.parametrize(
-    "name",
-    [pytest.param(n, marks=pytest.mark.megatron(since=c.get("since"))) for n, c in CASES.items()],
-)
-def test_values_and_gradients_match_stock(both_sides, name, dtype):
-    (ours, operators), (stock, _) = (side[name, dtype] for side in both_sides)
-    assert [t.dtype for t in ours] == [t.dtype for t in stock]
-    assert distance(ours, stock) < TOLERANCE[dtype]
+@PARITY.each
+def test_values_and_gradients_match_stock(name, dtype):
+    operators = PARITY.check(name, dtype)
     assert (KERNEL in operators) == CASES[name].get("fused", True)
     assert ("aten::baddbmm" in operators) == (name == "local backend")
 

@@ -6,17 +6,15 @@ from tests.support.gpt import Job, train
 from tests.support.kernels import (
     BF16,
     F32,
-    TOLERANCE,
+    Parity,
     assert_same_run,
-    distance,
     hidden,
     leaf,
     sample,
     traced_training,
     with_gradients,
 )
-from tests.support.moe import operators_of
-from tests.support.rank import device, megatron_release, on_npu_side
+from tests.support.rank import device, on_npu_side
 from tests.support.ranks import on_npu, on_reference
 
 KERNEL = "npu::npu_scaled_masked_softmax"
@@ -30,7 +28,7 @@ CASES = {
     "torch: no mask": {"mask_type": "padding"},
     "torch: odd length": {"mask_type": "padding", "mask": (2, 1, 32, 48), "keys": 48, "scale": 2},
     "torch: flag off": {"flag": False},
-    "torch: window": {"window_size": (3, 0)},
+    "torch: window": {"window_size": (3, 0), "since": "0.15"},
 }
 
 
@@ -51,29 +49,12 @@ def run_case(dtype, mask_type="causal", mask=None, keys=32, scale=None, flag=Tru
     return with_gradients(softmax(scores * 1, mask and hidden(*mask).to(device())), scores)
 
 
-def every_case():
-    return {
-        (name, dtype): operators_of(lambda: run_case(dtype, **case))  # noqa: B023
-        for name, case in CASES.items()
-        if "window_size" not in case or megatron_release() >= (0, 15)
-        for dtype in TOLERANCE
-    }
+PARITY = Parity(run_case, CASES)
 
 
-@pytest.fixture(scope="module")
-def both_sides():
-    return on_npu(every_case)[0], on_reference(every_case)[0]
-
-
-@pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
-@pytest.mark.parametrize(
-    "name",
-    [pytest.param(n, marks=pytest.mark.megatron(since="window" in n and "0.15")) for n in CASES],
-)
-def test_values_and_gradients_match_stock(both_sides, name, dtype):
-    (ours, operators), (stock, _) = (side[name, dtype] for side in both_sides)
-    assert [t.dtype for t in ours] == [t.dtype for t in stock]
-    assert distance(ours, stock) < TOLERANCE[dtype]
+@PARITY.each
+def test_values_and_gradients_match_stock(name, dtype):
+    operators = PARITY.check(name, dtype)
     assert (KERNEL in operators) != name.startswith("torch")
 
 

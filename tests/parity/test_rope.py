@@ -9,7 +9,7 @@ from tests.support.gpt import Job, Trainer, start_megatron, train, transformer_c
 from tests.support.kernels import (
     BF16,
     F32,
-    TOLERANCE,
+    Parity,
     assert_same_run,
     distance,
     leaf,
@@ -19,7 +19,7 @@ from tests.support.kernels import (
 )
 from tests.support.moe import operators_of
 from tests.support.pretrain import LLAMA, PLAIN, pretrain
-from tests.support.rank import device, megatron_release, on_npu_side
+from tests.support.rank import device, on_npu_side
 from tests.support.ranks import on_npu, on_reference
 
 KERNEL = "npu::npu_rotary_mul"
@@ -55,7 +55,7 @@ CASES = {
 }
 
 
-def run_case(dtype, case):
+def run_case(dtype, **case):
     from megatron.core.models.common.embeddings.rope_utils import apply_rotary_pos_emb as apply
 
     torch.manual_seed(0)
@@ -75,30 +75,12 @@ def run_case(dtype, case):
     return with_gradients(apply(x, angles, config, **options), *leaves)
 
 
-def every_case():
-    start_megatron()
-    return {
-        (name, dtype): operators_of(run_case, dtype, case)
-        for name, case in CASES.items()
-        if megatron_release() >= (0, int(case.get("since", "0.12")[2:]))
-        for dtype in TOLERANCE
-    }
+PARITY = Parity(run_case, CASES)
 
 
-@pytest.fixture(scope="module")
-def both_sides():
-    return on_npu(every_case)[0], on_reference(every_case)[0]
-
-
-@pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
-@pytest.mark.parametrize(
-    "name",
-    [pytest.param(n, marks=pytest.mark.megatron(since=c.get("since"))) for n, c in CASES.items()],
-)
-def test_values_and_gradients_match_stock(both_sides, name, dtype):
-    (ours, operators), (stock, _) = (side[name, dtype] for side in both_sides)
-    assert [t.dtype for t in ours] == [t.dtype for t in stock]
-    assert distance(ours, stock) < TOLERANCE[dtype]
+@PARITY.each
+def test_values_and_gradients_match_stock(name, dtype):
+    operators = PARITY.check(name, dtype)
     assert (KERNEL in operators) != name.startswith("outside")
 
 

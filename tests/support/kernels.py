@@ -1,12 +1,14 @@
 """What the tests of the fused kernels share."""
 
+import functools
+
 import pytest
 import torch
 
-from tests.support.gpt import train
+from tests.support.gpt import start_megatron, train
 from tests.support.moe import operators_of
-from tests.support.rank import device
-from tests.support.ranks import has_npu
+from tests.support.rank import device, megatron_release
+from tests.support.ranks import has_npu, on_npu, on_reference
 
 F32, BF16 = torch.float32, torch.bfloat16
 #: As a share of the reference's largest element. bf16 rounds to 1 part in 256 at every step.
@@ -45,6 +47,43 @@ def distance(found, wanted):
         if theirs.numel():
             errors.append((ours - theirs).abs().max() / theirs.abs().max())
     return torch.stack(errors).max().item() if errors else 0.0
+
+
+class Parity:
+    """Named cases of `run(dtype, **case)`, in one call on each side. `since` bounds a case."""
+
+    def __init__(self, run, cases):
+        self.run, self.cases, self.sides = run, cases, None
+        self.each = pytest.mark.parametrize(
+            ("name", "dtype"),
+            [
+                pytest.param(name, dtype, marks=pytest.mark.megatron(since=case.get("since")))
+                for name, case in cases.items()
+                for dtype in TOLERANCE
+            ],
+            ids=str,
+        )
+
+    def check(self, name, dtype):
+        """Assert that a case matches stock Megatron, and return the operators that ours ran."""
+        if self.sides is None:
+            self.sides = [
+                side(_run_all, self.run, self.cases)[0] for side in (on_npu, on_reference)
+            ]
+        (ours, operators), (stock, _) = (side[name, dtype] for side in self.sides)
+        assert [t.dtype for t in ours] == [t.dtype for t in stock]
+        assert distance(ours, stock) < TOLERANCE[dtype]
+        return operators
+
+
+def _run_all(run, cases):
+    start_megatron()
+    results = {}
+    for name, case in cases.items():
+        if megatron_release() >= tuple(map(int, case.pop("since", "0.0").split("."))):
+            for dtype in TOLERANCE:
+                results[name, dtype] = operators_of(functools.partial(run, dtype, **case))
+    return results
 
 
 def traced_training(job):
