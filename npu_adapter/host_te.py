@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import importlib
-
 
 def why_stand_aside() -> str | None:
     """Ask as Megatron does: a copy that is installed but does not import is of no use to it."""
-    try:
-        importlib.import_module("transformer_engine.pytorch.fp8")
-    except ImportError:
-        return None
-    return "a TransformerEngine is installed, and Megatron uses it"
+    from npu_adapter.translation.packages import is_usable
+
+    if is_usable("transformer_engine"):
+        return "a TransformerEngine is installed, and Megatron uses it"
+    return None

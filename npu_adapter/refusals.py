@@ -91,6 +91,14 @@ _ALWAYS = [
     _Option("nccl_ub", "--use-nccl-ub", _NVIDIA),
     _Option("symmetric_ar_type", "--symmetric-ar-type", _NVIDIA),
     _Option("batch_invariant_mode", "--batch-invariant-mode", _NVIDIA),
+    _Option("log_straggler", "--log-straggler", _NVIDIA),
+    _Option("record_memory_history", "--record-memory-history", "it reads CUDA's allocator"),
+    _Option(
+        "profile",
+        "--profile",
+        "it starts NVIDIA's profiler, unless --use-pytorch-profiler is given too",
+        unless="use_pytorch_profiler",
+    ),
 ]
 
 

@@ -3,8 +3,6 @@ the same weights, is the reference. The expected names are those of TransformerE
 of Megatron's extension for them."""
 
 import functools
-import sys
-import types
 
 import pytest
 import torch
@@ -16,6 +14,7 @@ from tests.support.ranks import RankFailure, on_npu, on_reference
 pytestmark = pytest.mark.megatron(since="0.13")
 
 SPLIT = {"sequence_parallel": True}
+FUSED = {"moe_grouped_gemm": True, "gradient_accumulation_fusion": True}
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +37,9 @@ def stock(tmp_path_factory):
         ("llama", 1, {"gradient_accumulation_fusion": True}),
         ("moe", 2, {**SPLIT, "moe_shared_expert_overlap": True}),
         ("moe", 1, {"moe_grouped_gemm": True, "expert_model_parallel_size": 2}),
-        ("mla", 2, {**SPLIT, "moe_grouped_gemm": True, "gradient_accumulation_fusion": True}),
+        pytest.param("mla", 2, {**SPLIT, **FUSED}, marks=pytest.mark.megatron(since="0.14")),
+        # 0.13 splits the down projections, and then loses part of their gradient.
+        pytest.param("mla", 1, FUSED, marks=pytest.mark.megatron(until="0.13")),
     ],
 )
 def test_it_trains_as_stock_megatrons_local_spec(stock, model, tp, settings):
@@ -198,11 +199,12 @@ def bert_and_t5(spec):
     kind = "with_transformer_engine" if spec == "te" else "local"
     get_bert = getattr(bert_layer_specs, f"get_bert_layer_{kind}_spec", None)
     bert = get_bert() if get_bert else getattr(bert_layer_specs, f"bert_layer_{kind}_spec")
-    t5 = getattr(t5_spec, f"get_t5_encoder_with_{kind.removeprefix('with_')}_block_spec")(2)
+    kind = "transformer_engine_default" if spec == "te" else "local"
+    t5 = getattr(t5_spec, f"encoder_model_with_{kind}_spec")()
     x = torch.randn(8, 2, 32, generator=torch.Generator().manual_seed(0)).to(device())
     is_padding = (torch.arange(8) >= torch.tensor([[5], [8]])).to(device())
     outputs = []
-    for layer in (bert, t5.layer_specs[0]):
+    for layer in (bert, t5):
         block = TransformerBlock(config, layer).to(device())
         gpt.fill_weights(block)
         outputs.append(block(x, is_padding[:, None, None].expand(2, 1, 8, 8))[:5])
@@ -239,8 +241,7 @@ def beside_a_transformer_engine():
     import npu_adapter
 
     npu_adapter.undo("te_spec")
-    for name in ("transformer_engine", "transformer_engine.pytorch.fp8"):
-        sys.modules[name] = types.ModuleType(name)
+    specs.pretend_transformer_engine()
     npu_adapter.apply("te_spec")
     from megatron.core.extensions import transformer_engine as te
 

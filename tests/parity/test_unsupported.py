@@ -1,4 +1,3 @@
-import sys
 import types
 
 import pytest
@@ -25,6 +24,9 @@ ON_THE_COMMAND_LINE = [
     "--moe-router-dtype fp64",
     "--moe-router-fusion",
     "--use-nccl-ub",
+    "--log-straggler",
+    "--record-memory-history",
+    "--profile",
     "--cross-entropy-fusion-impl te --cross-entropy-loss-fusion",
 ]
 
@@ -82,7 +84,7 @@ def what_passes():
 
     offloaded = {"use_precision_aware_optimizer": True, "optimizer_cpu_offload": True}
     refuse_unsupported(types.SimpleNamespace(**offloaded, cross_entropy_fusion_impl="te"))
-    sys.modules["transformer_engine.pytorch.fp8"] = types.ModuleType("fp8")
+    specs.pretend_transformer_engine()
     return refusal(refuse_unsupported, types.SimpleNamespace(fp8="e4m3", enable_cuda_graph=True))
 
 

@@ -1,6 +1,8 @@
 """Dense, MoE and MLA models under either layer spec, which start from a checkpoint's weights."""
 
 import inspect
+import sys
+import types
 from pathlib import Path
 
 import torch.distributed as dist
@@ -86,6 +88,12 @@ def train(job, load=None, save=None):
     if save:
         trainer.save_weights(save)
     return trainer.run(job.steps)
+
+
+def pretend_transformer_engine():
+    """For the rest of this rank's life, one is installed and imports."""
+    for name in ("transformer_engine", "transformer_engine.pytorch"):
+        sys.modules[name] = types.ModuleType(name)
 
 
 def _let_stock_megatron_run_experts_and_mla():
