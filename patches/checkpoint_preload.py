@@ -9,8 +9,8 @@ back fails the save. Retire it with Megatron 0.19, the last release that has thi
 import functools
 from typing import Any
 
-from npu_adapter.patch import Patch, Target
-from npu_adapter.resume.glue import around
+from npu_adapter.patch import Patch, Target, deferred
+from npu_adapter.resume.glue import around, instead
 
 _FILES = "megatron.core.dist_checkpointing.strategies.filesystem_async:"
 _WRITER = f"{_FILES}FileSystemWriterAsync."
@@ -27,28 +27,10 @@ def _snapshot(original: Any) -> Any:
     return preload_tensors
 
 
-def _threads(original: Any) -> Any:
-    from npu_adapter.resume.writer import write_buckets
-
-    return write_buckets
-
-
 def _report(original: Any) -> Any:
     from npu_adapter.resume.writer import Report
 
     return lambda mp_mode=None: Report()
-
-
-def _without_psutil(original: Any) -> Any:
-    from npu_adapter.resume.writer import resident_bytes
-
-    return resident_bytes
-
-
-def _loop(original: Any) -> Any:
-    from npu_adapter.resume.worker import Loop
-
-    return Loop(original)
 
 
 def _target(
@@ -73,7 +55,7 @@ PATCH = Patch(
             ]
         ),
         *(
-            _target(f"{_WRITER}write_preloaded_data_{name}", _threads, *rest)
+            _target(f"{_WRITER}write_preloaded_data_{name}", instead("writer.write_buckets"), *rest)
             for name, *rest in [
                 ("multiproc", ["transform_list", *_WRITE], "0.12", "0.12"),
                 ("multiproc", _WRITE_ANYWHERE, "0.13", "0.16"),
@@ -82,8 +64,12 @@ PATCH = Patch(
         ),
         _target(f"{_FILES}_get_write_results_queue", _report, [], until="0.16"),
         _target(f"{_FILES}get_write_results_queue", _report, ["mp_mode"], since="0.17"),
-        _target(f"{_FILES}_process_memory", _without_psutil, []),
-        _target(f"{_WORKER}async_loop", _loop, ["rank", "queue", "preload_q", "comp_q", ...]),
+        _target(f"{_FILES}_process_memory", instead("writer.resident_bytes"), []),
+        _target(
+            f"{_WORKER}async_loop",
+            deferred("npu_adapter.resume.worker:Loop"),
+            ["rank", "queue", "preload_q", "comp_q", ...],
+        ),
         *(
             _target(_WORKER + name, around(f"worker.{name}"), parameters)
             for name, parameters in [

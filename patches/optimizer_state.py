@@ -10,7 +10,7 @@ import functools
 from typing import Any
 
 from npu_adapter.patch import Patch, Target
-from npu_adapter.resume.glue import around
+from npu_adapter.resume.glue import around, instead
 
 _BASE = "megatron.core.optimizer.optimizer:"
 _DISTRIBUTED = "megatron.core.optimizer.distrib_optimizer:DistributedOptimizer"
@@ -23,18 +23,6 @@ _LOAD_FILE = ["self", "filename", "update_legacy_format"]
 
 def _method(owner: str, name: str, logic: str, parameters: list[Any]) -> Target:
     return Target(f"{owner}.{name}", around(logic), parameters=parameters)
-
-
-def _place_state(original: Any) -> Any:
-    from npu_adapter.resume.torch_state import place_offloaded_state
-
-    return place_offloaded_state
-
-
-def _adopt_masters(original: Any) -> Any:
-    from npu_adapter.resume.torch_state import adopt_master_weights
-
-    return adopt_master_weights
 
 
 def _scale_on_host(original: Any) -> Any:
@@ -83,9 +71,12 @@ PATCH = Patch(
             parameters=["current_groups", "state_dict_groups"],
             since="0.13",
         ),
-        Target(f"{_OFFLOADING}._move_new_state_to_right_device", _place_state, parameters=["self"]),
-        Target(
-            f"{_OFFLOADING}._update_fp32_params_by_new_state", _adopt_masters, parameters=["self"]
+        *(
+            Target(f"{_OFFLOADING}.{name}", instead(f"torch_state.{logic}"), parameters=["self"])
+            for name, logic in [
+                ("_move_new_state_to_right_device", "place_offloaded_state"),
+                ("_update_fp32_params_by_new_state", "adopt_master_weights"),
+            ]
         ),
         Target(
             "megatron.core.optimizer.grad_scaler:DynamicGradScaler.state_dict",

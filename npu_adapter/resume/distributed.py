@@ -117,7 +117,11 @@ def get_shard(original: Method, self: Any, model_param: torch.Tensor) -> dict[st
     """The step count is saved with the groups. Upstream would take it for a shard."""
     if not _is_ours(self):
         return original(self, model_param)
-    return {name: value for name, value in original(self, model_param).items() if name != "step"}
+    shard = {name: value for name, value in original(self, model_param).items() if name != "step"}
+    if "master_param" in shard:
+        # The same values. Offloaded ones are pinned, and torch refuses a mix of pinned and not.
+        shard["master_param"] = shard["param"]
+    return shard
 
 
 def set_shard(original: Method, self: Any, model_param: Any, tensors: dict[str, Any]) -> None:

@@ -38,15 +38,14 @@ def good(tmp_path_factory):
 
 
 def kill_in_mid_write(folder):
-    rank, plain = os.getpid(), torch.save
+    rank = os.getpid()
 
-    def save(value, *args, **kwargs):
-        plain(value, *args, **kwargs)
-        if isinstance(value, torch.Tensor):
-            os.kill(rank, signal.SIGKILL)
-            os._exit(1)
+    def die_before_the_file_is_whole(descriptor):
+        os.ftruncate(descriptor, 10)
+        os.kill(rank, signal.SIGKILL)
+        os._exit(1)
 
-    torch.save = save
+    os.fsync = die_before_the_file_is_whole
 
 
 def fill_the_disk(folder):
