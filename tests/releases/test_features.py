@@ -19,7 +19,7 @@ from tests.support.ranks import compared_with, on_npu, on_reference
 pytestmark = pytest.mark.slow
 feature = pytest.mark.feature
 
-JOB = Job(steps=3, batch=2)
+JOB = Job(steps=3, batch=2, sequence=32)
 OVERLAP = {"overlap_grad_reduce": True, "overlap_param_gather": True, "bucket_size": 4000}
 SHARDED = JOB.but(distributed_optimizer=True, ddp=OVERLAP)
 SEQUENCE_PARALLEL = {"sequence_parallel": True}
@@ -45,7 +45,6 @@ def case(name, *values, marks=()):
     ("world", "job"),
     [
         case("GPT on one rank", 1, JOB.but(llama=False)),
-        case("Llama on the fused kernels", 1, JOB.but(config=FUSIONS)),
         case("Data parallel, distributed optimizer", 2, SHARDED),
         case("Tensor and sequence parallel", 2, SHARDED.but(tp=2, config=SEQUENCE_PARALLEL)),
         case("Pipeline parallel", 2, SHARDED.but(pp=2)),
@@ -66,20 +65,34 @@ def test_a_grid_of_two_by_two():
     assert_matches(on_npu(train, job, world=4), stock(job.llama))
 
 
-@feature("Fused softmax, with `attention` off")
-def test_megatrons_own_attention_on_the_fused_softmax():
-    job = JOB.but(config={"masked_softmax_fusion": True})
-    assert_matches(on_npu(train_without_attention, job), stock())
+def train_on_kernels(job, kernels):
+    run, operators = moe.operators_of(train, job)
+    assert {f"npu::npu_{kernel}" for kernel in kernels.split()} - operators == set()
+    return run
 
 
-def train_without_attention(job):
-    return checkpoints.without("context_parallel", checkpoints.without, "attention", train, job)
+@feature("Llama on fused attention, RMSNorm, RoPE and SwiGLU")
+def test_fused_kernels():
+    kernels = "fusion_attention rms_norm rotary_mul swiglu"
+    assert_matches(on_npu(train_on_kernels, JOB.but(config=FUSIONS), kernels), stock())
+
+
+def train_on_megatrons_own_attention():
+    from megatron.core.transformer.enums import AttnBackend
+
+    job = specs.configured(JOB, masked_softmax_fusion=True, attention_backend=AttnBackend.local)
+    return train_on_kernels(job, "scaled_masked_softmax")
+
+
+@feature("Fused softmax")
+def test_fused_softmax():
+    assert_matches(on_npu(train_on_megatrons_own_attention), stock())
 
 
 @feature("Grouped experts, expert parallel")
 def test_experts():
     job = moe.moe_job(moe_grouped_gemm=True, moe_permute_fusion=True, expert_model_parallel_size=2)
-    assert_matches(on_npu(train, job, world=2), moe.stock_run())
+    assert_matches(on_npu(train_on_kernels, job, "grouped_matmul", world=2), moe.stock_run())
 
 
 @feature("TransformerEngine spec, from a local checkpoint")

@@ -64,8 +64,10 @@ def _our_functions(value):
         parts = vars(value).values()
     elif isinstance(value, functools.partial):
         parts = [value.func]
+    elif isinstance(value, staticmethod | classmethod):
+        parts = [value.__func__]
     else:
-        parts = [value.__func__] if isinstance(value, staticmethod | classmethod) else []
+        parts = [type(value)] if type(value).__module__.startswith("npu_adapter.") else []
     return [function for part in parts for function in _our_functions(part)]
 
 
