@@ -29,7 +29,9 @@ def resume(job, folder, sharding=None, patched=True):
 
 # The MLA model has both gaps in Megatron's renaming: its first layer is dense, its second experts.
 @pytest.mark.parametrize(("saver", "loader"), [("te", "local"), ("local", "te")])
-@pytest.mark.parametrize("model", ["mla", "moe", pytest.param("gpt", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "model", ["mla", *(pytest.param(model, marks=pytest.mark.slow) for model in ("moe", "gpt"))]
+)
 def test_training_goes_on_under_the_other_spec(tmp_path, model, saver, loader):
     job = specs.MODELS[model].but(distributed_optimizer=True)
     expected = on_npu(save_midway, job.but(spec=saver), tmp_path)[0]

@@ -33,10 +33,10 @@ def stock(tmp_path_factory):
     ("model", "tp", "settings"),
     [
         ("gpt", 2, SPLIT),
-        ("gpt", 2, {}),
+        pytest.param("gpt", 2, {}, marks=pytest.mark.slow),
         ("llama", 1, {"gradient_accumulation_fusion": True}),
         ("moe", 2, {**SPLIT, "moe_shared_expert_overlap": True}),
-        ("moe", 1, {"moe_grouped_gemm": True, "expert_model_parallel_size": 2}),
+        pytest.param("moe", 1, {**FUSED, "expert_model_parallel_size": 2}, marks=pytest.mark.slow),
         pytest.param("mla", 2, {**SPLIT, **FUSED}, marks=pytest.mark.megatron(since="0.14")),
         # 0.13 splits the down projections, and then loses part of their gradient.
         pytest.param("mla", 1, FUSED, marks=pytest.mark.megatron(until="0.13")),
@@ -215,6 +215,7 @@ def test_the_encoders_of_bert_and_t5_match_stock_megatrons():
     torch.testing.assert_close(on_npu(bert_and_t5, "te")[0], on_reference(bert_and_t5, "local")[0])
 
 
+@pytest.mark.slow
 @pytest.mark.megatron(since="0.16")
 def test_latent_experts_train_alike_on_one_rank_and_two():
     # Stock Megatron has no local form of these projections.

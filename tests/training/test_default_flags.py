@@ -20,6 +20,7 @@ def what_runs(iteration, model):
     return type(model.decoder.layers[0].self_attention.linear_qkv).__name__, fusions
 
 
+@pytest.mark.slow
 def test_llama_in_bf16_on_two_ranks_trains_as_stock_megatron(tmp_path):
     (stock,) = pretrain(tmp_path, f"{PLAIN} {LLAMA} --bf16", side=on_reference)
     split = "--tensor-model-parallel-size 2 --sequence-parallel --use-distributed-optimizer"
