@@ -96,8 +96,7 @@ def forward_step(data: Iterator[torch.Tensor], model: Any) -> tuple[torch.Tensor
 
     rows = next(data)
     positions = torch.arange(SEQUENCE, device="cuda").expand(MICRO_BATCH, -1)
-    future = torch.ones(1, 1, SEQUENCE, SEQUENCE, dtype=torch.bool, device="cuda").triu(1)
-    return model(rows[:, :-1], positions, future, labels=rows[:, 1:]), mean_loss
+    return model(rows[:, :-1], positions, attention_mask=None, labels=rows[:, 1:]), mean_loss
 
 
 def train_step(model: Any, optimizer: Any, data: Iterator[torch.Tensor]) -> float:
