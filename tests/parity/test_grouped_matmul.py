@@ -51,7 +51,6 @@ def test_values_and_gradients_are_exact_also_for_idle_experts():
 
 IDLE = {"num_moe_experts": 64}
 SHARED = {"moe_shared_expert_intermediate_size": 16}
-BIASED = {"add_bias_linear": True, "bias_dropout_fusion": False}
 
 
 @pytest.mark.parametrize(("model", "ep"), [({}, 1), (SHARED, 2), (IDLE, 2)], ids=str)
@@ -65,15 +64,44 @@ def test_a_bf16_step_under_the_local_spec_matches_stock_experts(model, ep):
 
 
 @pytest.mark.megatron(since="0.16")
-@pytest.mark.parametrize(
-    ("model", "tp", "ep"), [(SHARED, 1, 2), (IDLE, 1, 2), ({}, 2, 1), (BIASED, 1, 1)], ids=str
-)
+@pytest.mark.parametrize(("model", "tp", "ep"), [(SHARED, 1, 2), (IDLE, 1, 2), ({}, 2, 1)], ids=str)
 def test_fp32_training_under_the_te_spec_matches_stock_experts(model, tp, ep):
     layout = {"expert_model_parallel_size": ep, "sequence_parallel": tp > 1}
     job = moe_job(FP32, "te", moe_grouped_gemm=True, **layout, **model).but(tp=tp)
     ours, operators = on_npu(operators_of, train, job, world=tp * ep)[0]
     assert KERNEL in operators
     torch.testing.assert_close(ours, stock_run(**model), rtol=0, atol=1e-4)
+
+
+def experts_with_biases():
+    """Stock Megatron's experts cannot run with biases, so the reference is written out."""
+    job = moe_job(
+        FP32, "te", moe_grouped_gemm=True, add_bias_linear=True, bias_dropout_fusion=False
+    )
+    experts, counts = Trainer(job).gpt.decoder.layers[0].mlp.experts, [3, 0, 4, 1]
+    x, probs = torch.randn(8, 32), torch.rand(8)
+    y = experts(x.to(device()), torch.tensor(counts), probs.to(device()))[0]
+    weights = dict(experts.named_parameters())
+    exact = {name: w.detach().cpu().double().requires_grad_() for name, w in weights.items()}
+
+    def linear(name, index, rows):
+        return rows @ exact[f"{name}.weight{index}"].T + exact[f"{name}.bias{index}"]
+
+    parts = []
+    for index, rows in enumerate(x.double().split(counts)):
+        gate, up = linear("linear_fc1", index, rows).chunk(2, -1)
+        parts.append(linear("linear_fc2", index, torch.nn.functional.silu(gate) * up))
+    expected = torch.cat(parts) * probs[:, None]
+    expected.square().sum().backward()
+    y.square().sum().backward()
+    ours = {"y": y, **{name: weight.main_grad for name, weight in weights.items()}}
+    return ours, {"y": expected, **{name: weight.grad for name, weight in exact.items()}}
+
+
+@pytest.mark.megatron(since="0.16")
+def test_biases_match_float64():
+    ours, exact = on_npu(experts_with_biases)[0]
+    torch.testing.assert_close(ours, exact, check_dtype=False, rtol=1e-5, atol=1e-5)
 
 
 def save_then_go_on(job, folder):

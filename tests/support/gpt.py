@@ -96,7 +96,9 @@ def fill_weights(model):
 
 
 def values_of(shard):
-    generator = torch.Generator().manual_seed(zlib.crc32(shard.key.encode()))
+    # Before experts, the two layer specs store this one norm under different keys.
+    key = shard.key.replace("pre_mlp_layernorm.", "mlp.linear_fc1.layer_norm_")
+    generator = torch.Generator().manual_seed(zlib.crc32(key.encode()))
     whole = torch.randn(shard.global_shape, generator=generator) * 0.1
     if "norm" in shard.key and shard.key.endswith("weight"):
         whole += 1
