@@ -34,7 +34,7 @@ def _report(original: Any) -> Any:
 
 
 def _target(
-    path: str, wrap: Any, parameters: list[Any], since: str = "0.12", until: str = "0.19"
+    path: str, wrap: Any, parameters: Any, since: str = "0.12", until: str = "0.19"
 ) -> Target:
     return Target(path, wrap, parameters=parameters, since=since, until=until)
 
@@ -55,8 +55,14 @@ PATCH = Patch(
             ]
         ),
         *(
-            _target(f"{_WRITER}write_preloaded_data_{name}", instead("writer.write_buckets"), *rest)
-            for name, *rest in [
+            _target(
+                f"{_WRITER}write_preloaded_data_{name}",
+                instead("writer.write_buckets"),
+                parameters,
+                since,
+                until,
+            )
+            for name, parameters, since, until in [
                 ("multiproc", ["transform_list", *_WRITE], "0.12", "0.12"),
                 ("multiproc", _WRITE_ANYWHERE, "0.13", "0.16"),
                 ("multithread", _WRITE_ANYWHERE, "0.17", "0.19"),

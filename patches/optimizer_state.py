@@ -21,7 +21,7 @@ _SHARD = ["self", "model_sharded_state_dict", "is_loading", ...]
 _LOAD_FILE = ["self", "filename", "update_legacy_format"]
 
 
-def _method(owner: str, name: str, logic: str, parameters: list[Any]) -> Target:
+def _method(owner: str, name: str, logic: str, parameters: Any) -> Target:
     return Target(f"{owner}.{name}", around(logic), parameters=parameters)
 
 

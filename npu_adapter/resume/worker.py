@@ -90,8 +90,10 @@ def is_current_async_call_done(
 
 
 def close(original: Method, self: Any, *args: Any, **kwargs: Any) -> None:
-    if not self.process or self.process.is_alive():
-        return original(self, *args, **kwargs) if self.process else None
+    if not self.process:
+        return None
+    if self.process.is_alive():
+        return original(self, *args, **kwargs)
     self.process = None
     if hasattr(self, "_persistent_process"):
         type(self)._persistent_process = None
