@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 from collections import Counter
 from dataclasses import dataclass
@@ -28,7 +29,7 @@ class Usage:
     collectives: dict[str, Traffic]
     """By kind: ``all_reduce``, ``all_gather``, ``send``, ... Groups of one rank are left out."""
     peak_memory: int
-    """The most bytes that tensors held on the current device."""
+    """The most bytes that tensors held on one device, whatever statistics the script reset."""
 
 
 _lock = threading.Lock()
@@ -37,29 +38,26 @@ _collectives: dict[str, Traffic] = {}
 
 def usage() -> Usage:
     runtime = _runtime()
-    import torch
-
     with _lock:
         collectives = dict(_collectives)
     return Usage(
         launches=_by_short_name(runtime.launches.read()),
         syncs=_by_short_name(runtime.syncs.read()),
         collectives=collectives,
-        peak_memory=torch.get_device_module("npu").max_memory_allocated(),
+        peak_memory=runtime.usage_peak(reset=False),
     )
 
 
 def reset_usage() -> None:
     """Zero the counts, and lower the peak to the memory that is held now."""
     runtime = _runtime()
-    import torch
-
     runtime.launches.reset()
     runtime.syncs.reset()
     with _lock:
         _collectives.clear()
+    runtime.usage_peak(reset=True)
     if runtime.in_use():
-        torch.get_device_module("npu").reset_peak_memory_stats()
+        sys.modules["torch_npu"].npu.reset_peak_memory_stats()
 
 
 def record_collective(kind: str, size: int) -> None:

@@ -69,6 +69,17 @@ class DeviceAllocator final : public c10::DeviceAllocator {
   }
   void resetPeakStats(c10::DeviceIndex device) override { reset(device, &Stat::reset_peak); }
 
+  // The fullest device's peak, kept apart from the statistics that a script may reset.
+  int64_t usage_peak(bool reset) {
+    std::lock_guard lock(mutex_);
+    int64_t peak = 0;
+    for (Stat& held : held_) {
+      if (reset) held.reset_peak();
+      peak = std::max(peak, held.peak);
+    }
+    return peak;
+  }
+
   std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex device) override {
     const size_t used = getDeviceStats(device).reserved_bytes[0].current;
     return {kDeviceBytes - std::min(used, kDeviceBytes), kDeviceBytes};
@@ -98,6 +109,7 @@ class DeviceAllocator final : public c10::DeviceAllocator {
       ((*size)[0].*change)(rounded);
     }
     (stats.requested_bytes[0].*change)(bytes);
+    (held_[device].*change)(rounded);
   }
 
   void reset(c10::DeviceIndex device, void (Stat::*change)()) {
@@ -111,6 +123,7 @@ class DeviceAllocator final : public c10::DeviceAllocator {
 
   std::mutex mutex_;
   std::array<Stats, kMaxDevices> stats_;
+  std::array<Stat, kMaxDevices> held_;
 };
 
 class PinnedAllocator final : public c10::Allocator {

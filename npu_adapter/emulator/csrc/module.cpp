@@ -42,6 +42,8 @@ PYBIND11_MODULE(npu_emulator_runtime, module) {
     return at::autocast::cached_cast(dtype, tensor, kNpu);
   });
 
+  module.def("usage_peak", [](bool reset) { return DeviceAllocator::instance().usage_peak(reset); },
+             py::arg("reset"));
   py::class_<Counter>(module, "Counter")
       .def("add", &Counter::add, py::arg("name"), py::arg("count") = 1)
       .def("read", &Counter::read)

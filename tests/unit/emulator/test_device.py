@@ -226,8 +226,10 @@ def test_usage():
     emulator.reset_usage()
     torch_npu.npu_rms_norm(x.view(4, -1), x[0])
     assert emulator.usage().launches == {"npu_rms_norm": 1}
+    torch.npu.reset_peak_memory_stats()
+    torch.npu.set_device(1)
     assert emulator.usage().peak_memory == 2 * held + 512 == 2 * 16384 + 512
-    assert torch.npu.memory_allocated() == held
+    assert torch.npu.max_memory_allocated(0) == held
 
     emulator.reset_usage()
     x.sum().item(), x.cpu(), x.nonzero(), x.to("cpu", non_blocking=True), x[x[:, 0].long()]
