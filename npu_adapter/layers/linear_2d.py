@@ -22,6 +22,7 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from npu_adapter.errors import UnsupportedError
+from npu_adapter.layers.extra_state import KEY, ExtraState
 from npu_adapter.layers.norm import build_norm
 from npu_adapter.parallel.tp_2d.collectives import (
     reduce_scatter,
@@ -34,7 +35,7 @@ from npu_adapter.parallel.tp_2d.shards import Layout, Sharded2D
 _TOKENS, _FEATURES = 0, -1
 
 
-class _Linear2D(Sharded2D):
+class _Linear2D(ExtraState, Sharded2D):
     """Holds `[out/|gather|, in/|reduce|]`. Takes the arguments of Megatron's parallel linears."""
 
     weight: nn.Parameter
@@ -83,7 +84,6 @@ class _Linear2D(Sharded2D):
             self.add_shard("bias", zeros, Layout((rows,), copies=columns), stride)
         else:
             self.register_parameter("bias", None)
-        self._register_load_state_dict_pre_hook(_allow_missing_extra_state)
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
         if self.has_norm:
@@ -105,19 +105,11 @@ class _Linear2D(Sharded2D):
     ) -> dict[str, Any]:
         from megatron.core.transformer.utils import make_sharded_object_for_checkpoint
 
-        key = f"{prefix}_extra_state"
+        key = prefix + KEY
         return {
             **super().sharded_state_dict(prefix, sharded_offsets, metadata),
-            key: make_sharded_object_for_checkpoint(None, key, sharded_offsets),
+            key: make_sharded_object_for_checkpoint(self.get_extra_state(), key, sharded_offsets),
         }
-
-    # Megatron's linears keep an empty extra state, to have TransformerEngine's keys.
-
-    def get_extra_state(self) -> None:
-        return None
-
-    def set_extra_state(self, state: Any) -> None:
-        pass
 
     def backward_dw(self) -> None:
         """No weight gradient is ever put off."""
@@ -215,7 +207,7 @@ class _GatheredProduct(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     @torch.amp.custom_bwd(device_type="npu")
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         part, weight = ctx.saved_tensors
         dx = dweight = None
         # Each collective runs while the other gradient is multiplied.
@@ -225,10 +217,6 @@ class _GatheredProduct(torch.autograd.Function):
         if whole:
             dweight = dy.flatten(0, -2).t().matmul(whole().flatten(0, -2))
         return dx() if dx else None, dweight, None, None
-
-
-def _allow_missing_extra_state(state: dict[str, Any], prefix: str, *_: Any) -> None:
-    state.setdefault(f"{prefix}_extra_state")
 
 
 def _require_same_ranks(given: Any, whole: Axis) -> None:

@@ -43,6 +43,10 @@ JOBS = {
     "2x1 pp2 llama": job_2d(2, 1, pp=2, batch=2),
     "1x2 pp2 gpt2": job_2d(1, 2, pp=2, batch=2, llama=False),
 }
+NAMES = [
+    pytest.param(name, marks=[pytest.mark.megatron(since="0.13")] if job.spec == "te" else [])
+    for name, job in JOBS.items()
+]
 
 
 def is_norm(name):
@@ -90,13 +94,13 @@ def gradients(name):
     return whole_tensors(rank["gradients"] for rank in ours(name)), expected
 
 
-@pytest.mark.parametrize("name", JOBS)
+@pytest.mark.parametrize("name", NAMES)
 def test_six_steps_match_one_reference_rank(name):
     for run in ours(name):
         assert_same_run(run, references()[JOBS[name].llama])
 
 
-@pytest.mark.parametrize("name", JOBS)
+@pytest.mark.parametrize("name", NAMES)
 def test_every_gradient_matches_under_stock_megatrons_keys(name):
     torch.testing.assert_close(*gradients(name), atol=2e-6, rtol=1e-4)
 

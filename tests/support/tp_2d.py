@@ -35,6 +35,8 @@ def fresh(job, kind=Trainer):
     from megatron.core import parallel_state
 
     parallel_state.destroy_model_parallel()
+    # 0.12 keeps these, and a later stage would then look for a group that it is not in.
+    parallel_state._POSITION_EMBEDDING_GLOBAL_RANKS = []
     return kind(job)
 
 

@@ -5,7 +5,7 @@ import functools
 import pytest
 
 from tests.support.checkpoints import BY_BUCKET, BY_MODEL, Resumable, assert_same, carry_on
-from tests.support.gpt import Job
+from tests.support.gpt import Job, checkpoint_metadata
 from tests.support.ranks import compared_with, on_npu, on_reference
 from tests.support.tp_2d import assert_same_run, fresh, job_2d, shards_of, train_each, whole_tensors
 
@@ -41,6 +41,7 @@ def test_the_distributed_optimizer_moves_from_1d_to_2d_and_back(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.megatron(since="0.13")
 @pytest.mark.parametrize("distributed", [False, True], ids=["replicated", "distributed"])
 def test_state_moves_between_grids_and_specs(tmp_path, distributed):
     jobs = [job_2d(1, 2, MODEL, spec="te"), job_2d(2, 1, MODEL), Job(config=MODEL, spec="te")]
@@ -64,8 +65,6 @@ def resume(job, folder):
 
 def weights_in(job, folder):
     from megatron.core import dist_checkpointing
-
-    from tests.support.gpt import checkpoint_metadata
 
     gpt = fresh(job).gpt
     wanted = {"model": gpt.sharded_state_dict(metadata=checkpoint_metadata())}
