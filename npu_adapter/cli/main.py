@@ -16,6 +16,7 @@ COMMANDS = {
     "list": "list the patches, and their state here",
     "explain": "tell why a patch exists, what it replaces, and how to switch it",
     "scan": "find what is CUDA-specific in a script or package, without running it",
+    "check": "test a card: the kernels, the RNG, collectives, a training step and a resume",
     "run": "run an unedited script under the adapter, or dry-run it on the emulator",
 }
 EXIT_CODES = "exit status: 0 all is well, 1 problems were found, 2 the command could not be done"

@@ -17,6 +17,8 @@ from tests.contract import sources
 from tests.support.ranks import ROOT, clean_env
 
 CALLS = sources.operator_calls()
+# The probes of npu-adapter check pass what the emulator refuses, so they are only bound to schemas.
+REPLAYED = [call for call in CALLS if call.module != "npu_adapter.acceptance.probes"]
 
 
 @pytest.fixture(scope="module")
@@ -24,7 +26,7 @@ def recorded(tmp_path_factory):
     folder = tmp_path_factory.mktemp("calls")
     env = clean_env(PYTHONPATH=str(Path(__file__).parent / "recording"), CONTRACT_CALLS=str(folder))
     wanted = {}
-    for call in CALLS:
+    for call in REPLAYED:
         wanted.setdefault(str(file_testing(call)), []).append([call.module, call.name])
     env["CONTRACT_WANTED"] = json.dumps(wanted)
     command = [
@@ -137,7 +139,7 @@ def test_calls_bind_to_the_real_schemas(wheel):
 
 def test_every_call_was_recorded(recorded):
     seen = {(call["caller"], call["op"].partition(".")[0]) for call in recorded}
-    assert [call for call in CALLS if (call.module, call.name) not in seen] == []
+    assert [call for call in REPLAYED if (call.module, call.name) not in seen] == []
 
 
 def test_same_shapes_dtypes_and_gradients(recorded, wheel, emulator):

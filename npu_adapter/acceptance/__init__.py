@@ -1,0 +1,1 @@
+"""The acceptance test that ``npu-adapter check`` runs on a card. It has no public interface."""

@@ -1,0 +1,54 @@
+"""What a check is. One that returns has passed, and what it returns goes into the report."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+Body = TypeVar("Body", bound=Callable[[], "str | None"])
+
+
+class MismatchError(Exception):
+    """The device gave a wrong answer."""
+
+
+@dataclass(frozen=True)
+class Check:
+    """
+    Attributes:
+        name: The module and the function, as in ``kernels.rms_norm``.
+        claim: What holds if it passes.
+        patch: The patch that relies on the claim, and so is the one to turn off.
+        cure: What to do where turning off `patch` is not the whole answer.
+        relied_on: False where the adapter takes a safe route, so the result is only information.
+        ranks: The fewest ranks with which it means something. 0 if it needs no process group.
+        follows: A check that must pass first, in another process.
+        seconds: A shorter time limit, for a probe that is expected to hang.
+    """
+
+    name: str
+    claim: str
+    patch: str | None = None
+    cure: str = ""
+    relied_on: bool = True
+    ranks: int = 0
+    follows: str | None = None
+    seconds: float | None = None
+
+
+CHECKS: dict[str, tuple[Check, Callable[[], str | None]]] = {}
+
+
+def check(claim: str, patch: str | None = None, **fields: Any) -> Callable[[Body], Body]:
+    def add(body: Body) -> Body:
+        name = f"{body.__module__.rpartition('.')[2]}.{body.__name__}"
+        CHECKS[name] = Check(name, claim, patch, **fields), body
+        return body
+
+    return add
+
+
+def expect(condition: object, otherwise: str) -> None:
+    if not condition:
+        raise MismatchError(otherwise)

@@ -1,0 +1,114 @@
+"""Leads a worker through the checks, and replaces it whenever it may have been spoilt."""
+
+from __future__ import annotations
+
+import re
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from npu_adapter.acceptance.definition import Check
+from npu_adapter.acceptance.peers import Peers
+from npu_adapter.acceptance.process import Worker
+from npu_adapter.errors import AdapterError
+from npu_adapter.settings import DISABLE, normalise_name, suggestion
+
+#: For a worker to load torch and open its card. A first start of the emulator compiles it.
+START_SECONDS = 600
+_SURVIVED = {"right", "wrong", "raised"}
+
+
+class Supervisor:
+    def __init__(self, environ: dict[str, str], peers: Peers, seconds: float) -> None:
+        self._environ, self._peers, self._seconds = environ, peers, seconds
+        self._worker: Worker | None = None
+        self._starts = 0
+        self._off: dict[str, str] = {}
+        self._passed: set[str] = set()
+
+    def start(self) -> list[dict[str, Any]]:
+        """Return what each rank's worker says of itself."""
+        self._worker, self._starts = Worker(self._environ), self._starts + 1
+        ranks = self._peers.exchange(self._worker.answer(START_SECONDS))
+        for rank, answer in enumerate(ranks):
+            where = f"on rank {rank}, " if len(ranks) > 1 else ""
+            if "error" in answer:
+                raise AdapterError(where + answer["error"])
+            if "outcome" in answer:
+                raise AdapterError(
+                    f"{where}the device could not be opened: {answer['detail']}\n"
+                    "npu-adapter doctor tells what to mend."
+                )
+        self._off = ranks[0]["off"]
+        return ranks
+
+    def stop(self) -> None:
+        if self._worker:
+            self._worker.stop()
+            self._worker = None
+
+    def run(self, check: Check, folder: str) -> dict[str, Any]:
+        """Return the check's entry in the report."""
+        entry = {"name": check.name, "claim": check.claim, "patch": check.patch}
+        if reason := self._why_skip(check):
+            return {**entry, "status": "skipped", "detail": reason}
+        if check.follows or not self._worker:
+            self.stop()
+            self.start()
+        assert self._worker is not None
+        began = time.monotonic()
+        self._worker.ask(check.name, folder, f"{self._peers.job}-group-{self._starts}")
+        seconds = min(self._seconds, check.seconds or self._seconds)
+        own = self._worker.answer(seconds, self._peers.waiting_in_vain if check.ranks else bool)
+        answers = self._peers.exchange(own, trouble=own["outcome"] != "right")
+        if _spoils_the_worker(check, {answer["outcome"] for answer in answers}):
+            self.stop()
+        entry = {**entry, **_verdict(check, answers)}
+        if entry["status"] == "passed":
+            self._passed.add(check.name)
+        return {**entry, "seconds": round(time.monotonic() - began, 2)}
+
+    def _why_skip(self, check: Check) -> str | None:
+        if check.patch in self._off:
+            return f"the patch is off ({self._off[check.patch]})"
+        if check.ranks > self._peers.world:
+            return f"it needs {check.ranks} ranks: start the command with torchrun"
+        if check.follows and check.follows not in self._passed:
+            return f"it needs {check.follows} to pass"
+        return None
+
+
+def select(checks: Sequence[Check], only: str | None) -> list[Check]:
+    """Keep the checks that `only` names by their own name, their group or their patch."""
+    if only is None:
+        return list(checks)
+    groups = {check.name.partition(".")[0] for check in checks}
+    chosen: set[str | None] = set()
+    for word in map(normalise_name, re.findall(r"[^,\s]+", only) or [only]):
+        found = [c for c in checks if word in (c.name, c.name.partition(".")[0], c.patch)]
+        if not found:
+            choices = {*groups, *(c.name for c in checks), *filter(None, (c.patch for c in checks))}
+            raise AdapterError(f"--only {word!r} names no check. {suggestion(word, choices)}")
+        chosen.update(name for check in found for name in (check.name, check.follows))
+    return [check for check in checks if check.name in chosen]
+
+
+def _spoils_the_worker(check: Check, outcomes: set[str]) -> bool:
+    if not outcomes <= _SURVIVED:
+        return True
+    # Ranks that left a check at different points would pair the wrong collectives from now on.
+    may_be_out_of_step = len(outcomes) > 1 or (check.relied_on and outcomes != {"right"})
+    return bool(check.ranks) and may_be_out_of_step
+
+
+def _verdict(check: Check, answers: list[dict[str, Any]]) -> dict[str, Any]:
+    bad = [r for r, answer in enumerate(answers) if answer["outcome"] not in ("right", "abandoned")]
+    if not bad:
+        return {"status": "passed" if check.relied_on else "yes", **answers[0]}
+    verdict = {"status": "failed" if check.relied_on else "no", **answers[bad[0]], "ranks": bad}
+    if check.relied_on:
+        switch = (
+            f"Turn off the patch {check.patch}: {DISABLE}={check.patch}." if check.patch else ""
+        )
+        verdict["cure"] = f"{switch} {check.cure}".strip()
+    return verdict

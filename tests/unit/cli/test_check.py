@@ -1,0 +1,259 @@
+import ast
+import json
+import os
+import socket
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+from npu_adapter.catalogue import built_in_patches
+from tests.support.command import npu_adapter
+from tests.support.ranks import ROOT, clean_env, on_npu
+
+OPS = ROOT / "npu_adapter/ops"
+
+
+def kernels_in_ops():
+    """Each of torch_npu's operators that the source of npu_adapter.ops names."""
+    return {
+        node.attr
+        for path in OPS.glob("*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.Attribute) and node.attr.startswith("npu_")
+    }
+
+
+def plant(folder, code):
+    """Run `code` in each process that the command opens the device in."""
+    (folder / "sitecustomize.py").write_text(
+        "import os, sys, time\n"
+        "if 'acceptance.worker' in ' '.join(sys.orig_argv):\n"
+        "    import npu_adapter, torch, torch_npu\n"
+        + textwrap.indent(textwrap.dedent(code), "    ")
+    )
+    return {"PYTHONPATH": str(folder)}
+
+
+def by_name(report):
+    return {entry["name"]: entry for entry in report["checks"]}
+
+
+def outcomes(*groups):
+    from npu_adapter.acceptance import worker
+
+    if not worker.CHECKS:
+        worker.load_checks()
+    chosen = [name for name in worker.CHECKS if name.startswith(groups)]
+    return {name: worker.run(name, "unused") for name in chosen}
+
+
+def _run_and_trace_the_operators():
+    entered = set()
+    outcomes("none, only load")
+    sys.setprofile(lambda frame, *_: entered.add(frame.f_code.co_filename))
+    results = outcomes("kernels.", "attention.", "generators.")
+    sys.setprofile(None)
+    from npu_adapter.acceptance.definition import CHECKS
+
+    modules = {Path(file).name for file in entered if Path(file).parent.name == "ops"}
+    return results, modules, {check.patch for check, _ in CHECKS.values()} - {None}
+
+
+def test_the_checks_pass_and_reach_every_module_of_ops():
+    ((results, modules, patches),) = on_npu(_run_and_trace_the_operators)
+    assert {name: r for name, r in results.items() if r["outcome"] != "right"} == {}
+    # The plain route of attention is no kernel, and a check that takes it fails.
+    assert {p.name for p in OPS.glob("*.py")} - modules <= {"__init__.py", "attention_plain.py"}
+    assert patches <= {patch.name for patch in built_in_patches()}
+
+
+def _blame_for_wrong_kernels(kernels):
+    import torch
+    import torch_npu
+    from torch.utils._pytree import tree_map_only
+
+    from npu_adapter.acceptance import worker
+
+    worker.load_checks()
+    names = [name for name in worker.CHECKS if name.startswith(("kernels.", "attention."))]
+    names.remove("kernels.adam")  # It imports torch._dynamo, and calls none of these.
+    called, users, blamed = set(), {}, {}
+    right = {kernel: getattr(torch_npu, kernel) for kernel in kernels}
+
+    def planted(kernel, factor):
+        def call(*args, **kwargs):
+            called.add(kernel)
+            result = right[kernel](*args, **kwargs)
+            return tree_map_only(
+                torch.Tensor, lambda t: t * factor if t.is_floating_point() else t, result
+            )
+
+        return call
+
+    for kernel in kernels:
+        setattr(torch_npu, kernel, planted(kernel, 1))
+    for name in names:
+        called.clear()
+        worker.run(name, "unused")
+        for kernel in called:
+            users.setdefault(kernel, name)
+    for kernel, name in users.items():
+        setattr(torch_npu, kernel, planted(kernel, 1.04))
+        if worker.run(name, "unused")["outcome"] == "wrong":
+            blamed[kernel] = worker.CHECKS[name][0].patch
+        setattr(torch_npu, kernel, right[kernel])
+    return blamed
+
+
+def test_any_kernel_of_ops_that_is_four_percent_off_is_caught():
+    """Fails when an operator is added to npu_adapter/ops without a check."""
+    (blamed,) = on_npu(_blame_for_wrong_kernels, sorted(kernels_in_ops()))
+    assert set(blamed) == kernels_in_ops()
+    assert all(blamed.values())
+    assert blamed["npu_rotary_mul_backward"] == "rope"
+    assert blamed["npu_fusion_attention_grad"] == "context_parallel"
+
+
+def test_a_wrong_gradient_names_its_patch_and_a_crash_loses_nothing(tmp_path):
+    env = plant(
+        tmp_path,
+        """
+        right = torch_npu.npu_swiglu_backward
+        torch_npu.npu_swiglu_backward = lambda *arguments: right(*arguments) * 1.04
+        def die(*arguments):
+            print("aicore error", os.environ["HF_TOKEN"], flush=True)
+            os.kill(os.getpid(), 9)
+        torch_npu.npu_rotary_mul = die
+        """,
+    )
+    only = "norm,swiglu,rope,masked_softmax,probes.strided_swiglu"
+    env.update(HF_TOKEN="hf_hunter2", NPU_ADAPTER_DISABLE="norm")
+    result = npu_adapter("check", "--emulate", "--only", only, cwd=tmp_path, **env)
+    text = (tmp_path / "npu-adapter-check.json").read_text()
+    report = json.loads(text)
+    checks = by_name(report)
+
+    assert (result.returncode, report["result"]) == (1, "failed")
+    assert {name: entry["status"] for name, entry in checks.items()} == {
+        "kernels.rms_norm": "skipped",
+        "kernels.layer_norm": "skipped",
+        "kernels.swiglu": "failed",
+        "kernels.rotary": "failed",
+        "kernels.masked_softmax": "passed",
+        "probes.strided_swiglu": "no",
+    }
+    assert "the gradient of the input" in checks["kernels.swiglu"]["detail"]
+    assert "status -9. aicore error ***" in checks["kernels.rotary"]["detail"]
+    for part in ("NPU_ADAPTER_DISABLE=swiglu", "NPU_ADAPTER_DISABLE=rope", "EMULATED"):
+        assert part in result.stdout and part in text
+    assert "[ 3/6] kernels.swiglu" in result.stderr
+    assert "hunter2" not in text + result.stdout + result.stderr
+    assert not list(tmp_path.glob(".npu-adapter-*"))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "env", "told"),
+    [
+        ((), {"ASCEND_RT_VISIBLE_DEVICES": ""}, "nothing to check (no NPU"),
+        ((), {"NPU_ADAPTER": "0"}, "nothing to check (NPU_ADAPTER=0)"),
+        ((), {"NPU_ADAPTER_DISABLE": "nrom"}, "Did you mean norm?"),
+        (("--report", "missing/report.json"), {}, "Give another --report"),
+        (("--report", "."), {}, "not a plain file"),
+        (("--timeout", "nan"), {}, "positive number"),
+    ],
+)
+def test_refusals_end_with_status_2_and_write_nothing(tmp_path, arguments, env, told):
+    result = npu_adapter("check", *arguments, cwd=tmp_path, **env)
+    assert (result.returncode, result.stdout) == (2, "")
+    assert told in result.stderr and "Traceback" not in result.stderr
+    assert not list(tmp_path.iterdir())
+
+
+def test_only_takes_groups_and_patches_and_brings_what_a_check_follows():
+    from npu_adapter.acceptance.definition import Check
+    from npu_adapter.acceptance.supervisor import select
+    from npu_adapter.errors import AdapterError
+
+    checks = [Check("a.x", "", "rope"), Check("b.save", ""), Check("b.load", "", follows="b.save")]
+    assert select(checks, "RoPE") == select(checks, "a") == checks[:1]
+    assert select(checks, "b.load") == checks[1:]
+    for mistake in "rpoe", "":
+        with pytest.raises(AdapterError, match="names no check"):
+            select(checks, mistake)
+
+
+def torchrun(folder, *arguments, **env):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    command += ["--master-addr=127.0.0.1", f"--master-port={port}", "-m", "npu_adapter", "check"]
+    command += ["--emulate", "--json", *arguments]
+    result = subprocess.run(
+        command, cwd=folder, env=clean_env(**env), capture_output=True, text=True, timeout=800
+    )
+    print(result.stderr[-6000:])
+    report = json.loads(result.stdout)
+    assert report == json.loads((folder / "npu-adapter-check.json").read_text())
+    return result.returncode, report
+
+
+@pytest.mark.slow
+def test_everything_runs_under_torchrun_and_one_bad_card_is_named(tmp_path):
+    env = plant(
+        tmp_path,
+        """
+        right = torch_npu.npu_moe_token_unpermute
+        if os.environ["RANK"] == "1":
+            torch_npu.npu_moe_token_unpermute = lambda *arguments: right(*arguments) * 1.04
+        """,
+    )
+    status, report = torchrun(tmp_path, **env)
+    assert (status, report["ranks"], report["emulated"], report["not_run"]) == (1, 2, True, [])
+    (bad,) = [entry for entry in report["checks"] if entry["status"] not in ("passed", "yes", "no")]
+    assert (bad["name"], bad["ranks"]) == ("kernels.token_permute", [1])
+    assert by_name(report)["training.resume"]["status"] == "passed"
+    # A probe that says no must have been refused by the device, and not have a slip of its own.
+    for probe in (entry for entry in report["checks"] if entry.get("outcome") == "raised"):
+        assert probe["detail"].startswith(("RuntimeError", "NotImplementedError")), probe
+
+
+@pytest.mark.slow
+def test_a_probe_that_hangs_is_no_failure_and_a_signal_leaves_the_report(tmp_path):
+    env = plant(
+        tmp_path,
+        """
+        torch_npu.npu_swiglu = lambda *arguments: time.sleep(600)
+        torch_npu.npu_rotary_mul = lambda *arguments: os.kill(os.getppid(), 15) or time.sleep(600)
+        """,
+    )
+    only = "probes.strided_swiglu,probes.scaled_angles"
+    arguments = "--emulate", "--json", "--timeout=3", "--only", only
+    result = npu_adapter("check", *arguments, cwd=tmp_path, **env)
+    assert (result.returncode, result.report["result"]) == (2, "incomplete")
+    assert [(e["status"], e["outcome"]) for e in result.report["checks"]] == [("no", "hung")]
+    assert result.report["not_run"] == ["probes.scaled_angles"]
+    assert json.loads((tmp_path / "npu-adapter-check.json").read_text()) == result.report
+
+
+def _train_with_faults(folder):
+    import torch_npu
+
+    from npu_adapter import rng
+
+    os.chdir(folder)
+    good = outcomes("training.")
+    rng.set_state = lambda state: None
+    forgetful = outcomes("training.resume")
+    right = torch_npu.npu_swiglu_backward
+    torch_npu.npu_swiglu_backward = lambda *arguments: right(*arguments) * 1.2
+    return good, {**forgetful, **outcomes("training.step")}
+
+
+def test_the_training_checks_notice_a_wrong_gradient_and_a_lost_generator(tmp_path):
+    ((good, bad),) = on_npu(_train_with_faults, tmp_path)
+    assert [result["outcome"] for result in good.values()] == ["right"] * 3, good
+    assert [result["outcome"] for result in bad.values()] == ["wrong"] * 2, bad
