@@ -4,6 +4,7 @@ from setuptools import find_packages, setup
 
 setup(
     packages=[*find_packages(include=["npu_adapter", "npu_adapter.*"]), "npu_adapter.patches"],
+    py_modules=["npu_adapter_verl"],
     package_dir={"npu_adapter": "npu_adapter", "npu_adapter.patches": "patches"},
     package_data={"npu_adapter": ["py.typed"], "npu_adapter.emulator": ["csrc/*"]},
 )
