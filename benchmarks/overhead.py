@@ -7,12 +7,14 @@ stand-ins for CANN. Only host work is timed, and the three sides take turns.
 import argparse
 import importlib
 import json
+import os
 import statistics
 import subprocess
 import sys
 import time
 import timeit
 from pathlib import Path
+from typing import Any
 
 SIDES = {
     "stock": None,
@@ -51,8 +53,6 @@ def sample(side: str) -> dict[str, float]:
 
 
 def is_untouched() -> bool:
-    import os
-
     import torch
 
     before = torch.empty
@@ -87,7 +87,7 @@ def main() -> int:
     )
     same = bool(in_new_process("off")["same"])
     megatron = [side["megatron"] / stock["megatron"] for side in (ours, peer)]
-    rows = [
+    rows: list[tuple[Any, ...]] = [
         (
             "import, torch_npu loaded",
             "{:.0f} ms",

@@ -79,7 +79,7 @@ def _ancestors(node: ast.AST, parents: dict[ast.AST, ast.AST]) -> Iterator[tuple
 
 
 def _imports(node: ast.AST, parents: dict[ast.AST, ast.AST], aliases: dict[str, str]) -> list[Use]:
-    if not isinstance(node, ast.Import | ast.ImportFrom) or getattr(node, "level", 0):
+    if not isinstance(node, ast.Import | ast.ImportFrom) or getattr(node, "level", None):
         return []
     guarded = any(
         isinstance(outer, ast.Try)
