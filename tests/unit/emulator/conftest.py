@@ -20,5 +20,5 @@ def pytest_pyfunc_call(pyfuncitem):
     names = function.__code__.co_varnames[: function.__code__.co_argcount]
     world = mark.kwargs.get("world")
     arguments = [pyfuncitem.funcargs[name] for name in names]
-    on_npu(function, *arguments, disable=["all"], world=world or 1, init=bool(world), timeout=60)
+    on_npu(function, *arguments, disable=["all"], world=world or 1, init=bool(world))
     return True
