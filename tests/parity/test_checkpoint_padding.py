@@ -1,0 +1,28 @@
+"""Upstream saves these states wrongly, so the uninterrupted run is the reference."""
+
+import pytest
+import torch
+
+from tests.support.checkpoints import assert_same, resume, save_midway, without
+from tests.support.gpt import Job
+from tests.support.ranks import compared_with, on_npu
+
+pytestmark = pytest.mark.megatron(since="0.15", until="0.19")
+
+FORMAT = "fully_reshardable"
+# Several buckets, none of which is a multiple of the 128 elements that Megatron pads to.
+BUCKETS = {"overlap_grad_reduce": True, "bucket_size": 4000}
+JOB = Job(batch=2, dtype=torch.bfloat16, distributed_optimizer=True, ddp=BUCKETS)
+
+
+def test_padded_buckets_resume_exactly(tmp_path):
+    compared_with("the uninterrupted run")
+    straight = on_npu(save_midway, JOB, tmp_path, FORMAT, 1, world=2)
+    assert_same(on_npu(resume, JOB, tmp_path, FORMAT, world=2), straight)
+
+
+def test_off_the_resumed_run_goes_astray_without_an_error(tmp_path):
+    (straight,) = on_npu(without, "checkpoint_padding", save_midway, JOB, tmp_path, FORMAT, 1)
+    (resumed,) = on_npu(resume, JOB, tmp_path, FORMAT)
+    assert resumed["losses"][0] == straight["losses"][0]
+    assert abs(resumed["losses"][1] - straight["losses"][1]) > 0.01
