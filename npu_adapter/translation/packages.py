@@ -24,8 +24,8 @@ def is_usable(package: str) -> bool:
     return _is_installed(package) and _loads(package)
 
 
-def require(module: str) -> None:
-    """Run just before `module` is imported: raise as if it were absent, unless it loads."""
+def require(module: str) -> str:
+    """Run just before `module` is imported: return its name, or raise as if it were absent."""
     package = module.partition(".")[0]
     if not is_usable(package):
         raise ModuleNotFoundError(f"No module named {package!r} that loads", name=package)
@@ -36,6 +36,7 @@ def require(module: str) -> None:
     except Exception as error:
         _warn(module, error)
         raise ModuleNotFoundError(f"{module} does not load: {error}", name=module) from error
+    return module
 
 
 def import_or_defer(package: str) -> Any:

@@ -89,6 +89,10 @@ class _Rewriter(ast.NodeTransformer):
             is_namespace = isinstance(node.func.value, ast.Name) and node.func.value.id == RUNTIME
             if not is_namespace and self._fires("methods"):
                 node.func.attr = "npu"
+        elif callee == "import_module" and node.args and isinstance(node.args[0], ast.Constant):
+            package = str(node.args[0].value).partition(".")[0]
+            if package in NVIDIA_PACKAGES and self._fires("packages"):
+                node.args[0] = ast.Call(self._runtime("require", node), [node.args[0]], [])
         elif callee in ("getattr", "hasattr") and len(node.args) > 1:
             name = node.args[1]
             if (

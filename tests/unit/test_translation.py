@@ -51,6 +51,7 @@ def is_untouched(source):
         ("import triton.language as tl", "tl = R.triton_stand_in('triton.language')"),
         ("import os, apex.x as x", "R.require('apex.x')\nimport os, apex.x as x"),
         ("from flash_attn import f", "R.require('flash_attn')\nfrom flash_attn import f"),
+        ("import_module('modelopt.x')", "import_module(R.require('modelopt.x'))"),
         ("import psutil", "psutil = R.import_or_defer('psutil')"),
     ],
 )
