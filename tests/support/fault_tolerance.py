@@ -18,13 +18,13 @@ def start_lighthouse(min_replicas=1):
     return server, f"http://127.0.0.1:{port[0]}"
 
 
-def join(lighthouse, seed=0, **options):
+def join(lighthouse, seed=0, offload=False, **options):
     """Make this process group a replica that trains one linear layer."""
     from npu_adapter import parallel
 
     torch.manual_seed(seed)
     mesh = parallel.build_mesh()
-    model = parallel.parallelize(torch.nn.Linear(2, 2), mesh, blocks=[])
+    model = parallel.parallelize(torch.nn.Linear(2, 2), mesh, blocks=[], cpu_offload=offload)
     optimizer = torch.optim.AdamW(model.parameters())
     options = {"lighthouse": lighthouse, "quorum_timeout": timedelta(seconds=60), **options}
-    return parallel.FaultTolerance(model, optimizer, mesh, **options), model, mesh
+    return parallel.FaultTolerance(model, optimizer, mesh, **options), model, optimizer

@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
 import time
@@ -105,8 +106,6 @@ def test_everything_listens_on_loopback_only(example):
 
 
 def stall_and_rebuild():
-    import socket
-
     from npu_adapter.parallel import ProcessGroupHCCL
 
     rank, port, store = dist.get_rank(), [None], None
@@ -158,18 +157,18 @@ def failed_heal_and_mistakes():
     from npu_adapter.parallel import FaultTolerance
 
     lighthouse, address = start_lighthouse()
-    ft, model, mesh = join(address)
+    ft, model, optimizer = join(address)
     manager, rank = ft._manager, dist.get_rank()
     advertised = [manager._checkpoint_transport.metadata(), manager._store.get("manager_addr")]
 
     def refused(model=model, **options):
-        return error_of(FaultTolerance, model, None, mesh, **options)
+        return error_of(FaultTolerance, model, optimizer, ft._mesh, **options)
 
     errors = {
         "begin_step()": error_of(ft.commit),
         "do not fit replicas=2": refused(lighthouse=address, replica=2, replicas=2),
         "would train apart": refused(replicas=2),
-        "http://host:port": refused(lighthouse="127.0.0.1:1"),
+        "http://host:port": refused(lighthouse=address.removeprefix("http://")),
         "Call parallelize first": refused(torch.nn.Linear(1, 1), lighthouse=address),
         "state['count'] cannot be healed": refused(lighthouse=address, state={"count": 1}),
     }
@@ -206,3 +205,51 @@ def test_an_error_on_one_rank_stops_the_step_on_all_and_none_stays_ahead(one_rep
 def test_mistakes_are_named(one_replica):
     for wanted, error in one_replica[0][1].items():
         assert error and wanted in error
+
+
+def stall_once(folder):
+    """Two replicas of one offloaded rank. The second leaves the first waiting in one step."""
+    from npu_adapter.checkpoint import to_cpu
+
+    replica = int(os.environ["RANK"])
+    torch.npu.set_device(replica)
+    dist.init_process_group("hccl", store=dist.HashStore(), rank=0, world_size=1)
+    shared = dist.FileStore(str(folder / "shared"), 2)
+    if replica == 0:
+        _lighthouse, address = start_lighthouse(min_replicas=2)
+        shared.set("address", address)
+    options = {"replica": replica, "replicas": 2, "timeout": timedelta(seconds=8)}
+    ft, model, optimizer = join(shared.get("address").decode(), replica, offload=True, **options)
+    commits = []
+    for attempt in range(3):
+        ft.begin_step()
+        optimizer.zero_grad()
+        if (replica, attempt) == (1, 1):
+            ft._manager.report_error(RuntimeError("this replica skips its collectives"))
+        model(torch.full((1, 2), replica - 0.3, device="npu")).square().sum().backward()
+        commits.append(ft.commit())
+        if commits[-1]:
+            optimizer.step()
+    shared.set(f"finished {replica}", "")
+    shared.wait(["finished 0", "finished 1"])
+    return commits, to_cpu(model.weight)
+
+
+@pytest.mark.slow
+def test_a_timeout_costs_one_step_and_the_same_replicas_go_on(tmp_path):
+    first, second = on_npu(stall_once, tmp_path, world=2, init=False, env=QUIET)
+    assert first[0] == second[0] == [True, False, True]
+    assert torch.equal(first[1], second[1])
+
+
+def join_nobody():
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        address = f"http://127.0.0.1:{closed.getsockname()[1]}"
+        return error_of(join, address, timeout=timedelta(seconds=2))
+
+
+@pytest.mark.slow
+def test_a_lighthouse_that_is_not_running_is_named():
+    (error,) = on_npu(join_nobody, env=QUIET)
+    assert error.startswith("AdapterError") and "Check that torchft_lighthouse is running" in error

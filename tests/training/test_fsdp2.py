@@ -4,6 +4,7 @@ import functools
 import math
 import os
 import signal
+import socket
 import sys
 
 import pytest
@@ -121,6 +122,8 @@ def refusals():
         mesh = mesh_of(replicate=2, context=2)
         return error_of(training_context(model, mesh, batch).__enter__)
 
+    two_stacks = Toy()
+    two_stacks.encoder = Toy().blocks
     odd = {name: value[:, :7].to("npu") for name, value in batch_of(0).items()}
     by_sequence, _ = sharded(Toy(), {"tensor": 2}, plan=PLAN, sequence_parallel=True)
     return {
@@ -131,6 +134,7 @@ def refusals():
         "out_features=37": refused(plan={**PLAN, "head": "colwise"}),
         "one tied weight": refused(Toy(tied=True), plan={"head": "colwise_gather_output"}),
         "does not split attention": refused(plan={"head": PLAN["head"]}, sequence_parallel=True),
+        "several stacks": refused(two_stacks, sequence_parallel=True),
         "Use 'full', 'selective'": refused(activation_checkpointing=True),
         "no backend of torch.compile": refused(compile_backend="fast"),
         "param_dtype=torch.float64": refused(param_dtype=torch.float64),
@@ -359,10 +363,12 @@ def without_megatron_or_torchft(store):
     torch.npu.set_device(0)
     dist.init_process_group("hccl", init_method=store.as_uri(), rank=0, world_size=1)
     model, mesh = sharded(Toy())
+    own = socket.create_server(("127.0.0.1", 0))
+    address = f"http://127.0.0.1:{own.getsockname()[1]}"
     errors = [
         too_early,
         error_of(checkpoint.to_megatron, {}),
-        error_of(parallel.FaultTolerance, model, None, mesh, lighthouse="http://127.0.0.1:1"),
+        error_of(parallel.FaultTolerance, model, None, mesh, lighthouse=address),
         error_of(getattr, parallel, "ProcessGroupHCCL"),
     ]
     off = parallel.FaultTolerance(model, None, mesh)

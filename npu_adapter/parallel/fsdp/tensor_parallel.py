@@ -95,6 +95,9 @@ def _sublayers(
 ) -> tuple[list[nn.Module], list[nn.Module]]:
     """Sort the blocks' children into attention or MLP, and the rest that has parameters."""
     style_of = {model.get_submodule(name): style for name, style in styles.items()}
+    stacks = {name.rpartition(".")[0] for name, m in model.named_modules() if m in blocks}
+    if len(stacks) > 1:
+        raise _not_by_sequence(f"they lie in several stacks: {', '.join(sorted(stacks))}")
     sublayers, others = [], []
     for block in blocks:
         if next(block.parameters(recurse=False), None) is not None:
@@ -118,8 +121,9 @@ def _sublayers(
 
 def _not_by_sequence(reason: str) -> UnsupportedError:
     return UnsupportedError(
-        f"sequence_parallel=True needs blocks made of norms and of sublayers with named styles, "
-        f"but {reason}. Leave it out, and put torch's SequenceParallel into the plan instead."
+        "sequence_parallel=True needs one stack of blocks, made of norms and of sublayers with "
+        f"named styles, but {reason}. Leave it out, and put torch's SequenceParallel into the "
+        "plan instead."
     )
 
 

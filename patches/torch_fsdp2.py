@@ -1,0 +1,86 @@
+"""Megatron's --use-torch-fsdp2 does not run as released. From 0.16 to 0.18 its first step ends in a
+TypeError, and with the TE spec it would shard our linears twice. On torch 2.13 it cannot save the
+optimizer. Up to 0.18 it saves SwiGLU's gate and up matrices shuffled, which shows only when another
+layout loads them. A resume leaves torch's Adam without a step count, and one from torch_dcp passes
+the optimizer an argument that it does not take.
+
+Retire it when Megatron resumes FSDP2 with torch's optimizers, and 0.18 is no longer supported.
+"""
+
+import functools
+from typing import Any
+
+from npu_adapter.patch import Patch, Target
+
+
+def _around(name: str) -> Any:
+    def wrap(original: Any) -> Any:
+        @functools.wraps(original)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            from npu_adapter.parallel.fsdp import under_megatron
+
+            return getattr(under_megatron, name)(original, *args, **kwargs)
+
+        return wrapper
+
+    return wrap
+
+
+def _ignoring(keyword: str) -> Any:
+    def wrap(original: Any) -> Any:
+        @functools.wraps(original)
+        def wrapper(self: Any, **kwargs: Any) -> Any:
+            kwargs.pop(keyword, None)
+            return original(self, **kwargs)
+
+        return wrapper
+
+    return wrap
+
+
+PATCH = Patch(
+    "torch_fsdp2",
+    "Makes --use-torch-fsdp2 step, save SwiGLU's weights in order, and resume exactly.",
+    [
+        Target(
+            "megatron.core.distributed.torch_fully_sharded_data_parallel:"
+            "TorchFullyShardedDataParallel.__init__",
+            _around("shard_by_layer"),
+            parameters=["self", "config", "ddp_config", "module", "sub_modules_to_wrap", ...],
+            shared=True,
+        ),
+        Target(
+            "megatron.core.distributed.data_parallel_base:_BaseDataParallel.finish_grad_sync",
+            _ignoring("force_all_reduce"),
+            parameters=["self"],
+            since="0.16",
+            until="0.18",
+        ),
+        Target(
+            "megatron.core.transformer.mlp:MLP.sharded_state_dict",
+            _around("gated_mlp_state"),
+            parameters=["self", "prefix", ...],
+            until="0.18",
+            shared=True,
+        ),
+        Target(
+            "megatron.core.dist_checkpointing.optimizer:get_optim_param_to_id_map",
+            _around("number_parameters"),
+            parameters=["optim_params_iter"],
+        ),
+        Target(
+            "megatron.core.optimizer.optimizer:ChainedOptimizer.state_dict",
+            _ignoring("is_loading"),
+            parameters=["self"],
+            since="0.16",
+            shared=True,
+        ),
+        Target(
+            "megatron.training.checkpointing:load_checkpoint",
+            _around("load_checkpoint"),
+            parameters=["ddp_model", "optimizer", ...],
+            since="0.16",
+            shared=True,
+        ),
+    ],
+)
