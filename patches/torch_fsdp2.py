@@ -76,6 +76,12 @@ PATCH = Patch(
             shared=True,
         ),
         Target(
+            "megatron.core.optimizer.optimizer:"
+            "Float16OptimizerWithFloat16Params._get_model_and_main_params_data_float16",
+            _around("weights_and_masters"),
+            parameters=["self"],
+        ),
+        Target(
             "megatron.training.checkpointing:load_checkpoint",
             _around("load_checkpoint"),
             parameters=["ddp_model", "optimizer", ...],

@@ -62,7 +62,9 @@ def read_common_state(folder):
 
 @pytest.mark.slow
 @pytest.mark.megatron(since="0.16", training=True)
-@pytest.mark.parametrize("flags", ["--bf16", f"{PLAIN} --ckpt-format torch_dcp"], ids=["bf16", "dcp"])
+@pytest.mark.parametrize(
+    "flags", ["--bf16", f"{PLAIN} --ckpt-format torch_dcp"], ids=["bf16", "dcp"]
+)
 def test_other_precisions_and_formats_resume_exactly_too(tmp_path, flags):
     straight = save_halfway(tmp_path, f"{FSDP} {flags}")
     assert resume(tmp_path, f"{FSDP} {flags}")["losses"] == straight["losses"][2:]
@@ -71,8 +73,8 @@ def test_other_precisions_and_formats_resume_exactly_too(tmp_path, flags):
 @pytest.mark.slow
 @pytest.mark.megatron(since="0.16", training=True)
 def test_without_the_patch_no_step_follows_a_resume(folder, straight):
-    with pytest.raises(RankFailure, match=r"force_all_reduce|KeyError: 'step'"):
-        resume(folder, FSDP, disable=["torch_fsdp2"])
+    with pytest.raises(RankFailure, match=r"force_all_reduce|Param id 0|KeyError: 'step'"):
+        resume(folder, f"{FSDP} {PLAIN}", disable=["torch_fsdp2"])
 
 
 class ShardedTrainer(gpt.Trainer):

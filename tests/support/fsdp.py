@@ -111,6 +111,20 @@ def _backward(output):
     return loss.detach()
 
 
+def save(state, folder):
+    from megatron.core import dist_checkpointing
+
+    folder.mkdir(exist_ok=True)
+    torch.distributed.barrier()
+    dist_checkpointing.save(state, str(folder))
+
+
+def load(state, folder):
+    from megatron.core import dist_checkpointing
+
+    return dist_checkpointing.load(state, str(folder))
+
+
 def run_cases(functions, world, *args):
     """Run all functions in one set of ranks. Return, by function, what each rank returned."""
     ranks = on_npu(_call_each, functions, args, world=world)

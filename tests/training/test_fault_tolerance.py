@@ -195,7 +195,9 @@ def one_replica():
 
 def test_a_lighthouse_on_loopback_makes_the_replica_advertise_loopback(one_replica):
     for (transport, manager), *_ in one_replica:
-        assert transport.startswith("http://127.0.0.1:") and manager.startswith(b"http://127.0.0.1:")
+        assert transport.startswith("http://127.0.0.1:") and manager.startswith(
+            b"http://127.0.0.1:"
+        )
 
 
 def test_an_error_on_one_rank_stops_the_step_on_all_and_none_stays_ahead(one_replica):

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import nn
 
 from tests.support.errors import error_of
-from tests.support.fsdp import PLAN, Toy, batch_of, run_cases, train
+from tests.support.fsdp import PLAN, Toy, adam, batch_of, run_cases, train
 from tests.support.ranks import compared_with, npu_env, on_bare_torch, on_npu
 
 
@@ -306,28 +306,42 @@ def test_a_compiler_that_fails_at_the_first_call_is_named(two):
     assert error.startswith("UnsupportedError") and "No module named 'triton'" in error
 
 
-def compiled():
-    graphs = {"forward": 0, "backward": 0}
+def counting(graphs):
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph.forward
 
-    def counting(kind):
-        def backend(graph, inputs):
-            graphs[kind] += 1
-            return graph.forward
+    return backend
 
-        return backend
 
-    options = {"activation_checkpointing": "full", "compile_backend": counting("forward")}
-    blocks = train(*sharded(Toy(), **options))
-    autograd = train(*sharded(Toy()), compiled_autograd=counting("backward"))
-    return blocks, autograd, graphs
+def compiled_blocks():
+    options = {"activation_checkpointing": "full", "compile_backend": counting(graphs := [])}
+    full = train(*sharded(Toy(), **options))
+    options = {"activation_checkpointing": "selective", "compile_backend": "aot_eager"}
+    selective = train(*sharded(Toy(), {"tensor": 2}, plan=PLAN, sequence_parallel=True, **options))
+    return full, selective, len(graphs)
 
 
 @pytest.mark.slow
-def test_compiled_blocks_and_compiled_autograd():
-    for blocks, autograd, graphs in on_npu(compiled, world=2):
-        assert (blocks, autograd) == (unsharded(), unsharded())
-        assert graphs["forward"] == 1
-        assert graphs["backward"] > 0
+def test_compiled_blocks_share_one_graph_and_train_alike():
+    assert on_npu(compiled_blocks, world=2) == [(unsharded(), unsharded(), 1)] * 2
+
+
+def compiled_backward():
+    model, backend = Toy(layers=0), counting(graphs := [])
+    model, mesh = sharded(model, blocks=[model.head])
+    optimizer, figures, counts = adam(model), [], []
+    for step in range(3):
+        figures += train(model, mesh, [step], optimizer, compiled_autograd=backend)
+        counts.append(len(graphs))
+    return figures, counts
+
+
+@pytest.mark.slow
+def test_compiled_autograd_trains_alike_and_is_not_compiled_anew_each_step():
+    for figures, counts in on_npu(compiled_backward, world=2):
+        assert figures == unsharded(layers=0)
+        assert 0 < counts[1] == counts[2], counts
 
 
 def interrupted_shutdown():

@@ -141,6 +141,20 @@ def _define(
     name: str, signature: str, run: Any, shapes: Any, gradient: Gradient | None = None
 ) -> None:
     define(name + signature, _by_name(name, run), shapes=_by_name(name, shapes), gradient=gradient)
+    if name.endswith("_v3"):
+        _register_fake(getattr(torch.ops.npu, name).default, shapes)
+
+
+def _register_fake(op: Any, shapes: Any) -> None:
+    """As on the wheel: under torch.compile a plain meta kernel may not meet CPU tensors."""
+    defaults = {argument.name: argument.default_value for argument in op._schema.arguments}
+
+    def fake(*args: Any, **kwargs: Any) -> Any:
+        return shapes(
+            SimpleNamespace(**defaults | dict(zip(defaults, args, strict=False)) | kwargs)
+        )
+
+    torch.library.register_fake(op, fake, allow_override=True)
 
 
 def _sdpa(

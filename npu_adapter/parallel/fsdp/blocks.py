@@ -11,14 +11,17 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint, noop_context_fn
+from torch.utils.checkpoint import checkpoint
 
 from npu_adapter.errors import UnsupportedError
 from npu_adapter.parallel.selective_checkpoint import selective_checkpoint_context
 
 Backend = str | Callable[..., Any]
 
-CHECKPOINT_CONTEXTS = {"full": noop_context_fn, "selective": selective_checkpoint_context}
+CHECKPOINT_OPTIONS: dict[str, dict[str, Any]] = {
+    "full": {},
+    "selective": {"context_fn": selective_checkpoint_context},
+}
 
 
 def find_blocks(model: nn.Module, given: Iterable[nn.Module] | None) -> list[nn.Module]:
@@ -65,7 +68,7 @@ def recompute(block: nn.Module, mode: str) -> None:
             *kwargs.values(),
             use_reentrant=False,
             preserve_rng_state=True,
-            context_fn=CHECKPOINT_CONTEXTS[mode],
+            **CHECKPOINT_OPTIONS[mode],
         )
 
     block.forward = recomputed

@@ -21,7 +21,7 @@ from torch.distributed.tensor import DTensor
 from npu_adapter.errors import UnsupportedError
 from npu_adapter.parallel.fsdp import hugging_face
 from npu_adapter.parallel.fsdp.blocks import (
-    CHECKPOINT_CONTEXTS,
+    CHECKPOINT_OPTIONS,
     Backend,
     check_backend,
     compile_block,
@@ -100,7 +100,7 @@ def _check_options(
 ) -> None:
     if any(isinstance(module, FSDPModule) for module in model.modules()):
         raise UnsupportedError("the model is sharded already. Call parallelize once, on all of it.")
-    if checkpointing is not None and checkpointing not in CHECKPOINT_CONTEXTS:
+    if checkpointing is not None and checkpointing not in CHECKPOINT_OPTIONS:
         raise UnsupportedError(
             f"activation_checkpointing={checkpointing!r} is unknown. Use 'full', 'selective' or "
             "None."

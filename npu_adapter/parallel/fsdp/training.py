@@ -55,7 +55,7 @@ def training_context(
             from torch._dynamo.compiled_autograd import _enable
 
             check_backend(compiled_autograd, "compiled_autograd")
-            stack.enter_context(_enable(torch.compile(backend=compiled_autograd)))
+            stack.enter_context(_enable(torch.compile(backend=compiled_autograd), dynamic=False))
         yield part
 
 

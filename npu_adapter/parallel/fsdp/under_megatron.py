@@ -32,7 +32,16 @@ def shard_by_layer(original: Method, *args: Any, **kwargs: Any) -> None:
 
 def number_parameters(original: Method, optim_params_iter: Iterable[Any]) -> dict[int, int]:
     """Megatron knows a shard by identity, and in torch 2.13 ``to_local`` returns a new view."""
-    return original([p._local_tensor if isinstance(p, DTensor) else p for p in optim_params_iter])
+    return original(_local_shards(optim_params_iter))
+
+
+def weights_and_masters(original: Method, self: Any) -> tuple[list[Any], ...]:
+    """They are copied by a foreach operator, which DTensor lacks."""
+    return tuple(map(_local_shards, original(self)))
+
+
+def _local_shards(tensors: Iterable[Any]) -> list[Any]:
+    return [t._local_tensor if isinstance(t, DTensor) else t for t in tensors]
 
 
 def load_checkpoint(original: Method, ddp_model: Any, optimizer: Any, *args: Any, **kw: Any) -> Any:
