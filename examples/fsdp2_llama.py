@@ -64,7 +64,7 @@ def train_unsharded(model: torch.nn.Module, steps: int) -> list[float]:
 
 def compare(steps: int, **sizes: int) -> list[tuple[float, float]]:
     """Return each step's sharded and unsharded loss on rank 0, and nothing on the others."""
-    mesh = parallel.build_mesh(**sizes)  # type: ignore[arg-type]
+    mesh = parallel.build_mesh(**sizes)
     if BATCH % parallel.data_share(mesh)[1]:
         sys.exit(f"The data-parallel ranks must divide the batch of {BATCH}.")
     config = LlamaConfig(

@@ -9,7 +9,6 @@ from tests.support.ranks import compared_with, on_npu
 pytestmark = pytest.mark.megatron(since="0.15")  # Earlier releases hold no uneven shards.
 
 
-
 def cast_after_sharding(seed):
     from npu_adapter.parallel import build_mesh, parallelize
 

@@ -14,7 +14,8 @@ from torch.distributed.tensor import parallel
 from npu_adapter.errors import UnsupportedError
 from npu_adapter.parallel.context.distributed_attention import DistributedAttention
 from npu_adapter.parallel.fsdp import hugging_face
-from npu_adapter.parallel.fsdp.blocks import Backend, check_backend
+from npu_adapter.parallel.fsdp.blocks import Backend
+from npu_adapter.parallel.fsdp.compiled_autograd import compiled_backward
 from npu_adapter.parallel.fsdp.mesh import sizes_of
 from npu_adapter.parallel.fsdp.tensor_parallel import logits_stay_sharded
 
@@ -52,10 +53,7 @@ def training_context(
             stack.enter_context(parallel.loss_parallel())
             stack.callback(logits_stay_sharded.reset, logits_stay_sharded.set(True))
         if compiled_autograd is not None:
-            from torch._dynamo.compiled_autograd import _enable
-
-            check_backend(compiled_autograd, "compiled_autograd")
-            stack.enter_context(_enable(torch.compile(backend=compiled_autograd), dynamic=False))
+            stack.enter_context(compiled_backward(model, compiled_autograd))
         yield part
 
 
