@@ -5,6 +5,7 @@ import npu_adapter  # isort: skip
 import contextlib
 import importlib
 import json
+import pkgutil
 import sys
 from pathlib import Path
 
@@ -27,6 +28,10 @@ def import_every_target():
             with contextlib.suppress(ModuleNotFoundError):
                 if target.holds_for(release):
                     importlib.import_module(target.module)
+    for name in ("ops", "layers", "parallel"):
+        package = importlib.import_module(f"npu_adapter.{name}")
+        for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
+            importlib.import_module(module.name)
     report["patches"] = {p.name: (p.state, p.reason) for p in npu_adapter.status()}
     report["initialised"]["Megatron"] = torch.npu.is_initialized()
 

@@ -22,7 +22,6 @@ __all__ = [
     "_is_in_bad_fork",
     "_lazy_call",
     "_lazy_init",
-    "_sleep",
     "current_device",
     "device",
     "device_count",
@@ -39,6 +38,8 @@ __all__ = [
     "synchronize",
     "utilization",
 ]
+if not IS_2_10:
+    __all__ += ["_sleep"]
 
 _CHIP = "Ascend910B1"
 _npu: Any = sys.modules[str(__package__)]
