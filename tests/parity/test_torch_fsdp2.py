@@ -18,12 +18,12 @@ def layout(iteration, model):
 def save_halfway(folder, flags):
     saving = ["--save", folder / "saved", "--save-interval", 2]
     straight, _ = pretrain(folder, [*flags.split(), *saving], world=2, after_step=layout)
-    (folder / "saved/latest_checkpointed_iteration.txt").write_text("2")
     return straight
 
 
 def resume(folder, flags, world=2, **options):
-    return pretrain(folder, [*flags.split(), "--load", folder / "saved"], world=world, **options)[0]
+    loading = ["--load", folder / "saved", "--ckpt-step", 2]
+    return pretrain(folder, [*flags.split(), *loading], world=world, **options)[0]
 
 
 @pytest.fixture(scope="module")
