@@ -8,6 +8,7 @@ import queue
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from npu_adapter.log import logger
 from npu_adapter.resume.refusal import CheckpointError
 from npu_adapter.resume.shared_file import SharedFile
 from npu_adapter.resume.staging import Bucket, Snapshot
@@ -56,6 +57,8 @@ def write_buckets(transforms: list[Any], *args: Any) -> None:
     except Exception as error:
         # As text, since not every exception survives pickling.
         outcome = CheckpointError(f"{error}. {_CURE} Make room or fix the folder, and save again.")
+        # Only the first rank raises with the cause, and a launcher may end it before it can.
+        logger.error("%s", outcome)
     if isinstance(buckets, Snapshot):
         # A persistent worker would hold on to it until the next save has been staged.
         buckets.take()

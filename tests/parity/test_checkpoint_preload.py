@@ -21,6 +21,7 @@ from tests.support.checkpoints import (
     RELEASE,
     assert_same,
     async_queue,
+    failed_save,
     failure_of,
     train_during_a_save,
     without,
@@ -284,9 +285,7 @@ class TestTheWriter:
         assert_same(*on_npu(overlap_two_saves, tmp_path)[0])
 
     def test_a_writer_that_dies_fails_the_save(self, tmp_path):
-        with pytest.raises(RankFailure, match="writer died before it had finished") as failure:
-            on_npu(kill_the_last_writer, tmp_path, world=2)
-        assert all(failure.value.errors)
+        failed_save("writer died before it had finished", kill_the_last_writer, tmp_path)
         assert not (tmp_path / "metadata.json").exists()
 
     @pytest.mark.megatron(until="0.16")

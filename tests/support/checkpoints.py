@@ -4,11 +4,13 @@ import importlib.util
 import re
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 
 from tests.support.gpt import Job, Trainer
 from tests.support.rank import on_npu_side
+from tests.support.ranks import RankFailure, on_npu
 
 #: Each sharding format of the distributed optimizer, with the releases that can write it.
 #: No release can write fully_sharded_bucket_space once a bucket holds two parameters.
@@ -88,6 +90,18 @@ def failure_of(function, *args):
     except BaseException as error:
         return f"{type(error).__name__}: {error}"
     return None
+
+
+def failed_save(cause, function, *args):
+    """Run a save on two ranks, and see that it fails with the cause and leaves no rank waiting.
+
+    Up to 0.13 only the rank with the fault raises. Its exit ends the other, but test ranks linger.
+    """
+    tells_all = RELEASE >= (0, 14)
+    with pytest.raises(RankFailure, match=cause) as failure:
+        on_npu(function, *args, world=2, grace=60 if tells_all else 1)
+    assert all(failure.value.errors)
+    assert not (tells_all and "stopped after another rank" in str(failure.value))
 
 
 def async_queue(persistent=False):

@@ -16,13 +16,14 @@ from tests.support.checkpoints import (
     Resumable,
     assert_same,
     async_queue,
+    failed_save,
     failure_of,
     optimizer_state,
     resume,
     save_midway,
 )
 from tests.support.gpt import Job
-from tests.support.ranks import RankFailure, on_npu
+from tests.support.ranks import on_npu
 
 REPLICATED = Job(batch=2, dtype=torch.float16)
 SHARDED = REPLICATED.but(distributed_optimizer=True, dropout=0.1)
@@ -77,9 +78,7 @@ if HAS_OWN_WRITER:
 @pytest.mark.parametrize(("fault", "mode", "cause"), FAULTS)
 def test_a_failed_save_is_loud_and_the_last_one_still_resumes(fault, mode, cause, good, tmp_path):
     last, straight = good
-    with pytest.raises(RankFailure, match=cause) as failure:
-        on_npu(go_on_and_save, last, tmp_path, fault, mode, world=2)
-    assert all(failure.value.errors)
+    failed_save(cause, go_on_and_save, last, tmp_path, fault, mode)
     # Megatron takes a folder for a checkpoint only once these two are there.
     assert not (tmp_path / "metadata.json").exists() and not (tmp_path / ".metadata").exists()
     assert_same(on_npu(resume, SHARDED, last, BY_BUCKET, 1, world=2), straight)
