@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -34,6 +35,7 @@ def own(dtype: torch.dtype) -> Tensor:
 
 @_hccl("all_reduce by sum, maximum and minimum")
 def all_reduce() -> None:
+    reductions: dict[str, Callable[..., Tensor]]
     reductions = {"SUM": torch.sum, "MAX": torch.amax, "MIN": torch.amin}
     for dtype in _DTYPES:
         for name, reduction in reductions.items():

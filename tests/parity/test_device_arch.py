@@ -32,4 +32,4 @@ def test_off_every_rank_initialises_a_card_before_choosing_its_own():
 
 def test_off_and_untranslated_it_raises():
     with pytest.raises(RankFailure, match=r"get_device_arch_version|triton"):
-        on_npu(ask, disable=["device_arch", "megatron_source"], **OPTIONS)
+        on_npu(ask, disable=["device_arch", "megatron_source", "cuda_calls"], **OPTIONS)
