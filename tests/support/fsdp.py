@@ -1,10 +1,13 @@
 """A tiny transformer in plain torch, and one training loop for sharded and whole models."""
 
+import functools
+
+import pytest
 import torch
 from torch import nn
 from torch.nn import functional
 
-from tests.support.ranks import on_npu
+from tests.support.ranks import compared_with, on_npu
 
 VOCABULARY, SEQUENCE, BATCH = 37, 8, 4
 PLAN = {
@@ -133,3 +136,22 @@ def run_cases(functions, world, *args):
 
 def _call_each(functions, args):
     return [function(*args) for function in functions]
+
+
+def unsharded(**options):
+    compared_with("unsharded torch on the CPU")
+    return pytest.approx(train(Toy(**options)), rel=1e-4)
+
+
+@functools.cache
+def mesh_of(**sizes):
+    from npu_adapter.parallel import build_mesh
+
+    return build_mesh(**sizes)
+
+
+def sharded(model, sizes=None, **options):
+    from npu_adapter.parallel import parallelize
+
+    mesh = mesh_of(**(sizes or {}))
+    return parallelize(model, mesh, **options), mesh
