@@ -81,6 +81,7 @@ class ShardedTrainer(gpt.Trainer):
     def distribute(self, module):
         from megatron.core import distributed
 
+        self.config.transformer_impl = "local"  # not an argument of the config before 0.14
         self.config.finalize_model_grads_func = distributed.finalize_model_grads
         ddp_config = distributed.DistributedDataParallelConfig()
         return distributed.TorchFullyShardedDataParallel(self.config, ddp_config, module)
@@ -93,7 +94,7 @@ def gate_and_up(model):
 
 
 KEY = "decoder.layers.0.mlp.linear_fc1.weight"
-JOB = gpt.Job(steps=2, config={"transformer_impl": "local"})
+JOB = gpt.Job(steps=2)
 
 
 def sharded_run(steps):
@@ -118,7 +119,7 @@ def test_swiglu_is_saved_in_stock_order_and_steps_match():
 
 
 @pytest.mark.slow
-@pytest.mark.megatron(until="0.18")
+@pytest.mark.megatron(since="0.14", until="0.18")  # earlier ones cannot shard the local spec
 def test_without_the_patch_swiglu_is_saved_shuffled():
     shuffled = on_npu(sharded_run, 0, world=2, disable=["torch_fsdp2"])
     assert not torch.equal(joined(shuffled), joined(on_reference(stock_run, 0)))

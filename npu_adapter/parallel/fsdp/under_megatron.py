@@ -28,6 +28,8 @@ def shard_by_layer(original: Method, *args: Any, **kwargs: Any) -> None:
     units = call.arguments["sub_modules_to_wrap"]
     call.arguments["sub_modules_to_wrap"] = [u for u in units if u is not ColumnParallelLinear]
     original(*call.args, **call.kwargs)
+    # 0.12 does not keep it, yet its optimizer reads it.
+    vars(call.arguments["self"]).setdefault("ddp_config", call.arguments["ddp_config"])
 
 
 def number_parameters(original: Method, optim_params_iter: Iterable[Any]) -> dict[int, int]:
