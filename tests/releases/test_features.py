@@ -89,10 +89,31 @@ def test_fused_softmax():
     assert_matches(on_npu(train_on_megatrons_own_attention), stock())
 
 
+GROUPED = {"moe_grouped_gemm": True, "moe_permute_fusion": True, "expert_model_parallel_size": 2}
+ONLY_0_16 = pytest.mark.megatron(since="0.16", until="0.16")
+
+
 @feature("Grouped experts, expert parallel")
-def test_experts():
-    job = moe.moe_job(moe_grouped_gemm=True, moe_permute_fusion=True, expert_model_parallel_size=2)
+@pytest.mark.parametrize(
+    "spec",
+    [
+        pytest.param("local", marks=pytest.mark.megatron(until="0.15")),
+        pytest.param("te", marks=ONLY_0_16),  # whose local grouped experts refuse fp32
+        pytest.param("local", marks=pytest.mark.megatron(since="0.17")),
+    ],
+)
+def test_experts(spec):
+    job = moe.moe_job(spec=spec, **GROUPED)
     assert_matches(on_npu(train_on_kernels, job, "grouped_matmul", world=2), moe.stock_run())
+
+
+@feature("Grouped experts, expert parallel")
+@ONLY_0_16
+def test_a_bf16_step_of_the_local_experts():
+    job = moe.moe_job(torch.bfloat16, **GROUPED).but(steps=1)
+    ours = on_npu(train_on_kernels, job, "grouped_matmul", world=2)[0]
+    expected = {name: values[:1] for name, values in moe.stock_run(torch.bfloat16).items()}
+    torch.testing.assert_close(ours, expected, rtol=0.02, atol=0)
 
 
 @feature("TransformerEngine spec, from a local checkpoint")
