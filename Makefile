@@ -25,7 +25,7 @@ test-contract: setup
 	ci/contract
 
 test-matrix: setup
-	ci/matrix
+	ci/matrix --parity
 
 bench: setup
 	$(PY) -m benchmarks
