@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.support import pretrain
+from tests.support import pretrain, specs
 from tests.support.context_parallel import (
     PACKED,
     PADDED,
@@ -63,6 +63,30 @@ def test_four_ranks_match_one(name, runs):
 def test_further_layouts_match_one_rank(name, further_runs):
     for rank in further_runs:
         assert_matches_one_rank(rank[name], FURTHER_JOBS[name])
+
+
+class SpecTrainer(ContextTrainer, specs.Trainer):
+    pass
+
+
+def save_first_weights_and_train(job, folder):
+    trainer = SpecTrainer(job)
+    trainer.save_weights(folder)
+    return trainer.run(job.steps)
+
+
+def train_from(job, folder):
+    return SpecTrainer(job, folder).run(job.steps)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("algorithm", "spec"), [("a2a", "local"), ("p2p", "te")])
+def test_latent_attention_and_parallel_experts_match_one_rank(tmp_path, algorithm, spec):
+    job = PLAIN.but(config=specs.MODELS["mla"].config)
+    (stock,) = on_reference(save_first_weights_and_train, job, str(tmp_path))
+    job = job.but(spec=spec).split(2, algorithm, expert_model_parallel_size=2)
+    for run in on_npu(train_from, job, str(tmp_path), world=2):
+        torch.testing.assert_close(run, stock, rtol=0, atol=1e-4)
 
 
 # One layer of each algorithm. With the window, the ring's ranks make unequal numbers of calls.
