@@ -71,7 +71,7 @@ PATCH = Patch(
             _no_fp8_without_te,
             parameters=["self", "fp8", ...],
             since="0.13",
-            until="0.20",
+            until="0.19",
         ),
     ],
 )

@@ -48,4 +48,4 @@ def test_off_each_fault_is_back_in_the_releases_that_have_it():
     release, (router, version, recompute) = on_npu(faults, disable=["missing_te"])[0]
     assert ("te_general_gemm" in (router or "")) == ((0, 13) <= release <= (0, 16))
     assert (version is not None) == (release <= (0, 16))
-    assert ("FP8GlobalStateManager" in (recompute or "")) == ((0, 13) <= release <= (0, 20))
+    assert ("FP8GlobalStateManager" in (recompute or "")) == ((0, 13) <= release <= (0, 19))
