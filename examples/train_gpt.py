@@ -1,6 +1,7 @@
 """Trains a small Llama-style GPT on the bytes of a text file. Start it with torchrun.
 
-This is plain Megatron code, written for CUDA. The first import is all that it needs for an NPU.
+This is plain Megatron code, written for CUDA and megatron-core 0.15 or later. The first import is
+all that it needs for an NPU.
 """
 
 import npu_adapter  # noqa: F401  # isort: skip
