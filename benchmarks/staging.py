@@ -93,7 +93,7 @@ def compare(name: str, tensors: list[Any], rounds: int) -> bool:
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.staging", description=__doc__)
     parser.add_argument("--megabytes", type=int, default=1024, help="in all (default: 1024)")
-    parser.add_argument("--rounds", type=int, default=5, help="to take the median of (default: 5)")
+    parser.add_argument("--rounds", type=int, default=9, help="to take the median of (default: 9)")
     args = parser.parse_args()
     if args.megabytes < 512 or args.rounds < 1:
         parser.error("give at least 512 megabytes and 1 round")

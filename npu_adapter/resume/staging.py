@@ -17,7 +17,7 @@ Bucket = tuple[Any, str, tuple[list[Any], list[Any]]]
 
 _ALIGNMENT = 64
 _PIECE_BYTES = 2**24
-_MADV_POPULATE_WRITE = 23
+_MADV_HUGEPAGE, _MADV_POPULATE_WRITE = 14, 23
 
 
 class _Place(NamedTuple):
@@ -67,9 +67,10 @@ def snapshot(buckets: list[Bucket]) -> Snapshot:
 
     layout = _map_tensors(buckets, reserve)
     memory = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE)
-    # Faulting all pages in at once is cheaper than one by one. Linux can from 5.14.
-    with contextlib.suppress(OSError):
-        memory.madvise(_MADV_POPULATE_WRITE)
+    # Page faults cost more than the copy, so ask for few, and all at once. A kernel may decline.
+    for advice in (_MADV_HUGEPAGE, _MADV_POPULATE_WRITE):
+        with contextlib.suppress(OSError):
+            memory.madvise(advice)
     staged = Snapshot(memory, layout)
     for (_, _, (_, sources)), (_, _, (_, copies)) in zip(buckets, staged, strict=True):
         for (_, source), (_, copy) in zip(sources, copies, strict=True):
