@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -44,7 +45,7 @@ class Target:
         for bound in filter(None, (self.since, self.until)):
             parse_release(bound)
 
-    @property
+    @functools.cached_property  # The import hook reads it at every import in the process.
     def module(self) -> str:
         return self.path.partition(":")[0]
 
