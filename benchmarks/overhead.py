@@ -49,6 +49,10 @@ def sample(side: str) -> dict[str, float]:
     stock, wrapped = map(min, zip(*times, strict=True))
     figures["empty"] = wrapped / stock
     figures["megatron"] = seconds_to_import(*MEGATRON)
+    # Stock Megatron's import loads torch's compiler and ours does not, which flatters ours.
+    start = time.perf_counter()
+    torch.compile(lambda: None)
+    figures["compiler"] = figures["megatron"] + time.perf_counter() - start
     return figures
 
 
@@ -72,7 +76,7 @@ def in_new_process(side: str) -> dict[str, float]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--sample", choices=[*SIDES, "off"], help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.sample:
@@ -86,7 +90,6 @@ def main() -> int:
         for side in SIDES
     )
     same = bool(in_new_process("off")["same"])
-    megatron = [side["megatron"] / stock["megatron"] for side in (ours, peer)]
     rows: list[tuple[Any, ...]] = [
         (
             "import, torch_npu loaded",
@@ -95,11 +98,14 @@ def main() -> int:
             peer["import"] * 1e3,
             IMPORT_TARGET * 1e3,
         ),
-        (
-            f"import Megatron (stock {stock['megatron']:.2f} s)",
-            "{:.2f}x",
-            *megatron,
-            MEGATRON_TARGET,
+        *(
+            (
+                f"{label} (stock {stock[name]:.2f} s)",
+                "{:.2f}x",
+                *(side[name] / stock[name] for side in (ours, peer)),
+                MEGATRON_TARGET,
+            )
+            for name, label in (("megatron", "import Megatron"), ("compiler", "and torch.compile"))
         ),
         ("torch.empty(2)", "{:.2f}x", ours["empty"], peer["empty"], EMPTY_TARGET),
     ]
