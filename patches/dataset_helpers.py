@@ -7,6 +7,7 @@ Retire it when Megatron builds nothing at start.
 
 import functools
 import importlib
+import platform
 from pathlib import Path
 from typing import Any
 
@@ -14,22 +15,33 @@ from npu_adapter.errors import AdapterError
 from npu_adapter.patch import Patch, Target
 
 
+def _load_error() -> ImportError | None:
+    importlib.invalidate_caches()  # A failed import leaves the folder's listing cached.
+    try:
+        importlib.import_module("megatron.core.datasets.helpers_cpp")
+    except ImportError as error:
+        return error
+    return None
+
+
 def _unless_built(original: Any) -> Any:
     @functools.wraps(original)
     def compile_helpers() -> None:
-        try:
-            importlib.import_module("megatron.core.datasets.helpers_cpp")
+        if (error := _load_error()) is None:
             return
-        except ImportError as error:
-            folder = Path(original.__code__.co_filename).parent
-            if not (folder / "Makefile").is_file():
-                raise AdapterError(
-                    f"Megatron's dataset helper does not load ({error}), and {folder} has no "
-                    "Makefile to build it. Reinstall megatron-core with this Python."
-                ) from error
+        folder = Path(original.__code__.co_filename).parent
+        if not (folder / "Makefile").is_file():
+            raise AdapterError(
+                f"Megatron's dataset helper does not load ({error}), and {folder} has no "
+                "Makefile to build it. Reinstall megatron-core with this Python."
+            ) from error
         original()
-        # The failed import above cached the folder's listing.
-        importlib.invalidate_caches()
+        if error := _load_error():
+            raise AdapterError(
+                f"make built Megatron's dataset helper, but it does not load ({error}). The "
+                "Makefile builds for the python3 and python3-config on PATH: put those of Python "
+                f"{platform.python_version()} first, and delete helpers_cpp.* in {folder}."
+            ) from error
 
     return compile_helpers
 

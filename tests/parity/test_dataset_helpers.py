@@ -34,19 +34,26 @@ def test_off_make_fails_for_want_of_a_makefile():
 
 def prepare_unbuilt(folder):
     """As in a fresh checkout, whose datasets folder is `folder`."""
+    from megatron.core import datasets
     from megatron.core.datasets import utils
 
     upstream = utils.compile_helpers.__wrapped__
     upstream.__code__ = upstream.__code__.replace(co_filename=str(folder / "utils.py"))
     utils.__file__ = str(folder / "utils.py")
-    sys.modules["megatron.core.datasets.helpers_cpp"] = None
+    datasets.__path__ = [str(folder)]
+    sys.modules.pop("megatron.core.datasets.helpers_cpp", None)
     return prepare()
 
 
 def test_a_checkout_still_runs_make(tmp_path):
-    (tmp_path / "Makefile").write_text("all:\n\ttouch built\n")
+    (tmp_path / "Makefile").write_text("all:\n\ttouch helpers_cpp.py\n")
     assert on_npu(prepare_unbuilt, tmp_path) == [None]
-    assert (tmp_path / "built").exists()
+    assert (tmp_path / "helpers_cpp.py").exists()
+
+
+def test_a_helper_built_for_another_python_names_the_cure(tmp_path):
+    (tmp_path / "Makefile").write_text("all:\n\ttouch helpers_cpp.cpython-27.so\n")
+    assert "python3-config on PATH" in on_npu(prepare_unbuilt, tmp_path)[0]
 
 
 def test_no_helper_and_no_makefile_names_the_cure(tmp_path):
