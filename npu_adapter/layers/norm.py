@@ -25,6 +25,7 @@ def build_norm(config: Any, hidden_size: int, eps: float, **placement: Any) -> n
     norm = kinds[config.normalization](
         hidden_size, eps, zero_centered=config.layernorm_zero_centered_gamma, **placement
     )
+    norm.fp32_residual = config.fp32_residual_connection
     for parameter in norm.parameters():
         # Megatron sums the gradients of marked parameters over the tensor-parallel group.
         parameter.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
@@ -35,6 +36,7 @@ class _Norm(nn.Module):
     weight: nn.Parameter
     eps: Any
     returns_residual = False
+    fp32_residual = False
 
     def __init__(self, size: int, eps: float, zero_centered: bool, **placement: Any) -> None:
         self.zero_centered_gamma = zero_centered
@@ -45,10 +47,15 @@ class _Norm(nn.Module):
         if self.zero_centered_gamma:
             nn.init.zeros_(self.weight)
 
+    def _for_next_layer(self, normed: Tensor) -> Tensor:
+        """An fp32 residual stream ends here: the linear that follows takes the weights' dtype."""
+        return normed.to(self.weight.dtype) if self.fp32_residual else normed
+
 
 class LayerNorm(_Norm, torch.nn.LayerNorm):
     def forward(self, x: Tensor) -> Tensor:
-        return layer_norm(x, self.weight, self.bias, self.eps, self.zero_centered_gamma)
+        normed = layer_norm(x, self.weight, self.bias, self.eps, self.zero_centered_gamma)
+        return self._for_next_layer(normed)
 
 
 class RMSNorm(_Norm, torch.nn.RMSNorm):
@@ -58,4 +65,4 @@ class RMSNorm(_Norm, torch.nn.RMSNorm):
         self.weight.is_rmsnorm_weight = True  # type: ignore[attr-defined]
 
     def forward(self, x: Tensor) -> Tensor:
-        return rms_norm(x, self.weight, self.eps, self.zero_centered_gamma)
+        return self._for_next_layer(rms_norm(x, self.weight, self.eps, self.zero_centered_gamma))

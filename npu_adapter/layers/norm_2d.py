@@ -29,6 +29,7 @@ class _Norm2D(Sharded2D):
         require_multiple("hidden_size", hidden_size, "tp_y", grid.y.size)
         self.axis, self.eps = grid.y, eps
         self.zero_centered_gamma = config.layernorm_zero_centered_gamma
+        self.fp32_residual = config.fp32_residual_connection
         for name in self.parameter_names:
             values = torch.empty(hidden_size // grid.y.size, **placement)
             self.add_shard(name, values, Layout((grid.y,), copies=grid.x))
@@ -50,10 +51,12 @@ class _Norm2D(Sharded2D):
                 f"values on each rank, but got {x.shape[-1]}. Split the last dimension over tp_y."
             )
         if self.axis.size > 1:
-            return _Normalize.apply(x, weight, bias, self.eps, self.zero_centered_gamma, self.axis)
-        if bias is None:
-            return rms_norm(x, weight, self.eps, self.zero_centered_gamma)
-        return layer_norm(x, weight, bias, self.eps, self.zero_centered_gamma)
+            y = _Normalize.apply(x, weight, bias, self.eps, self.zero_centered_gamma, self.axis)
+        elif bias is None:
+            y = rms_norm(x, weight, self.eps, self.zero_centered_gamma)
+        else:
+            y = layer_norm(x, weight, bias, self.eps, self.zero_centered_gamma)
+        return y.to(weight.dtype) if self.fp32_residual else y
 
     def extra_repr(self) -> str:
         return f"{len(self.weight) * self.axis.size}, eps={self.eps}, tp_y={self.axis.size}"

@@ -96,8 +96,6 @@ class TELayerNormColumnParallelLinear(_Split, layers.ColumnParallelLinear):
         for name in self._norm._parameters:
             self._norm._parameters[name] = getattr(self, f"layer_norm_{name}")
         normed = self._norm(x)
-        if self.config.fp32_residual_connection:
-            normed = normed.to(self.weight.dtype)
         output, bias = super().forward(normed)
         if not self.return_layernorm_output:
             return output, bias

@@ -5,9 +5,10 @@ import pytest
 import torch
 
 from tests.support.errors import error_of
-from tests.support.gpt import Job, Trainer, transformer_config
+from tests.support.gpt import Job, Trainer, train, transformer_config
 from tests.support.rank import device, megatron_release
 from tests.support.ranks import compared_with, on_npu, on_reference
+from tests.support.tp_2d import job_2d, train_each
 
 KINDS = ["LayerNorm", "RMSNorm"]
 HIDDEN = 32
@@ -111,6 +112,20 @@ def test_apex_and_te_norms_follow_the_config_and_leave_it_alone():
     assert built == {("RMSNorm", 1e-3, 0.0)}
     assert unchanged
     assert "Choose LayerNorm or RMSNorm" in error
+
+
+def test_an_fp32_residual_stream_trains_in_bf16():
+    plain = Job(steps=2)
+    job = plain.but(dtype=torch.bfloat16, config={"fp32_residual_connection": True})
+    jobs = {
+        "local": job.but(tp=2),
+        "2D": job_2d(1, 2, job.config, dtype=job.dtype, steps=job.steps),
+    }
+    if on_npu(megatron_release)[0] >= (0, 13):
+        jobs["te"] = job.but(tp=2, spec="te")
+    (stock,) = on_reference(train, plain)
+    for run in on_npu(train_each, jobs, world=2)[0].values():
+        torch.testing.assert_close(run, stock, rtol=0.02, atol=0)
 
 
 def refusals():
