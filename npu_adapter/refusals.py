@@ -62,6 +62,12 @@ _WITHOUT_TRANSFORMER_ENGINE = [
     _Option("moe_use_grouped_tensor", "--moe-use-grouped-tensor", _KERNEL),
     _Option("moe_single_grouped_weight", "--moe-single-grouped-weight", _KERNEL),
     _Option(
+        "experimental_attention_variant",
+        "--experimental-attention-variant",
+        "sparse attention needs TransformerEngine, and a Hadamard kernel that is CUDA's",
+        _equals("dsa", "dsv4_hybrid"),
+    ),
+    _Option(
         "cross_entropy_fusion_impl",
         "--cross-entropy-fusion-impl",
         f"{_KERNEL}; choose native",
@@ -91,6 +97,7 @@ _ALWAYS = [
     _Option("nccl_ub", "--use-nccl-ub", _NVIDIA),
     _Option("symmetric_ar_type", "--symmetric-ar-type", _NVIDIA),
     _Option("batch_invariant_mode", "--batch-invariant-mode", _NVIDIA),
+    _Option("fine_grained_activation_offloading", "--fine-grained-activation-offloading", _NVIDIA),
     _Option("log_straggler", "--log-straggler", _NVIDIA),
     _Option("record_memory_history", "--record-memory-history", "it reads CUDA's allocator"),
     _Option(

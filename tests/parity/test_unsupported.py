@@ -24,6 +24,8 @@ ON_THE_COMMAND_LINE = [
     "--moe-router-dtype fp64",
     "--moe-router-fusion",
     "--use-nccl-ub",
+    "--fine-grained-activation-offloading",
+    "--experimental-attention-variant dsa",
     "--log-straggler",
     "--record-memory-history",
     "--profile",
