@@ -23,7 +23,7 @@ MEGABYTE = 2**20
 
 def held_bytes() -> int:
     """Resident memory, and in-memory files, whose pages count nowhere until they are read."""
-    from npu_adapter.resume.writer import resident_bytes
+    from npu_adapter.mcore.saving.writer import resident_bytes
 
     files = {}
     for link in Path("/proc/self/fd").iterdir():
@@ -62,7 +62,7 @@ def seconds(work: Callable[[], Any]) -> float:
 
 
 def compare(name: str, tensors: list[Any], rounds: int) -> bool:
-    from npu_adapter.resume.staging import Parcel, snapshot
+    from npu_adapter.mcore.saving.staging import SharedSnapshot, snapshot
 
     buckets: list[Any] = [("", "", ([], list(enumerate(tensors))))]
 
@@ -74,7 +74,7 @@ def compare(name: str, tensors: list[Any], rounds: int) -> bool:
 
     def handed_over() -> Any:
         # What pickling for the persistent worker does, in the background.
-        return Parcel(snapshot(buckets)).__reduce__()
+        return SharedSnapshot(snapshot(buckets)).__reduce__()
 
     size = sum(tensor.nbytes for tensor in tensors)
     copies, with_worker = extra_memory(staged) / size, extra_memory(handed_over) / size

@@ -4,7 +4,7 @@ import os
 
 os.environ["NPU_ADAPTER"] = "0"
 
-from npu_adapter.catalogue import built_in_patches
+from npu_adapter.patching.catalogue import built_in_patches
 
 INTRODUCTION = """\
 # Patches and switches

@@ -5,21 +5,23 @@ The names in ``__all__`` are this module's public interface; docs/api.md describ
 
 from typing import Any
 
-from npu_adapter.activation import activate as _activate
-from npu_adapter.activation import started_as_command as _started_as_command
 from npu_adapter.errors import (
     AdapterError,
+    CheckpointError,
     ConflictError,
     DriftError,
     SettingsError,
     UnsupportedError,
 )
-from npu_adapter.patch import Patch, Target
-from npu_adapter.registry import PatchStatus
+from npu_adapter.patching.activation import activate as _activate
+from npu_adapter.patching.activation import started_as_command as _started_as_command
+from npu_adapter.patching.patch import Patch, Target
+from npu_adapter.patching.registry import PatchStatus
 from npu_adapter.version import __version__
 
 __all__ = [
     "AdapterError",
+    "CheckpointError",
     "ConflictError",
     "DriftError",
     "Patch",

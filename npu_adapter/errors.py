@@ -1,4 +1,4 @@
-"""The adapter's exceptions. Every message names the cause and the cure."""
+"""The adapter's exceptions. Every message names the cause and the fix."""
 
 
 class AdapterError(RuntimeError):
@@ -17,5 +17,9 @@ class ConflictError(AdapterError):
     """Two patches, or two adapters, claim the same thing."""
 
 
+class CheckpointError(AdapterError):
+    """A checkpoint could not be written, or does not fit what it is loaded into."""
+
+
 class UnsupportedError(AdapterError):
-    """The job asks for something that cannot be served on an NPU."""
+    """The job asks for something that is not supported on an NPU."""

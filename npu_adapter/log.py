@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 
 logger = logging.getLogger("npu_adapter")
 _warned: set[str] = set()
@@ -15,6 +16,14 @@ def configure(level: int) -> None:
         handler.setFormatter(logging.Formatter("[npu_adapter] %(message)s"))
         logger.addHandler(handler)
         logger.propagate = False
+
+
+def is_rank_zero() -> bool:
+    import multiprocessing
+
+    ranks = (os.environ.get(name) for name in ("RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK"))
+    rank = next(filter(None, ranks), "0")
+    return rank == "0" and multiprocessing.current_process().name == "MainProcess"
 
 
 def warn_once(message: str) -> None:

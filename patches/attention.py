@@ -5,7 +5,8 @@ patched, so every spec that names it runs on ``npu_fusion_attention``.
 Retire it when Megatron lets a backend register its core attention.
 """
 
-from npu_adapter.patch import Patch, Target, deferred
+from npu_adapter.patching.patch import Patch, Target
+from npu_adapter.patching.wrap import around
 
 _CLASS = "megatron.core.transformer.dot_product_attention:DotProductAttention"
 
@@ -15,17 +16,24 @@ PATCH = Patch(
     [
         Target(
             f"{_CLASS}.__init__",
-            deferred("npu_adapter.layers.attention:wrap_init"),
+            around("npu_adapter.mcore.attention.dot_product:init"),
             parameters=["self", "config", "layer_number", "attn_mask_type", "attention_type", ...],
             shared=True,
         ),
         Target(
             f"{_CLASS}.forward",
-            deferred("npu_adapter.layers.attention:wrap_forward"),
+            around("npu_adapter.mcore.attention.dot_product:forward"),
             parameters=[
-                *("self", "query", "key", "value", "attention_mask"),
-                *("attn_mask_type", "attention_bias", "packed_seq_params"),
+                "self",
+                "query",
+                "key",
+                "value",
+                "attention_mask",
+                "attn_mask_type",
+                "attention_bias",
+                "packed_seq_params",
             ],
         ),
     ],
+    operators=["npu_fusion_attention", "npu_fusion_attention_grad"],
 )

@@ -5,34 +5,11 @@ Later releases have no other, and the job is refused as it starts rather than at
 Retire it when nvidia-resiliency-ext runs on other accelerators.
 """
 
-import functools
-from typing import Any, NoReturn
-
-from npu_adapter.errors import UnsupportedError
-from npu_adapter.patch import Patch, Target
+from npu_adapter.patching.patch import Patch, Target
+from npu_adapter.patching.wrap import around
 
 _STRATEGIES = "megatron.core.dist_checkpointing.strategies.torch:"
-
-
-def _own_writer(original: Any) -> Any:
-    @functools.wraps(original)
-    def get_async_strategy(async_strategy: str = "nvrx", module: str | None = None) -> Any:
-        return original("mcore" if async_strategy == "nvrx" else async_strategy, module)
-
-    return get_async_strategy
-
-
-def _refuse(original: Any) -> Any:
-    @functools.wraps(original)
-    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
-        raise UnsupportedError(
-            "From Megatron 0.20, an asynchronous save needs nvidia-resiliency-ext, which does not "
-            "run on an NPU. Save synchronously (drop --async-save, or async_sharded_save=True), or "
-            "use Megatron 0.19 or earlier."
-        )
-
-    return refuse
-
+_refuse = around("npu_adapter.mcore.saving.async_strategy:refuse")
 
 PATCH = Patch(
     "checkpoint_async",
@@ -40,7 +17,7 @@ PATCH = Patch(
     [
         Target(
             f"{_STRATEGIES}get_async_strategy",
-            _own_writer,
+            around("npu_adapter.mcore.saving.async_strategy:get_async_strategy"),
             parameters=["async_strategy", "module"],
             since="0.17",
             until="0.19",

@@ -5,8 +5,8 @@ as its loss scale, name a CUDA device: they are read onto the host instead.
 Retire it when Megatron checks its files first and reads objects onto the host.
 """
 
-from npu_adapter.patch import Patch, Target
-from npu_adapter.resume.glue import around
+from npu_adapter.patching.patch import Patch, Target
+from npu_adapter.patching.wrap import around
 
 _PACKAGE = "megatron.core.dist_checkpointing"
 
@@ -16,18 +16,18 @@ PATCH = Patch(
     [
         Target(
             f"{_PACKAGE}.strategies.torch:TorchDistLoadShardedStrategy.load",
-            around("reading.load"),
+            around("npu_adapter.mcore.saving.reading:load"),
             parameters=["self", "sharded_state_dict", "checkpoint_dir", ...],
         ),
         Target(
             f"{_PACKAGE}.strategies.torch:MCoreLoadPlanner.create_local_plan",
-            around("reading.create_local_plan"),
+            around("npu_adapter.mcore.saving.reading:create_local_plan"),
             parameters=["self"],
         ),
         # Where the common state is one more object among the others.
         Target(
             f"{_PACKAGE}.serialization:load_common_state_dict",
-            around("reading.load_common_state_dict"),
+            around("npu_adapter.mcore.saving.reading:load_common_state_dict"),
             parameters=["checkpoint_dir", ...],
             since="0.19",
         ),

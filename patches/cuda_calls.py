@@ -5,11 +5,8 @@ CUDA requests, which would fail on an Ascend host, are forwarded. Its questions 
 Code that is NPU-aware itself can turn this off, and loses nothing inside Megatron.
 """
 
-import functools
-from collections.abc import Callable
-from typing import Any
-
-from npu_adapter.patch import Patch, Target, deferred
+from npu_adapter.patching.patch import Patch, Target
+from npu_adapter.patching.wrap import deferred
 
 _FUNCTIONS = """
     set_device current_device synchronize get_device_name get_device_properties is_bf16_supported
@@ -41,32 +38,29 @@ _TAKE_A_DEVICE = (
 )
 
 
-def _wrap(name: str) -> Callable[[Any], Any]:
-    return deferred(f"npu_adapter.forwarding.devices:{name}")
+_factory = deferred("npu_adapter.forwarding.devices:torch_factory")
+_method = deferred("npu_adapter.forwarding.devices:with_npu_device")
+_arguments = deferred("npu_adapter.forwarding.devices:with_npu_arguments")
 
 
-def _to_torch_npu(name: str, wrapper: str | None) -> Target:
-    def forward(original: Any) -> Any:
-        from npu_adapter.translation.cuda_namespace import cuda
-
-        counterpart = functools.reduce(getattr, name.split("."), cuda)
-        return _wrap(wrapper)(counterpart) if wrapper else counterpart
-
-    return Target(f"torch.cuda:{name}", forward)
+def _on_torch_npu(name: str) -> Target:
+    counterpart = deferred("npu_adapter.forwarding.devices:on_torch_npu")
+    return Target(f"torch.cuda:{name}", lambda original: counterpart(name))
 
 
 PATCH = Patch(
     "cuda_calls",
     "Forwards a script's own CUDA requests, such as set_device and .cuda(), to the NPU.",
     [
-        *(_to_torch_npu(name, "with_npu_arguments") for name in _FUNCTIONS.split()),
-        *(_to_torch_npu(name, "class_with_npu_arguments") for name in _CLASSES.split()),
-        *(_to_torch_npu(f"{name}Tensor", None) for name in _TENSOR_TYPES.split()),
-        *(Target(f"torch:{name}", _wrap("torch_factory")) for name in _FACTORIES.split()),
-        *(Target(f"torch:Tensor.{n}", _wrap("with_npu_device")) for n in _TENSOR_FACTORIES.split()),
-        *(Target(path, _wrap("with_npu_arguments")) for path in _TAKE_A_DEVICE),
-        Target("torch:Tensor.to", _wrap("tensor_to")),
-        Target("torch:Tensor.cuda", _wrap("tensor_cuda")),
-        Target("torch:Generator", _wrap("class_with_npu_arguments")),
+        *map(_on_torch_npu, [*_FUNCTIONS.split(), *_CLASSES.split()]),
+        *(_on_torch_npu(f"{name}Tensor") for name in _TENSOR_TYPES.split()),
+        *(Target(f"torch:{name}", _factory) for name in _FACTORIES.split()),
+        *(Target(f"torch:Tensor.{name}", _method) for name in _TENSOR_FACTORIES.split()),
+        *(Target(path, _arguments) for path in _TAKE_A_DEVICE),
+        Target("torch:Tensor.to", deferred("npu_adapter.forwarding.devices:tensor_to")),
+        Target("torch:Tensor.cuda", deferred("npu_adapter.forwarding.devices:tensor_cuda")),
+        Target(
+            "torch:Generator", deferred("npu_adapter.forwarding.devices:class_with_npu_arguments")
+        ),
     ],
 )

@@ -5,59 +5,21 @@ them, which keep other ranks from loading a half-built helper, stay.
 Retire it when Megatron builds nothing at start.
 """
 
-import functools
-import importlib
-import platform
-from pathlib import Path
-from typing import Any
-
-from npu_adapter.errors import AdapterError
-from npu_adapter.patch import Patch, Target
-
-
-def _load_error() -> ImportError | None:
-    importlib.invalidate_caches()  # A failed import leaves the folder's listing cached.
-    try:
-        importlib.import_module("megatron.core.datasets.helpers_cpp")
-    except ImportError as error:
-        return error
-    return None
-
-
-def _unless_built(original: Any) -> Any:
-    @functools.wraps(original)
-    def compile_helpers() -> None:
-        if (error := _load_error()) is None:
-            return
-        folder = Path(original.__code__.co_filename).parent
-        if not (folder / "Makefile").is_file():
-            raise AdapterError(
-                f"Megatron's dataset helper does not load ({error}), and {folder} has no "
-                "Makefile to build it. Reinstall megatron-core with this Python."
-            ) from error
-        original()
-        if error := _load_error():
-            raise AdapterError(
-                f"make built Megatron's dataset helper, but it does not load ({error}). The "
-                "Makefile builds for the python3 and python3-config on PATH: put those of Python "
-                f"{platform.python_version()} first, and delete helpers_cpp.* in {folder}."
-            ) from error
-
-    return compile_helpers
-
-
-def _no_cuda_kernels(original: Any) -> Any:
-    return lambda args: None
-
+from npu_adapter.patching.patch import Patch, Target
+from npu_adapter.patching.wrap import around, returning
 
 PATCH = Patch(
     "dataset_helpers",
     "Skips nvcc at start, and make when the dataset helper is already built.",
     [
-        Target("megatron.core.datasets.utils:compile_helpers", _unless_built, parameters=[]),
+        Target(
+            "megatron.core.datasets.utils:compile_helpers",
+            around("npu_adapter.mcore.dataset_helpers:compile_helpers"),
+            parameters=[],
+        ),
         Target(
             "megatron.legacy.fused_kernels:load",
-            _no_cuda_kernels,
+            returning(None),
             parameters=["args"],
             until="0.16",
         ),

@@ -4,24 +4,8 @@ so ``--exit-signal-handler`` would end the run at its first step.
 Retire it when Megatron asks the process group for its device.
 """
 
-import functools
-from typing import Any
-
-from npu_adapter.patch import Patch, Target
-
-
-def _know_hccl(original: Any) -> Any:
-    @functools.wraps(original)
-    def get_device(local_rank: int | None = None) -> Any:
-        import torch
-
-        # The config also covers a group made with no backend named, or with one per device.
-        if "npu:hccl" not in torch.distributed.get_backend_config():
-            return original(local_rank)
-        return torch.device("npu" if local_rank is None else f"npu:{local_rank}")
-
-    return get_device
-
+from npu_adapter.patching.patch import Patch, Target
+from npu_adapter.patching.wrap import around
 
 PATCH = Patch(
     "device_lookup",
@@ -29,7 +13,7 @@ PATCH = Patch(
     [
         Target(
             "megatron.training.dist_signal_handler:get_device",
-            _know_hccl,
+            around("npu_adapter.mcore.devices:get_device"),
             parameters=["local_rank"],
         )
     ],

@@ -4,52 +4,32 @@ from 0.17 silently runs one matmul for each expert. Both get ``npu_grouped_matmu
 Retire it when torch's own grouped matmul has an NPU kernel and Megatron calls that.
 """
 
-import functools
-import types
-from typing import Any
-
-from npu_adapter.patch import Patch, Target
+from npu_adapter.patching.patch import Patch, Target
+from npu_adapter.patching.wrap import around, provides, returning
 
 _PACKAGE_SEAM = "megatron.core.transformer.moe.grouped_gemm_util"
-
-
-def _gmm(x: Any, weights: Any, batch_sizes: Any, trans_b: bool = False) -> Any:
-    from npu_adapter.ops.grouped_matmul import grouped_matmul
-
-    return grouped_matmul(x, weights.mT if trans_b else weights, batch_sizes.tolist())
-
-
-def _grouped_experts(original: Any) -> Any:
-    @functools.wraps(original)
-    def grouped_mlp_modules(self: Any, moe_use_grouped_gemm: bool) -> Any:
-        if not moe_use_grouped_gemm:
-            return original(self, moe_use_grouped_gemm)
-        from megatron.core.transformer.moe.experts import GroupedMLPSubmodules, TEGroupedMLP
-
-        from npu_adapter.layers.experts import ColumnParallelGroupedLinear, RowParallelGroupedLinear
-
-        linears = GroupedMLPSubmodules(ColumnParallelGroupedLinear, RowParallelGroupedLinear)
-        return functools.partial(TEGroupedMLP, submodules=linears)
-
-    return grouped_mlp_modules
-
 
 PATCH = Patch(
     "grouped_matmul",
     "Runs the matmuls of all local experts in one launch of npu_grouped_matmul.",
     [
-        Target(f"{_PACKAGE_SEAM}:ops", lambda _: types.SimpleNamespace(gmm=_gmm), until="0.16"),
+        Target(
+            f"{_PACKAGE_SEAM}:ops",
+            provides(gmm="npu_adapter.mcore.layers.grouped_matmul:gmm"),
+            until="0.16",
+        ),
         Target(
             f"{_PACKAGE_SEAM}:grouped_gemm_is_available",
-            lambda _: lambda: True,
+            returning(True),
             parameters=[],
             until="0.16",
         ),
         Target(
             "megatron.core.models.backends:LocalSpecProvider.grouped_mlp_modules",
-            _grouped_experts,
+            around("npu_adapter.mcore.layers.grouped_matmul:grouped_mlp_modules"),
             parameters=["self", "moe_use_grouped_gemm"],
             since="0.17",
         ),
     ],
+    operators=["npu_grouped_matmul"],
 )

@@ -6,16 +6,18 @@ Apex's CUDA extensions in its first half-precision forward pass. Here the flag m
 Retire it when Megatron checks for those extensions before it uses them.
 """
 
-from npu_adapter.patch import Patch, Target, deferred
+from npu_adapter.patching.patch import Patch, Target
+from npu_adapter.patching.wrap import around
 
 PATCH = Patch(
     "masked_softmax",
-    "Serves masked_softmax_fusion with npu_scaled_masked_softmax.",
+    "Runs masked_softmax_fusion on npu_scaled_masked_softmax.",
     [
         Target(
             "megatron.core.fusions.fused_softmax:FusedScaleMaskSoftmax.forward",
-            deferred("npu_adapter.layers.softmax:wrap_forward"),
+            around("npu_adapter.mcore.layers.masked_softmax:forward"),
             parameters=["self", "input", "mask", ...],
         )
     ],
+    operators=["npu_scaled_masked_softmax"],
 )

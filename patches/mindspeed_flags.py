@@ -4,8 +4,8 @@ parser rejects. The kernels are on by default here, so the flags are accepted an
 Retire it when such scripts are no longer carried over.
 """
 
-from npu_adapter.flags import Flag, parser_target
-from npu_adapter.patch import Patch
+from npu_adapter.mcore.options.declarations import Flag
+from npu_adapter.patching.patch import Patch
 
 _KERNELS = {
     "--use-flash-attn": "attention",
@@ -14,12 +14,17 @@ _KERNELS = {
     "--use-fused-rotary-pos-emb": "RoPE",
 }
 _FLAGS = [
-    Flag(option, action="store_true", help=f"Changes nothing: fused {kernel} is on by default.")
+    Flag(
+        option,
+        on_config=False,
+        action="store_true",
+        help=f"Changes nothing: fused {kernel} is on by default.",
+    )
     for option, kernel in _KERNELS.items()
 ]
 
 PATCH = Patch(
     "mindspeed_flags",
     "Accepts MindSpeed's flags for the fused kernels, so that launch scripts carry over.",
-    [parser_target(*_FLAGS)],
+    options=_FLAGS,
 )

@@ -6,11 +6,8 @@ learning rates, and the offloading optimizer moves all its state to the host.
 What is saved stays in Megatron's format. Retire it when Megatron resumes with torch's optimizers.
 """
 
-import functools
-from typing import Any
-
-from npu_adapter.patch import Patch, Target
-from npu_adapter.resume.glue import around, instead
+from npu_adapter.patching.patch import Patch, Target
+from npu_adapter.patching.wrap import around, instead
 
 _BASE = "megatron.core.optimizer.optimizer:"
 _DISTRIBUTED = "megatron.core.optimizer.distrib_optimizer:DistributedOptimizer"
@@ -20,67 +17,95 @@ _LOAD = ["self", "state_dict"]
 _SHARD = ["self", "model_sharded_state_dict", "is_loading", ...]
 _LOAD_FILE = ["self", "filename", "update_legacy_format"]
 
-
-def _method(owner: str, name: str, logic: str, parameters: Any) -> Target:
-    return Target(f"{owner}.{name}", around(logic), parameters=parameters)
-
-
-def _scale_on_host(original: Any) -> Any:
-    """The scale is pickled as it is, and only a host with NPUs can unpickle an NPU tensor."""
-
-    @functools.wraps(original)
-    def state_dict(self: Any) -> dict[str, Any]:
-        state = original(self)
-        return {**state, "scale": state["scale"].to("cpu", copy=True)}
-
-    return state_dict
-
-
 PATCH = Patch(
     "optimizer_state",
     "Makes Megatron's optimizers resume exactly with torch's Adam, in every checkpoint format.",
     [
-        *(
-            _method(_DISTRIBUTED, name, f"distributed.{logic}", parameters)
-            for name, logic, parameters in [
-                ("state_dict", "state_dict", ["self"]),
-                ("sharded_state_dict", "sharded_state_dict", _SHARD),
-                ("load_state_dict", "load_state_dict", _LOAD),
-                ("_get_main_param_and_optimizer_states", "get_shard", ["self", "model_param"]),
-                ("_set_main_param_and_optimizer_states", "set_shard", ["self", "model_param", ...]),
-                ("get_parameter_state_dp_zero", "gather_parameter_state", ["self", ...]),
-                ("load_parameter_state_from_dp_zero", "scatter_parameter_state", [*_LOAD, ...]),
-                ("load_parameter_state", "load_parameter_state", _LOAD_FILE),
-            ]
+        Target(
+            f"{_DISTRIBUTED}.state_dict",
+            around("npu_adapter.mcore.optimizer.distributed:state_dict"),
+            parameters=["self"],
+        ),
+        Target(
+            f"{_DISTRIBUTED}.sharded_state_dict",
+            around("npu_adapter.mcore.optimizer.distributed:sharded_state_dict"),
+            parameters=_SHARD,
+        ),
+        Target(
+            f"{_DISTRIBUTED}.load_state_dict",
+            around("npu_adapter.mcore.optimizer.distributed:load_state_dict"),
+            parameters=_LOAD,
+        ),
+        Target(
+            f"{_DISTRIBUTED}._get_main_param_and_optimizer_states",
+            around("npu_adapter.mcore.optimizer.distributed:get_shard"),
+            parameters=["self", "model_param"],
+        ),
+        Target(
+            f"{_DISTRIBUTED}._set_main_param_and_optimizer_states",
+            around("npu_adapter.mcore.optimizer.distributed:set_shard"),
+            parameters=["self", "model_param", ...],
+        ),
+        Target(
+            f"{_DISTRIBUTED}.get_parameter_state_dp_zero",
+            around("npu_adapter.mcore.optimizer.distributed:gather_parameter_state"),
+            parameters=["self", ...],
+        ),
+        Target(
+            f"{_DISTRIBUTED}.load_parameter_state_from_dp_zero",
+            around("npu_adapter.mcore.optimizer.distributed:scatter_parameter_state"),
+            parameters=[*_LOAD, ...],
+        ),
+        Target(
+            f"{_DISTRIBUTED}.load_parameter_state",
+            around("npu_adapter.mcore.optimizer.distributed:load_parameter_state"),
+            parameters=_LOAD_FILE,
         ),
         *(
-            _method(_BASE + owner, name, f"replicated.{name}", parameters)
+            Target(
+                f"{_BASE}{owner}.sharded_state_dict",
+                around("npu_adapter.mcore.optimizer.replicated:sharded_state_dict"),
+                parameters=_SHARD,
+            )
             for owner in ("FP32Optimizer", "Float16OptimizerWithFloat16Params")
-            for name, parameters in [("sharded_state_dict", _SHARD), ("load_state_dict", _LOAD)]
         ),
         *(
-            _method(f"{_BASE}ChainedOptimizer", *method)
-            for method in [
-                ("load_state_dict", "replicated.load_chain", _LOAD),
-                ("load_parameter_state", "distributed.load_parameter_state", _LOAD_FILE),
-            ]
+            Target(
+                f"{_BASE}{owner}.load_state_dict",
+                around("npu_adapter.mcore.optimizer.replicated:load_state_dict"),
+                parameters=_LOAD,
+            )
+            for owner in ("FP32Optimizer", "Float16OptimizerWithFloat16Params")
+        ),
+        Target(
+            f"{_BASE}ChainedOptimizer.load_state_dict",
+            around("npu_adapter.mcore.optimizer.replicated:load_chain"),
+            parameters=_LOAD,
+        ),
+        Target(
+            f"{_BASE}ChainedOptimizer.load_parameter_state",
+            around("npu_adapter.mcore.optimizer.distributed:load_parameter_state"),
+            parameters=_LOAD_FILE,
         ),
         Target(
             f"{_BASE}MegatronOptimizer._filter_and_reorder_param_groups",
-            around("replicated.reorder_groups"),
+            around("npu_adapter.mcore.optimizer.replicated:reorder_groups"),
             parameters=["current_groups", "state_dict_groups"],
             since="0.13",
         ),
-        *(
-            Target(f"{_OFFLOADING}.{name}", instead(f"torch_state.{logic}"), parameters=["self"])
-            for name, logic in [
-                ("_move_new_state_to_right_device", "place_offloaded_state"),
-                ("_update_fp32_params_by_new_state", "adopt_master_weights"),
-            ]
+        Target(
+            f"{_OFFLOADING}._move_new_state_to_right_device",
+            instead("npu_adapter.mcore.optimizer.torch_state:place_offloaded_state"),
+            parameters=["self"],
+        ),
+        Target(
+            f"{_OFFLOADING}._update_fp32_params_by_new_state",
+            instead("npu_adapter.mcore.optimizer.torch_state:adopt_master_weights"),
+            parameters=["self"],
         ),
         Target(
             "megatron.core.optimizer.grad_scaler:DynamicGradScaler.state_dict",
-            _scale_on_host,
+            around("npu_adapter.mcore.optimizer.replicated:loss_scale_state"),
             parameters=["self"],
         ),
     ],

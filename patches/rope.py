@@ -5,39 +5,21 @@ device once for each packed sequence. Both become ``npu_rotary_mul``.
 Retire it when Megatron lets a backend register its rotary embedding.
 """
 
-import functools
-from typing import Any
-
-from npu_adapter.patch import Patch, Target, deferred
-
-
-def _accept_fusion(original: Any) -> Any:
-    @functools.wraps(original)
-    def __post_init__(self: Any) -> None:
-        asked, self.apply_rope_fusion = self.apply_rope_fusion, False
-        try:
-            original(self)
-        finally:
-            # MLA answers the flag with Triton kernels. Without it, MLA calls the function below.
-            self.apply_rope_fusion = asked and not self.multi_latent_attention
-
-    return __post_init__
-
+from npu_adapter.mcore.options.declarations import Accepts
+from npu_adapter.patching.patch import Patch, Target
+from npu_adapter.patching.wrap import around
 
 PATCH = Patch(
     "rope",
     "Runs rotary embedding on npu_rotary_mul, and accepts apply_rope_fusion.",
     [
         Target(
-            "megatron.core.transformer.transformer_config:TransformerConfig.__post_init__",
-            _accept_fusion,
-            parameters=["self"],
-            shared=True,
-        ),
-        Target(
             "megatron.core.models.common.embeddings.rope_utils:apply_rotary_pos_emb",
-            deferred("npu_adapter.layers.rope:wrap_apply"),
+            around("npu_adapter.mcore.layers.rope:apply_rotary_pos_emb"),
             parameters=["t", "freqs", "config", "cu_seqlens", "mscale", ...],
-        ),
+        )
     ],
+    # MLA answers the flag with Triton kernels. Without it, MLA calls the function above.
+    options=[Accepts("apply_rope_fusion", stays_off_with="multi_latent_attention")],
+    operators=["npu_rotary_mul", "npu_rotary_mul_backward"],
 )

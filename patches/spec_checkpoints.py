@@ -5,8 +5,8 @@ Megatron reconciles the names only in distributed checkpoints of dense models: n
 Retire it when both specs save under the same keys.
 """
 
-from npu_adapter.patch import Patch, Target
-from npu_adapter.resume.glue import around
+from npu_adapter.patching.patch import Patch, Target
+from npu_adapter.patching.wrap import around
 
 PATCH = Patch(
     "spec_checkpoints",
@@ -14,7 +14,7 @@ PATCH = Patch(
     [
         Target(
             "megatron.core.dist_checkpointing.serialization:load",
-            around("other_spec.load"),
+            around("npu_adapter.mcore.saving.other_spec:load"),
             parameters=["sharded_state_dict", "checkpoint_dir", ...],
             since="0.13",
             shared=True,
@@ -22,7 +22,7 @@ PATCH = Patch(
         Target(
             "megatron.core.models.common.language_module.language_module:"
             "LanguageModule._load_from_state_dict",
-            around("other_spec.load_from_state_dict"),
+            around("npu_adapter.mcore.saving.other_spec:load_from_state_dict"),
             since="0.13",
             shared=True,
         ),

@@ -4,11 +4,12 @@ it is ``npu_swiglu``, whether or not the config sets ``bias_activation_fusion``.
 Retire it when Megatron lets a backend register its activations.
 """
 
-from npu_adapter.patch import Patch, Target, deferred
+from npu_adapter.patching.patch import Patch, Target
+from npu_adapter.patching.wrap import around
 
 _FUSION = "megatron.core.fusions.fused_bias_swiglu"
 _EXPERTS = "megatron.core.transformer.moe.experts"
-_mlp_method = deferred("npu_adapter.layers.swiglu:wrap_mlp_method")
+_with_fusion = around("npu_adapter.mcore.layers.swiglu:with_fusion")
 
 PATCH = Patch(
     "swiglu",
@@ -16,27 +17,28 @@ PATCH = Patch(
     [
         Target(
             f"{_FUSION}:bias_swiglu_impl",
-            deferred("npu_adapter.layers.swiglu:wrap_bias_swiglu"),
+            around("npu_adapter.mcore.layers.swiglu:bias_swiglu_impl"),
             parameters=["input", "bias", ...],
         ),
         Target(
             f"{_FUSION}:weighted_bias_swiglu_impl",
-            deferred("npu_adapter.layers.swiglu:wrap_weighted_swiglu"),
+            around("npu_adapter.mcore.layers.swiglu:weighted_bias_swiglu_impl"),
             parameters=["input", "bias", "weights", ...],
         ),
-        Target("megatron.core.transformer.mlp:MLP.forward", _mlp_method, shared=True),
+        Target("megatron.core.transformer.mlp:MLP.forward", _with_fusion, shared=True),
         Target(
             "megatron.core.transformer.moe.shared_experts:"
             "SharedExpertMLP.linear_fc1_forward_and_act",
-            _mlp_method,
+            _with_fusion,
             shared=True,
         ),
-        Target(f"{_EXPERTS}:TEGroupedMLP.forward", _mlp_method, shared=True),
+        Target(f"{_EXPERTS}:TEGroupedMLP.forward", _with_fusion, shared=True),
         Target(
             f"{_EXPERTS}:GroupedMLP.__init__",
-            deferred("npu_adapter.layers.swiglu:wrap_legacy_experts"),
+            around("npu_adapter.mcore.layers.swiglu:init_legacy_experts"),
             until="0.16",
             shared=True,
         ),
     ],
+    operators=["npu_swiglu", "npu_swiglu_backward"],
 )

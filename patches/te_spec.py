@@ -6,12 +6,9 @@ still knows that TransformerEngine is absent, so every other path that needs it 
 Retire it when a TransformerEngine for the NPU comes with torch_npu.
 """
 
-import functools
-import importlib
-from typing import Any
-
-from npu_adapter.host_te import why_stand_aside
-from npu_adapter.patch import Patch, Target, deferred
+from npu_adapter.mcore.options.host_te import decline_beside_transformer_engine
+from npu_adapter.patching.patch import Patch, Target
+from npu_adapter.patching.wrap import around, constant, deferred, instead, returning
 
 _CORE = "megatron.core"
 _EXTENSION = f"{_CORE}.extensions.transformer_engine"
@@ -20,15 +17,15 @@ _PROVIDER = f"{_EXTENSION}_spec_provider"
 _COLUMN, _ROW = "TEColumnParallelLinear", "TERowParallelLinear"
 _NORM_COLUMN, _ATTENTION = "TELayerNormColumnParallelLinear", "TEDotProductAttention"
 
-_LAYERS = {
-    "TELinear": "te_linear:TELinear",
-    _COLUMN: f"te_linear:{_COLUMN}",
-    _ROW: f"te_linear:{_ROW}",
-    _NORM_COLUMN: f"te_linear:{_NORM_COLUMN}",
-    _ATTENTION: f"te_attention:{_ATTENTION}",
-    "TEColumnParallelGroupedLinear": "experts:ColumnParallelGroupedLinear",
-    "TERowParallelGroupedLinear": "experts:RowParallelGroupedLinear",
-}
+_LAYERS = [
+    "npu_adapter.mcore.layers.te_linear:TELinear",
+    "npu_adapter.mcore.layers.te_linear:TEColumnParallelLinear",
+    "npu_adapter.mcore.layers.te_linear:TERowParallelLinear",
+    "npu_adapter.mcore.layers.te_linear:TELayerNormColumnParallelLinear",
+    "npu_adapter.mcore.attention.te_attention:TEDotProductAttention",
+    "npu_adapter.mcore.layers.experts:TEColumnParallelGroupedLinear",
+    "npu_adapter.mcore.layers.experts:TERowParallelGroupedLinear",
+]
 
 # Module, the names that it leaves unbound, and the first and last release in which it does.
 _GUARDED = [
@@ -44,74 +41,53 @@ _GUARDED = [
     ("transformer.moe.moe_layer", ["TENorm"], "0.20", None),
 ]
 
-
-def _load(path: str, original: Any) -> Any:
-    module, _, name = path.partition(":")
-    return getattr(importlib.import_module(module), name)
-
-
-def _ours(name: str, path: str) -> Target:
-    load = functools.partial(_load, f"npu_adapter.layers.{path}")
-    return Target(f"{_EXTENSION}:{name}", load, since="0.13")
-
-
-def _bound(module: str, name: str, since: str, until: str | None) -> Target:
-    load = functools.partial(_load, f"{_PROVIDER if 'Spec' in name else _EXTENSION}:{name}")
-    return Target(f"{_CORE}.{module}:{name}", load, since=since, until=until, create=True)
-
-
-def _final_norm_follows_layers(original: Any) -> Any:
-    @functools.wraps(original)
-    def _get_block_submodules(config: Any, spec: Any, *args: Any, **kwargs: Any) -> Any:
-        extension = importlib.import_module(_EXTENSION)
-        block = original(config, spec, *args, **kwargs)
-        attention = getattr(getattr(spec, "submodules", None), "self_attention", None)
-        projection = getattr(getattr(attention, "submodules", None), "linear_proj", None)
-        if projection is extension.TERowParallelLinear:
-            block.layer_norm = extension.TENorm
-        return block
-
-    return _get_block_submodules
-
-
-def _always(original: Any) -> Any:
-    return lambda *args, **kwargs: True
-
-
 PATCH = Patch(
     "te_spec",
     "Builds Megatron's TransformerEngine spec on our layers, with TransformerEngine's names.",
     [
-        *(_ours(name, path) for name, path in _LAYERS.items()),
-        Target(f"{_EXTENSION}:TENorm", deferred("npu_adapter.layers.te_norm:wrap"), since="0.13"),
         *(
-            _bound(module, name, since, until)
+            Target(f"{_EXTENSION}:{path.partition(':')[2]}", instead(path), since="0.13")
+            for path in _LAYERS
+        ),
+        Target(
+            f"{_EXTENSION}:TENorm",
+            deferred("npu_adapter.mcore.layers.norm_classes:te_norm_class"),
+            since="0.13",
+        ),
+        *(
+            Target(
+                f"{_CORE}.{module}:{name}",
+                instead(f"{_PROVIDER if 'Spec' in name else _EXTENSION}:{name}"),
+                since=since,
+                until=until,
+                create=True,
+            )
             for module, names, since, until in _GUARDED
             for name in names
         ),
         Target(
             f"{_CORE}.transformer.transformer_block:_get_block_submodules",
-            _final_norm_follows_layers,
+            around("npu_adapter.mcore.layers.te_spec:final_norm_follows_layers"),
             parameters=["config", "spec", ...],
             since="0.13",
         ),
-        # MLA tests each operand against this class, which is None without TransformerEngine.
         Target(
             f"{_CORE}.transformer.multi_latent_attention:QuantizedTensor",
-            lambda _: type("QuantizedTensor", (), {}),
+            instead("npu_adapter.mcore.layers.te_spec:QuantizedTensor"),
             since="0.20",
         ),
         # Each of these modules asks for TransformerEngine only on behalf of the layers above.
-        Target(f"{_PROVIDER}:is_te_min_version", _always, since="0.13"),
-        Target(f"{_CORE}.transformer.moe.moe_layer:HAVE_TE", lambda _: True, since="0.16"),
+        Target(f"{_PROVIDER}:is_te_min_version", returning(True), since="0.13"),
+        Target(f"{_CORE}.transformer.moe.moe_layer:HAVE_TE", constant(True), since="0.16"),
         Target(
             f"{_CORE}.models.bert.bert_layer_specs:HAVE_TE",
-            lambda _: True,
+            constant(True),
             since="0.13",
             until="0.19",
         ),
-        Target(f"{_CORE}.models.bert.bert_layer_specs:require", _always, since="0.20"),
-        Target(f"{_CORE}.models.T5.t5_spec:require", _always, since="0.20"),
+        Target(f"{_CORE}.models.bert.bert_layer_specs:require", returning(True), since="0.20"),
+        Target(f"{_CORE}.models.T5.t5_spec:require", returning(True), since="0.20"),
     ],
-    decline=why_stand_aside,
+    decline=decline_beside_transformer_engine,
+    feature=["npu_adapter.mcore.layers.te_linear:TELayerNormColumnParallelLinear.forward"],
 )

@@ -7,36 +7,8 @@ the optimizer an argument that it does not take.
 Retire it when Megatron resumes FSDP2 with torch's optimizers, and 0.18 is no longer supported.
 """
 
-import functools
-from typing import Any
-
-from npu_adapter.patch import Patch, Target
-
-
-def _around(name: str) -> Any:
-    def wrap(original: Any) -> Any:
-        @functools.wraps(original)
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            from npu_adapter.parallel.fsdp import under_megatron
-
-            return getattr(under_megatron, name)(original, *args, **kwargs)
-
-        return wrapper
-
-    return wrap
-
-
-def _ignoring(keyword: str) -> Any:
-    def wrap(original: Any) -> Any:
-        @functools.wraps(original)
-        def wrapper(self: Any, **kwargs: Any) -> Any:
-            kwargs.pop(keyword, None)
-            return original(self, **kwargs)
-
-        return wrapper
-
-    return wrap
-
+from npu_adapter.patching.patch import Patch, Target
+from npu_adapter.patching.wrap import around
 
 PATCH = Patch(
     "torch_fsdp2",
@@ -45,32 +17,32 @@ PATCH = Patch(
         Target(
             "megatron.core.distributed.torch_fully_sharded_data_parallel:"
             "TorchFullyShardedDataParallel.__init__",
-            _around("shard_by_layer"),
+            around("npu_adapter.mcore.fsdp2:shard_by_layer"),
             parameters=["self", "config", "ddp_config", "module", "sub_modules_to_wrap", ...],
             shared=True,
         ),
         Target(
             "megatron.core.distributed.data_parallel_base:_BaseDataParallel.finish_grad_sync",
-            _ignoring("force_all_reduce"),
+            around("npu_adapter.mcore.fsdp2:finish_grad_sync"),
             parameters=["self"],
             since="0.16",
             until="0.18",
         ),
         Target(
             "megatron.core.transformer.mlp:MLP.sharded_state_dict",
-            _around("gated_mlp_state"),
+            around("npu_adapter.mcore.fsdp2:gated_mlp_state"),
             parameters=["self", "prefix", ...],
             until="0.18",
             shared=True,
         ),
         Target(
             "megatron.core.dist_checkpointing.optimizer:get_optim_param_to_id_map",
-            _around("number_parameters"),
+            around("npu_adapter.mcore.fsdp2:number_parameters"),
             parameters=["optim_params_iter"],
         ),
         Target(
             "megatron.core.optimizer.optimizer:ChainedOptimizer.state_dict",
-            _ignoring("is_loading"),
+            around("npu_adapter.mcore.fsdp2:chained_state_dict"),
             parameters=["self"],
             since="0.16",
             shared=True,
@@ -78,15 +50,16 @@ PATCH = Patch(
         Target(
             "megatron.core.optimizer.optimizer:"
             "Float16OptimizerWithFloat16Params._get_model_and_main_params_data_float16",
-            _around("weights_and_masters"),
+            around("npu_adapter.mcore.fsdp2:weights_and_masters"),
             parameters=["self"],
         ),
         Target(
             "megatron.training.checkpointing:load_checkpoint",
-            _around("load_checkpoint"),
+            around("npu_adapter.mcore.fsdp2:load_checkpoint"),
             parameters=["ddp_model", "optimizer", ...],
             since="0.16",
             shared=True,
         ),
     ],
+    feature=["npu_adapter.mcore.fsdp2:shard_by_layer"],
 )

@@ -1,7 +1,7 @@
 import importlib.util
 from pathlib import Path
 
-from npu_adapter.releases import NEWEST, OLDEST, parse_release, read_megatron
+from npu_adapter.patching.releases import NEWEST, OLDEST, parse_release, read_megatron
 from tests.support import ranks
 
 

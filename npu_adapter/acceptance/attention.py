@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npu_adapter import rng
 from npu_adapter.acceptance import plain
 from npu_adapter.acceptance.comparison import close, compare, margin, noise
 from npu_adapter.acceptance.definition import check, expect
+from npu_adapter.forwarding import rng
 from npu_adapter.ops.attention import Options, Packing, attention, block_backward, block_forward
 
 _WIDTH = 64

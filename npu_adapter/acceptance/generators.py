@@ -9,9 +9,9 @@ import torch_npu
 from torch import Tensor
 from torch.nn import functional
 
-from npu_adapter import rng
 from npu_adapter.acceptance.comparison import same
 from npu_adapter.acceptance.definition import check, expect
+from npu_adapter.forwarding import rng
 from npu_adapter.parallel.context.dropout import own_dropout_stream
 
 _COUNT = 20000

@@ -10,7 +10,11 @@ from torch import Tensor
 from npu_adapter.acceptance import plain
 from npu_adapter.acceptance.comparison import close, compare, margin, noise, same
 from npu_adapter.acceptance.definition import check, expect
-from npu_adapter.ops import multi_tensor, norm, permute, rope, softmax, weight_gradient
+from npu_adapter.ops import grad_accumulation as weight_gradient
+from npu_adapter.ops import masked_softmax as softmax
+from npu_adapter.ops import norm, rope
+from npu_adapter.ops import optimizer_step as multi_tensor
+from npu_adapter.ops import token_permute as permute
 from npu_adapter.ops.fallback import KERNEL_DTYPES
 from npu_adapter.ops.grouped_matmul import grouped_matmul as fused_grouped_matmul
 from npu_adapter.ops.swiglu import swiglu as fused_swiglu

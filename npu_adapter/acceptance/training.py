@@ -13,11 +13,11 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn import functional
 
-from npu_adapter import rng
 from npu_adapter.acceptance import plain
 from npu_adapter.acceptance.comparison import close, margin
 from npu_adapter.acceptance.definition import check, expect
-from npu_adapter.releases import find_megatron
+from npu_adapter.forwarding import rng
+from npu_adapter.patching.releases import find_megatron
 
 _LAYERS, _HEADS, _GROUPS, _WIDTH = 2, 4, 2, 32
 _VOCABULARY, _SEQUENCE = 128, 32

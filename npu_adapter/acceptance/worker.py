@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from npu_adapter.acceptance.definition import CHECKS, MismatchError, expect
-from npu_adapter.activation import activate
+from npu_adapter.patching.activation import activate
 
 # The probes come last: they are the likeliest to leave a card in a bad state.
 _MODULES = ("kernels", "attention", "generators", "collectives", "training", "probes")

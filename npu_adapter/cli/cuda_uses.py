@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from npu_adapter.translation.exceptions import NVIDIA_PACKAGES
+from npu_adapter.translation.exemptions import NVIDIA_PACKAGES
 from npu_adapter.translation.rewrite import catches_import_error, is_cuda_string
 
 Verdict = Literal["handled", "only under run", "not handled"]

@@ -7,10 +7,10 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from npu_adapter import releases
 from npu_adapter.cli import inventory
 from npu_adapter.errors import AdapterError
-from npu_adapter.host import check_pair
+from npu_adapter.patching import releases
+from npu_adapter.patching.host import check_pair
 
 # From Ascend's own compatibility table: the CANN that each torch_npu was released with.
 _CANN_FOR = {

@@ -16,8 +16,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from npu_adapter.catalogue import built_in_patches
 from npu_adapter.cli.output import format_bytes, print_json, print_table
+from npu_adapter.patching.catalogue import built_in_patches
 from npu_adapter.settings import read_settings
 
 _REPORT = "_NPU_ADAPTER_REPORT"

@@ -6,11 +6,11 @@ import os
 import sys
 from typing import Any
 
-from npu_adapter.activation import activate
-from npu_adapter.catalogue import built_in_patches
 from npu_adapter.errors import AdapterError, SettingsError
-from npu_adapter.patch import Patch, Target
-from npu_adapter.registry import Registry
+from npu_adapter.patching.activation import activate
+from npu_adapter.patching.catalogue import built_in_patches
+from npu_adapter.patching.patch import Patch, Target
+from npu_adapter.patching.registry import Registry
 from npu_adapter.settings import DISABLE, ENABLE, read_settings
 
 
@@ -22,7 +22,7 @@ def describe(patch: Patch) -> dict[str, Any]:
         "switch": f"{DISABLE if patch.default else ENABLE}={patch.name}",
         "needs": list(patch.needs),
         "translates": list(patch.translates),
-        "targets": [{"path": t.path, "releases": _releases(t)} for t in patch.targets],
+        "targets": [{"path": t.path, "releases": _releases(t)} for t in patch.all_targets],
     }
 
 

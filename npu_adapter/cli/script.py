@@ -12,8 +12,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from npu_adapter.activation import activate
-from npu_adapter.catalogue import built_in_patches
+from npu_adapter.patching.activation import activate
+from npu_adapter.patching.catalogue import built_in_patches
 from npu_adapter.settings import NEVER_TRANSLATED, TRANSLATE, read_settings
 from npu_adapter.translation.loading import translated_code
 

@@ -45,8 +45,8 @@ def _stages(found: dict[str, Any]) -> Iterator[str]:
             torch_npu.npu.get_device_name(i) for i in range(torch_npu.npu.device_count())
         ]
     yield "adapter"
-    from npu_adapter.activation import activate
-    from npu_adapter.catalogue import built_in_patches
+    from npu_adapter.patching.activation import activate
+    from npu_adapter.patching.catalogue import built_in_patches
 
     registry = activate()
     found["idle"] = registry.idle

@@ -97,3 +97,14 @@ def class_with_npu_arguments(base: type) -> type:
     namespace = {"__module__": base.__module__, "__doc__": base.__doc__}
     stand_in: type = Forwarding(base.__name__, (base,), namespace)
     return stand_in
+
+
+def on_torch_npu(name: str) -> Any:
+    """What ``torch.cuda.NAME`` is on an NPU, taking CUDA's spelling of devices too."""
+    from npu_adapter.translation.cuda_namespace import cuda
+
+    counterpart = functools.reduce(getattr, name.split("."), cuda)
+    if name.endswith("Tensor"):
+        return counterpart
+    is_class = name[0].isupper() or name == "device"
+    return (class_with_npu_arguments if is_class else with_npu_arguments)(counterpart)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -11,8 +9,10 @@ import torch
 import torch.distributed as dist
 
 from npu_adapter.errors import UnsupportedError
+from npu_adapter.patching.in_call import bind
 
 Arguments = dict[str, Any]
+Collective = Callable[..., Any]
 
 _REDUCTIONS = {
     "SUM": torch.sum,
@@ -23,54 +23,56 @@ _REDUCTIONS = {
 }
 
 
-def exact_all_reduce(original: Callable[..., Any]) -> Callable[..., Any]:
-    def run(call: Arguments) -> torch.Tensor:
-        return call["tensor"].copy_(_reduced(call["tensor"], call))
-
-    return _for_float64(original, run)
-
-
-def exact_reduce(original: Callable[..., Any]) -> Callable[..., Any]:
-    def run(call: Arguments) -> torch.Tensor:
-        result = _reduced(call["tensor"], call)
-        if call["dst"] == dist.get_rank() or call["group_dst"] == dist.get_rank(call["group"]):
-            call["tensor"].copy_(result)
-        return call["tensor"]
-
-    return _for_float64(original, run)
+def all_reduce(original: Collective, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    if not _is_float64_on_npu(tensor):
+        return original(tensor, *args, **kwargs)
+    return _on_host(_all_reduce, original, (tensor, *args), kwargs)
 
 
-def exact_reduce_scatter(original: Callable[..., Any]) -> Callable[..., Any]:
-    def run(call: Arguments) -> torch.Tensor:
-        output, group = call["output"], call["group"]
-        shares = _reduced(call["input"], call).view(dist.get_world_size(group), *output.shape)
-        return output.copy_(shares[dist.get_rank(group)])
-
-    return _for_float64(original, run)
+def reduce(original: Collective, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    if not _is_float64_on_npu(tensor):
+        return original(tensor, *args, **kwargs)
+    return _on_host(_reduce, original, (tensor, *args), kwargs)
 
 
-def _for_float64(
-    original: Callable[..., Any], run: Callable[[Arguments], torch.Tensor]
-) -> Callable[..., Any]:
-    signature = inspect.signature(original)
-    first = next(iter(signature.parameters))
+def reduce_scatter_tensor(
+    original: Collective, output: torch.Tensor, *args: Any, **kwargs: Any
+) -> Any:
+    if not _is_float64_on_npu(output):
+        return original(output, *args, **kwargs)
+    return _on_host(_reduce_scatter, original, (output, *args), kwargs)
 
-    @functools.wraps(original)
-    def collective(*args: Any, **kwargs: Any) -> Any:
-        tensor = args[0] if args else kwargs.get(first)
-        if not (
-            getattr(tensor, "dtype", None) is torch.float64 and getattr(tensor, "is_npu", False)
-        ):
-            return original(*args, **kwargs)
-        call = signature.bind(*args, **kwargs)
-        call.apply_defaults()
-        if dist.get_rank(call.arguments["group"]) < 0:
-            return original(*args, **kwargs)
-        with torch.no_grad():
-            result = run(call.arguments)
-        return _finished(result) if call.arguments["async_op"] else None
 
-    return collective
+def _is_float64_on_npu(tensor: Any) -> bool:
+    return getattr(tensor, "dtype", None) is torch.float64 and getattr(tensor, "is_npu", False)
+
+
+def _on_host(
+    run: Callable[[Arguments], torch.Tensor], original: Collective, args: Any, kwargs: Any
+) -> Any:
+    call = bind(original, args, kwargs).arguments
+    if dist.get_rank(call["group"]) < 0:
+        return original(*args, **kwargs)
+    with torch.no_grad():
+        result = run(call)
+    return _finished(result) if call["async_op"] else None
+
+
+def _all_reduce(call: Arguments) -> torch.Tensor:
+    return call["tensor"].copy_(_reduced(call["tensor"], call))
+
+
+def _reduce(call: Arguments) -> torch.Tensor:
+    result = _reduced(call["tensor"], call)
+    if call["dst"] == dist.get_rank() or call["group_dst"] == dist.get_rank(call["group"]):
+        call["tensor"].copy_(result)
+    return call["tensor"]
+
+
+def _reduce_scatter(call: Arguments) -> torch.Tensor:
+    output, group = call["output"], call["group"]
+    shares = _reduced(call["input"], call).view(dist.get_world_size(group), *output.shape)
+    return output.copy_(shares[dist.get_rank(group)])
 
 
 def _reduced(tensor: torch.Tensor, call: Arguments) -> torch.Tensor:

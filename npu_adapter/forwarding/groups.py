@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import functools
-import inspect
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from npu_adapter.forwarding.devices import to_npu
 from npu_adapter.log import warn_once
+from npu_adapter.patching.in_call import signature_of
 
 _HCCL_KEYS = ("hccl_", "qos_", "group_name")
 _PRIORITY = "is_high_priority_stream"
@@ -22,19 +21,13 @@ def hccl_backend(backend: Any) -> Any:
     return re.sub(r"\bnccl\b", "hccl", re.sub(r"\bcuda:", "npu:", backend.lower()))
 
 
-def with_hccl(create_group: Callable[..., Any]) -> Callable[..., Any]:
-    signature = inspect.signature(create_group)
-
-    @functools.wraps(create_group)
-    def create(*args: Any, **kwargs: Any) -> Any:
-        call = signature.bind(*args, **kwargs)
-        if "backend" in call.arguments:
-            call.arguments["backend"] = hccl_backend(call.arguments["backend"])
-        if "device_id" in call.arguments:
-            call.arguments["device_id"] = _unbound(call.arguments["device_id"])
-        return create_group(*call.args, **call.kwargs)
-
-    return create
+def with_hccl(create_group: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    call = signature_of(create_group).bind(*args, **kwargs)
+    if "backend" in call.arguments:
+        call.arguments["backend"] = hccl_backend(call.arguments["backend"])
+    if "device_id" in call.arguments:
+        call.arguments["device_id"] = _unbound(call.arguments["device_id"])
+    return create_group(*call.args, **call.kwargs)
 
 
 def _unbound(device_id: Any) -> Any:
@@ -51,6 +44,10 @@ def _unbound(device_id: Any) -> Any:
     if device.index is not None:
         torch_npu.npu.set_device(device)
     return None
+
+
+def get_nccl_options(pg_name: str, nccl_comm_cfgs: Mapping[str, Any]) -> Any:
+    return hccl_options(pg_name, nccl_comm_cfgs[pg_name]) if pg_name in nccl_comm_cfgs else None
 
 
 def hccl_options(group: str, config: Mapping[str, Any]) -> Any:

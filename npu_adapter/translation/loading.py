@@ -7,14 +7,14 @@ from types import CodeType
 from typing import Any
 
 from npu_adapter.errors import UnsupportedError
-from npu_adapter.translation import cache, exceptions
+from npu_adapter.translation import cache, exemptions
 
-_IMPORTS = exceptions.NVIDIA_PACKAGES | exceptions.UNDECLARED_PACKAGES
+_IMPORTS = exemptions.NVIDIA_PACKAGES | exemptions.UNDECLARED_PACKAGES
 _CLUES = (
     b"cuda",
     b"triton",
     b".compile",
-    *(name.encode() for name in sorted(_IMPORTS | exceptions.TRITON_MODULES)),
+    *(name.encode() for name in sorted(_IMPORTS | exemptions.TRITON_MODULES)),
 )
 
 
@@ -32,7 +32,7 @@ def load_translated(loader: Any, module: str, path: str) -> CodeType | None:
 
 
 def translated_code(source: bytes, path: str, module: str) -> CodeType:
-    leave = exceptions.rules_left_in(module)
+    leave = exemptions.rules_left_in(module)
 
     def build() -> CodeType:
         from npu_adapter.translation.rewrite import translate

@@ -7,7 +7,7 @@ import re
 from collections.abc import Collection
 from typing import Literal
 
-from npu_adapter.translation.exceptions import (
+from npu_adapter.translation.exemptions import (
     NVIDIA_PACKAGES,
     TRITON_MODULES,
     UNDECLARED_PACKAGES,

@@ -18,12 +18,12 @@ report = {"initialised": {"adapter": torch.npu.is_initialized()}}
 def import_every_target():
     from megatron.core.models.gpt import GPTModel  # noqa: F401
 
-    from npu_adapter.catalogue import built_in_patches
-    from npu_adapter.releases import find_megatron
+    from npu_adapter.patching.catalogue import built_in_patches
+    from npu_adapter.patching.releases import find_megatron
 
     release = find_megatron().release
     for patch in built_in_patches():
-        for target in patch.targets:
+        for target in patch.all_targets:
             # A module that is not installed leaves its patch pending, which the tests report.
             with contextlib.suppress(ModuleNotFoundError):
                 if target.holds_for(release):

@@ -225,7 +225,7 @@ def test_dropout_differs_by_rank_is_replayed_and_leaves_the_default_generator_al
 
 def costs():
     from npu_adapter import emulator
-    from npu_adapter.layers.attention import packing_of
+    from npu_adapter.mcore.attention.dot_product import packing_of
 
     trainer = Trainer(Job(config={"num_layers": 3, "recompute_granularity": "selective"}))
     tokens = tokens_of_lengths_5_and_8().view(1, 16)

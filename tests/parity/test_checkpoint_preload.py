@@ -126,10 +126,10 @@ def copies_in_a_save(folder):
 
 def hand_over(file_size_limit):
     """What the persistent worker would receive. The snapshot is of several pieces."""
-    from npu_adapter.resume.staging import Parcel, snapshot
+    from npu_adapter.mcore.saving.staging import SharedSnapshot, snapshot
 
     tensors = [*awkward_tensors().items(), ("large", torch.arange(5e6))]
-    parcel = Parcel(snapshot([("a", "b", ([], tensors))]))
+    parcel = SharedSnapshot(snapshot([("a", "b", ([], tensors))]))
     resource.setrlimit(resource.RLIMIT_FSIZE, (file_size_limit, -1))
     sent = ForkingPickler.dumps(parcel)
     resource.setrlimit(resource.RLIMIT_FSIZE, (-1, -1))

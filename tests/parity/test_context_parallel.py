@@ -69,7 +69,7 @@ def test_with_the_patch_off_it_is_refused():
 def refusals():
     from megatron.core import parallel_state
 
-    from npu_adapter.parallel.context.partition import thd_get_partitioned_indices as partition
+    from npu_adapter.mcore.attention.partition import thd_get_partitioned_indices as partition
 
     def config(ranks, algorithm, tp=1, **more):
         return error_of(transformer_config, PLAIN.but(tp=tp).split(ranks, algorithm, **more))
@@ -125,7 +125,7 @@ BAD_FLAGS = {
 def algorithm_for(flags):
     from megatron.training import arguments
 
-    from npu_adapter.parallel.context.choice import choose
+    from npu_adapter.mcore.attention.choice import choose
 
     sys.argv = ["pretrain", *MODEL.split(), *flags.split()]
     args = arguments.parse_args()

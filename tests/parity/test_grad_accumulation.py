@@ -58,7 +58,7 @@ def test_the_deferred_gradient_of_the_output_layer_is_accumulated_too():
 
 
 def accumulated(inputs, grad_output, main_grad):
-    from npu_adapter.ops.weight_gradient import accumulate
+    from npu_adapter.ops.grad_accumulation import accumulate
 
     inputs, grad_output, main_grad = (t.to(device()) for t in (inputs, grad_output, main_grad))
     accumulate(inputs, grad_output, main_grad)

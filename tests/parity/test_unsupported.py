@@ -82,7 +82,7 @@ def test_an_option_set_on_a_finished_config_is_refused_when_the_model_is_built()
 
 
 def what_passes():
-    from npu_adapter.refusals import refuse_unsupported
+    from npu_adapter.mcore.options.refusals import refuse_unsupported
 
     offloaded = {"use_precision_aware_optimizer": True, "optimizer_cpu_offload": True}
     refuse_unsupported(types.SimpleNamespace(**offloaded, cross_entropy_fusion_impl="te"))

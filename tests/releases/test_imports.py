@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from npu_adapter.translation import exceptions
+from npu_adapter.translation import exemptions
 from tests.support.errors import error_of
 from tests.support.ranks import on_npu
 
@@ -74,5 +74,5 @@ def module_names():
 @pytest.mark.megatron(since="0.21")
 def test_the_translators_exceptions_name_modules_that_exist():
     (modules,) = on_npu(module_names, init=False)
-    assert set(exceptions.LEFT) <= set(modules)
-    assert {name.rpartition(".")[2] for name in modules} >= exceptions.TRITON_MODULES
+    assert set(exemptions.LEFT) <= set(modules)
+    assert {name.rpartition(".")[2] for name in modules} >= exemptions.TRITON_MODULES

@@ -40,7 +40,7 @@ class Calls:
 
     def patches(self):
         """Name the patches of which a replacement, or translated code, ran."""
-        from npu_adapter.activation import activate
+        from npu_adapter.patching.activation import activate
         from npu_adapter.translation.rewrite import RUNTIME
 
         registry, called = activate(), set()
@@ -98,7 +98,7 @@ def reporting(function, *args):
 
 
 def _outcomes(called):
-    from npu_adapter.activation import activate
+    from npu_adapter.patching.activation import activate
 
     registry, outcomes = activate(), {}
     for record in registry.status():

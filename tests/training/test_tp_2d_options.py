@@ -94,7 +94,7 @@ def flags_2d(x, y):
 
 
 def fused_linears(iteration, model):
-    return {type(module).__name__ for module in model.modules()} & {"NormQkvLinear2D"}
+    return {type(module).__name__ for module in model.modules()} & {"FusedQkvLinear2D"}
 
 
 MODEL = f"{LLAMA} --num-layers 4 --global-batch-size 2 --train-iters 3"
@@ -116,7 +116,7 @@ def stock_pretraining(tmp_path_factory):
 )
 def test_pretrain_with_megatrons_default_flags(tmp_path, stock_pretraining, layout):
     last = pretrain(tmp_path, f"{MODEL} {layout}", after_step=fused_linears, world=4)[-1]
-    assert last["observed"][0] == {"NormQkvLinear2D"}
+    assert last["observed"][0] == {"FusedQkvLinear2D"}
     assert_same_run(last, stock_pretraining)
 
 

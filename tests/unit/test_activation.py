@@ -180,7 +180,7 @@ def imported_copy():
 
     for module in ("megatron.core", "megatron.training.dist_signal_handler"):
         importlib.import_module(module)
-    registry = npu_adapter.activation.activate()
+    registry = npu_adapter.patching.activation.activate()
     return registry.megatron.version, sys.modules["megatron.core"].__version__, states(npu_adapter)
 
 

@@ -14,10 +14,10 @@ from npu_adapter import (
     SettingsError,
     Target,
     UnsupportedError,
-    import_hook,
     log,
 )
-from npu_adapter.registry import Registry
+from npu_adapter.patching import import_hook
+from npu_adapter.patching.registry import Registry
 from npu_adapter.settings import Settings
 
 SHAPES = """
@@ -38,6 +38,10 @@ class Shape(Base):
         return len(cls.__name__)
 """
 AREA = "megatron.core.shapes:area"
+
+
+def times(factor):
+    return lambda original: lambda *args: original(*args) * factor
 
 
 def plus(amount):
@@ -236,3 +240,32 @@ def test_unknown_names_and_paths(start):
         registry.original("megatron.core.shapes:gone")
     with pytest.raises(ValueError, match=r"package\.module:Class\.name"):
         registry.original("megatron.core.shapes.area")
+
+
+def stacked(name, wrap, **options):
+    return Patch(name, "why", [Target(AREA, wrap, shared=True)], **options)
+
+
+def test_stacked_patches_keep_their_declared_order_through_undo_and_apply(start):
+    registry = start(stacked("a_outer", times(2), after=["z_inner"]), stacked("z_inner", plus(1)))
+    assert load().area(2, 3) == 14
+    registry.undo("z_inner")
+    assert load().area(2, 3) == 12
+    registry.apply("z_inner")
+    assert load().area(2, 3) == 14
+
+
+def test_a_patch_that_is_registered_later_stays_outermost(start):
+    registry = start(stacked("z", plus(1)))
+    registry.register(stacked("a", times(2)))
+    load()
+    registry.undo("z")
+    registry.apply("z")
+    assert load().area(2, 3) == 14
+
+
+def test_an_order_that_cannot_be_kept_is_refused(start):
+    with pytest.raises(ConflictError, match="a, b each ask to wrap"):
+        start(stacked("a", plus(1), after=["b"]), stacked("b", plus(1), after=["a"]))
+    with pytest.raises(SettingsError, match="'absent' is not a patch"):
+        start(stacked("a", plus(1), after=["absent"]))

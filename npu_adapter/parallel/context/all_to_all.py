@@ -17,7 +17,7 @@ from npu_adapter.errors import AdapterError
 from npu_adapter.parallel.context.order import Order
 
 
-class Trade:
+class AllToAll:
     """An all-to-all under way. Its results can be reached only through `wait`."""
 
     def __init__(
@@ -82,10 +82,10 @@ class Trade:
 
 class _Arrival(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, trade: Trade, *_: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, trade: AllToAll, *_: Tensor) -> tuple[Tensor, ...]:
         ctx.way_back = trade.orders, trade.group, not trade.split_heads
         return trade._read()
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        return None, *Trade(grads, *ctx.way_back).wait()
+        return None, *AllToAll(grads, *ctx.way_back).wait()

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 
 import torch
 
-from npu_adapter import rng
+from npu_adapter.forwarding import rng
 
 _SEED_AND_OFFSET = struct.Struct("<QQ")
 # The least by which a generator's offset can move.

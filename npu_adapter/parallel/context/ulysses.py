@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from npu_adapter.errors import UnsupportedError
-from npu_adapter.parallel.context.all_to_all import Trade
+from npu_adapter.parallel.context.all_to_all import AllToAll
 from npu_adapter.parallel.context.order import Order
 
 LocalAttention = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -49,10 +49,10 @@ def start_ulysses(
     if (copies := kv_copies(kv_heads, ranks)) > 1:
         key, value = (_repeat_heads(tensor, copies) for tensor in (key, value))
     orders = [order, *[kv_order or order] * 2]
-    inputs = Trade([query, key, value], orders, group, split_heads=True)
+    inputs = AllToAll([query, key, value], orders, group, split_heads=True)
 
     def finish(local: LocalAttention) -> Tensor:
-        return Trade([local(*inputs.wait())], [order], group, split_heads=False).wait()[0]
+        return AllToAll([local(*inputs.wait())], [order], group, split_heads=False).wait()[0]
 
     return finish
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from npu_adapter.catalogue import built_in_patches
+from npu_adapter.patching.catalogue import built_in_patches
 from tests.support.command import npu_adapter
 from tests.support.ranks import ROOT, clean_env, on_npu
 
@@ -242,7 +242,7 @@ def test_a_probe_that_hangs_is_no_failure_and_a_signal_leaves_the_report(tmp_pat
 def _train_with_faults(folder):
     import torch_npu
 
-    from npu_adapter import rng
+    from npu_adapter.forwarding import rng
 
     os.chdir(folder)
     good = outcomes("training.")

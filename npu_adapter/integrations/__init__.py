@@ -1,0 +1,1 @@
+"""The logic of the patches on other projects than Megatron and torch."""

@@ -1,1 +1,0 @@
-"""Megatron modules built on `npu_adapter.ops`."""

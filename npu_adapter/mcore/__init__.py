@@ -1,0 +1,1 @@
+"""All that knows Megatron. These packages' ``__init__`` files import nothing."""

@@ -1,0 +1,1 @@
+"""Megatron's core attention, on one rank and across ranks."""

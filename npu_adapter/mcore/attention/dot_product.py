@@ -1,0 +1,201 @@
+"""Megatron's ``DotProductAttention`` on the fused kernel, with TransformerEngine's features.
+
+Two attributes of a module, or of a subclass, change what `forward` does:
+
+``across_ranks``
+    A function ``(query, key, value, options, packed_seq_params) -> output`` that is called in
+    place of `npu_adapter.ops.attention.attention`. Context parallelism sets it. The tensors hold
+    this rank's tokens, while ``options`` describes the whole sequences.
+``mask_type_decides``
+    Read masks as TransformerEngine does: the ``causal`` and ``no_mask`` types ignore them.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+from collections.abc import Callable
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from npu_adapter.errors import UnsupportedError
+from npu_adapter.log import warn_once
+from npu_adapter.ops.attention import Options, Packing, attention
+from npu_adapter.ops.attention.options import check
+from npu_adapter.ops.memo import derived
+from npu_adapter.patching.in_call import bind
+
+_CAUSAL_TYPES = ("causal", "padding_causal", "causal_bottom_right")
+_UNFUSED_BACKENDS = ("unfused", "local")
+
+
+def init(
+    original: Callable[..., Any],
+    self: Any,
+    config: Any,
+    *args: Any,
+    k_channels: int | None = None,
+    v_channels: int | None = None,
+    num_splits: int | None = None,
+    **kwargs: Any,
+) -> None:
+    # Head sizes are read from the operands, and num_splits tunes a CUDA kernel.
+    accepted = copy.copy(config)
+    accepted.context_parallel_size = 1
+    accepted.kv_channels = k_channels or config.kv_channels
+    if not hasattr(config, "window_attn_skip_freq"):
+        accepted.window_size = None  # Refused before 0.15.
+    original(self, accepted, *args, **kwargs)
+    self.config = config
+    given = bind(original, (self, config, *args), kwargs).arguments
+    self.cp_comm_type = given.get("cp_comm_type")
+    if not hasattr(self, "pg_collection"):
+        self.pg_collection = given.get("pg_collection") or given.get("model_comm_pgs")
+
+
+def forward(
+    original: Callable[..., Any],
+    self: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | tuple[Tensor, Tensor] | None,
+    attn_mask_type: Any = None,
+    attention_bias: Tensor | None = None,
+    packed_seq_params: Any = None,
+    num_splits: int | None = None,
+) -> Tensor:
+    packing = packing_of(packed_seq_params)
+    mask_type = (attn_mask_type or self.attn_mask_type).name
+    causal, mask = _read_mask(self, mask_type, attention_mask, packing, len(query))
+    options = _options(
+        self, query.device, causal=causal, mask=mask, packing=packing, bias=attention_bias
+    )
+    across_ranks = getattr(self, "across_ranks", None)
+    if across_ranks is None:
+        _refuse_split_sequences(self.config, packed_seq_params)
+        if _backend(self.config) == "local" and _megatron_supports(self, query, value, options):
+            check(query, key, value, options)
+            return original(self, query, key, value, mask)
+    with _dropout_generator(self.config, options):
+        if across_ranks is None:
+            output = attention(query, key, value, options)
+        else:
+            output = across_ranks(query, key, value, options, packed_seq_params)
+    return output if packing else output.flatten(2)
+
+
+def _options(module: Any, device: torch.device, **of_this_call: Any) -> Options:
+    softmax = module.scale_mask_softmax
+    # Query-key layer scaling divides the scores by the layer's number, to keep them within fp16,
+    # and multiplies them back in the softmax. The kernel's scores are fp32 throughout.
+    layer_scale = softmax.scale or 1
+    softcap = getattr(module, "softcap", None)
+    window = getattr(softmax, "window_size", module.config.window_size)
+    sink = getattr(module, "softmax_offset", None)
+    return Options(
+        scale=module.softmax_scale * layer_scale,
+        window=window and (window[0], window[1]),
+        dropout=module.attention_dropout.p if module.training else 0.0,
+        sink=None if sink is None else sink.to(device),
+        softcap=softcap and softcap * layer_scale,
+        fused=_backend(module.config) not in _UNFUSED_BACKENDS,
+        **of_this_call,
+    )
+
+
+def _megatron_supports(module: Any, query: Tensor, value: Tensor, options: Options) -> bool:
+    """Whether Megatron's own forward computes what `options` asks for."""
+    if options.packing or options.window or options.bias is not None:
+        return False
+    if query.shape[-1] != value.shape[-1] or query.dtype != value.dtype:
+        return False
+    if options.mask is None and module.attn_mask_type.name == "causal":
+        return options.causal and len(query) == len(value)
+    return not options.causal
+
+
+def packing_of(params: Any) -> Packing | None:
+    """Bring ``PackedSeqParams`` to the host: one copy, shared by all layers of a micro-batch."""
+    if params is None or params.qkv_format == "sbhd":
+        return None
+    if params.qkv_format not in ("thd", None) or params.cu_seqlens_q is None:
+        raise ValueError(
+            f"Packed sequences need qkv_format='thd' (not {params.qkv_format!r}) and cu_seqlens_q."
+        )
+    query = params.cu_seqlens_q
+    key = query if params.cu_seqlens_kv is None else params.cu_seqlens_kv
+    query_padded = query if params.cu_seqlens_q_padded is None else params.cu_seqlens_q_padded
+    key_padded = params.cu_seqlens_kv_padded
+    if key_padded is None:
+        key_padded = query_padded if key is query else key
+    offsets = (query_padded, key_padded, query, key)
+    return derived(query, "packing", lambda: _read_offsets(offsets), also=offsets)
+
+
+def _read_offsets(offsets: tuple[Tensor, ...]) -> Packing:
+    shapes = [list(tensor.shape) for tensor in offsets]
+    if len(shapes[0]) != 1 or shapes.count(shapes[0]) != 4 or offsets[0].is_floating_point():
+        raise ValueError(
+            f"cu_seqlens must be integer vectors of one length, not of shapes {shapes}."
+        )
+    rows = torch.stack([tensor.to(offsets[0]) for tensor in offsets]).tolist()
+    if any(row[:1] != [0] for row in rows):
+        raise ValueError(f"cu_seqlens must start at 0, but they are {rows[2]} and {rows[3]}.")
+    query_lengths, key_lengths = (
+        None if real == padded else tuple(end - start for start, end in pairwise(real))
+        for padded, real in zip(rows[:2], rows[2:], strict=True)
+    )
+    return Packing(tuple(rows[0][1:]), tuple(rows[1][1:]), query_lengths, key_lengths)
+
+
+def _read_mask(
+    module: Any, mask_type: str, mask: Any, packing: Packing | None, queries: int
+) -> tuple[bool, Tensor | None]:
+    """Return whether attention is causal, and the mask that applies on top of that."""
+    causal = mask_type in _CAUSAL_TYPES
+    type_decides = getattr(module, "mask_type_decides", False)
+    if packing or (type_decides and mask_type in ("causal", "causal_bottom_right", "no_mask")):
+        return causal, None
+    if isinstance(mask, tuple | list) and len(mask) == 2:
+        mask = mask[1]  # Cross-attention's padding of queries and keys. Only the second matters.
+    if mask is None:
+        return causal, None
+    if not isinstance(mask, Tensor):
+        raise ValueError(f"The attention mask must be a bool tensor, not {type(mask).__name__}.")
+    whole = getattr(module, "across_ranks", None) is None
+    if mask_type == "causal" and whole and mask.dim() > 1 and mask.shape[-2] == queries > 1:
+        # As in Megatron's own attention, a mask with a row for each query replaces causality.
+        if _backend(module.config) not in _UNFUSED_BACKENDS:
+            warn_once(
+                "attention was given a full mask and must read all of it. If it is only causal, "
+                "attention_mask=None (--no-create-attention-mask-in-dataloader) is faster"
+            )
+        return False, mask
+    return causal, mask
+
+
+def _backend(config: Any) -> str:
+    backend = getattr(config, "attention_backend", None)
+    return getattr(backend, "name", str(backend))
+
+
+def _dropout_generator(config: Any, options: Options) -> contextlib.AbstractContextManager[Any]:
+    """Ranks hold different heads, so they must draw different masks."""
+    if not options.dropout or config.sequence_parallel:
+        return contextlib.nullcontext()
+    from megatron.core.tensor_parallel import get_cuda_rng_tracker
+
+    return get_cuda_rng_tracker().fork()
+
+
+def _refuse_split_sequences(config: Any, packed_seq_params: Any) -> None:
+    size = getattr(packed_seq_params, "local_cp_size", None) or config.context_parallel_size
+    if size > 1:
+        raise UnsupportedError(
+            f"The sequence is split over {size} ranks, but the context_parallel patch is off. "
+            "Turn it on, or set context_parallel_size to 1."
+        )

@@ -1,0 +1,38 @@
+"""Builds Megatron's dataset helper only if it does not load."""
+
+from __future__ import annotations
+
+import importlib
+import platform
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from npu_adapter.errors import AdapterError
+
+
+def _load_error() -> ImportError | None:
+    importlib.invalidate_caches()  # A failed import leaves the folder's listing cached.
+    try:
+        importlib.import_module("megatron.core.datasets.helpers_cpp")
+    except ImportError as error:
+        return error
+    return None
+
+
+def compile_helpers(original: Callable[..., Any]) -> None:
+    if (error := _load_error()) is None:
+        return
+    folder = Path(original.__code__.co_filename).parent
+    if not (folder / "Makefile").is_file():
+        raise AdapterError(
+            f"Megatron's dataset helper does not load ({error}), and {folder} has no "
+            "Makefile to build it. Reinstall megatron-core with this Python."
+        ) from error
+    original()
+    if error := _load_error():
+        raise AdapterError(
+            f"make built Megatron's dataset helper, but it does not load ({error}). The "
+            "Makefile builds for the python3 and python3-config on PATH: put those of Python "
+            f"{platform.python_version()} first, and delete helpers_cpp.* in {folder}."
+        ) from error

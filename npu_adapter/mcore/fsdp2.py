@@ -1,0 +1,110 @@
+"""Wrapping and checkpoints under Megatron's own ``--use-torch-fsdp2``."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from torch.distributed.tensor import DTensor
+
+from npu_adapter.mcore.optimizer import torch_state
+from npu_adapter.patching.in_call import bind, swapped
+
+Method = Callable[..., Any]
+
+
+def shard_by_layer(original: Method, *args: Any, **kwargs: Any) -> None:
+    """Megatron means the output layer by ColumnParallelLinear, but our TE layers are such too.
+
+    They would be sharded a second time, after the transformer layer that holds them.
+    """
+    from megatron.core.tensor_parallel import ColumnParallelLinear
+
+    call = bind(original, args, kwargs)
+    units = call.arguments["sub_modules_to_wrap"]
+    call.arguments["sub_modules_to_wrap"] = [u for u in units if u is not ColumnParallelLinear]
+    original(*call.args, **call.kwargs)
+    # 0.12 does not keep it, yet its optimizer reads it.
+    vars(call.arguments["self"]).setdefault("ddp_config", call.arguments["ddp_config"])
+
+
+def finish_grad_sync(original: Method, self: Any, force_all_reduce: bool = False) -> Any:
+    return original(self)
+
+
+def chained_state_dict(original: Method, self: Any, is_loading: bool = False) -> Any:
+    return original(self)
+
+
+def number_parameters(original: Method, optim_params_iter: Iterable[Any]) -> dict[int, int]:
+    """Megatron knows a shard by identity, and in torch 2.13 ``to_local`` returns a new view."""
+    return original(_local_shards(optim_params_iter))
+
+
+def weights_and_masters(original: Method, self: Any) -> tuple[list[Any], ...]:
+    """They are copied by a foreach operator, which DTensor lacks."""
+    return tuple(map(_local_shards, original(self)))
+
+
+def _local_shards(tensors: Iterable[Any]) -> list[Any]:
+    return [t._local_tensor if isinstance(t, DTensor) else t for t in tensors]
+
+
+def load_checkpoint(original: Method, ddp_model: Any, optimizer: Any, *args: Any, **kw: Any) -> Any:
+    """Megatron fills the moments in place, and skips the call that would bring the step count."""
+    parts = getattr(optimizer, "chained_optimizers", [optimizer])
+    adams = {index: part.optimizer for index, part in enumerate(parts) if _is_sharded_adam(part)}
+    for adam in adams.values():
+        torch_state.allocate(adam)
+    if not adams or not kw.get("skip_load_to_model_and_opt"):
+        return original(ddp_model, optimizer, *args, **kw)
+
+    def load_steps(state: Any) -> None:
+        for index, adam in adams.items():
+            saved = state[index] if len(parts) > 1 else state
+            saved = saved.get("optimizer", saved)
+            step = saved["state"].get("common_step")
+            if step is None:
+                step = torch_state.step_of_groups(saved["param_groups"])
+            torch_state.set_step(adam, torch_state.as_step(step))
+
+    # The model's load_state_dict, which is then called as well, does nothing under FSDP2.
+    with swapped(optimizer, load_state_dict=load_steps):
+        return original(ddp_model, optimizer, *args, **{**kw, "skip_load_to_model_and_opt": False})
+
+
+def _is_sharded_adam(part: Any) -> bool:
+    inner = getattr(part, "optimizer", None)
+    if inner is None or not torch_state.is_adam(inner):
+        return False
+    return any(isinstance(p, DTensor) for group in inner.param_groups for p in group["params"])
+
+
+def gated_mlp_state(original: Method, self: Any, prefix: str = "", *args: Any, **kw: Any) -> Any:
+    """Megatron takes each shard for half gate and half up. FSDP2 cut the two end to end."""
+    state = original(self, prefix, *args, **kw)
+    for name in ("weight", "bias") if self.config.gated_linear_unit else ():
+        parameter, key = getattr(self.linear_fc1, name, None), f"{prefix}linear_fc1.{name}"
+        if isinstance(parameter, DTensor):
+            mesh = parameter.device_mesh
+            build = functools.partial(
+                _true_places, state[key].build_fn, mesh.get_local_rank(), mesh.size()
+            )
+            state[key] = dataclasses.replace(state[key], build_fn=build)
+    return state
+
+
+def _true_places(build: Method, rank: int, ranks: int, *args: Any) -> list[Any]:
+    gate_and_up = build(*args)
+    placed = []
+    for index, half in enumerate(gate_and_up):
+        # Of all ranks' halves in order, the first `ranks` are the gate.
+        matrix, place = divmod(2 * rank + index, ranks)
+        offset = list(gate_and_up[matrix].global_offset)
+        offset[half.prepend_axis_num] += (place - rank) * half.local_shape[0]
+        placed.append(
+            dataclasses.replace(gate_and_up[matrix], data=half.data, global_offset=tuple(offset))
+        )
+    return placed

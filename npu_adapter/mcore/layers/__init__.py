@@ -1,0 +1,1 @@
+"""Megatron's layers on the NPU's kernels."""

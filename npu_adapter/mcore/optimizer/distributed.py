@@ -1,0 +1,206 @@
+"""Saves and loads Megatron's distributed optimizer. Each function wraps the method of its name."""
+
+from __future__ import annotations
+
+import os
+import zipfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+
+from npu_adapter.mcore.optimizer import groups, torch_state
+from npu_adapter.mcore.optimizer.atomic_load import all_or_nothing, refuse
+
+Method = Callable[..., Any]
+
+
+def _is_plain(optimizer: Any) -> bool:
+    """Megatron-FSDP keeps its state another way, and a stub has none."""
+    flags = ("use_megatron_fsdp", "use_custom_fsdp")
+    return optimizer.optimizer is not None and not any(
+        getattr(optimizer.ddp_config, flag, False) for flag in flags
+    )
+
+
+def _is_ours(optimizer: Any) -> bool:
+    return _is_plain(optimizer) and torch_state.is_adam(optimizer.optimizer)
+
+
+def state_dict(original: Method, self: Any) -> dict[str, Any]:
+    if not _is_ours(self):
+        return original(self)
+    inner = self.optimizer
+    torch_state.allocate(inner)
+    # Upstream insists on finding a step, also on a rank whose shard holds only padding.
+    if not inner.state:
+        inner.state["no parameters"] = {"step": torch.zeros(())}
+    try:
+        step = int(next(iter(inner.state.values()))["step"])
+        saved = original(self)
+    finally:
+        inner.state.pop("no parameters", None)
+    for group in saved["optimizer"]["param_groups"]:
+        # What FusedAdam reads from a group, should the checkpoint go to a GPU.
+        group["step"] = step
+        group.setdefault("bias_correction", True)
+        for key in groups.NOT_SAVED:
+            group.pop(key, None)
+    return saved
+
+
+def sharded_state_dict(original: Method, self: Any, *args: Any, **kwargs: Any) -> Any:
+    sharded = original(self, *args, **kwargs)
+    is_loading = args[1] if len(args) > 1 else kwargs.get("is_loading", False)
+    if is_loading and _is_ours(self):
+        torch_state.detach_template(sharded, self.optimizer)
+    return sharded
+
+
+def load_state_dict(original: Method, self: Any, state_dict: dict[str, Any]) -> None:
+    if not _is_plain(self):
+        return original(self, state_dict)
+    inner = self.optimizer
+    with all_or_nothing() as changes:
+        saved_groups = state_dict["optimizer"]["param_groups"]
+        merged = groups.in_live_order(inner.param_groups, saved_groups)
+        step = torch_state.step_of_groups(saved_groups)
+        # Upstream is shown the live groups, which it cannot fail to match. It is left to walk the
+        # sharding format, whose tensors reach `set_shard`.
+        own = [{**group, "step": step} for group in inner.param_groups]
+        rest = {**state_dict, "optimizer": {"param_groups": own}}
+        if not torch_state.is_adam(inner):
+            original(self, rest)
+            _set_groups(inner, [{**group, "step": step} for group in merged])
+            return None
+        torch_state.allocate(inner)
+        if self.grad_scaler and "grad_scaler" in state_dict:
+            check_scaler(self.grad_scaler, state_dict["grad_scaler"])
+            rest["grad_scaler"] = self.grad_scaler.state_dict()
+            changes.append(partial(self.grad_scaler.load_state_dict, state_dict["grad_scaler"]))
+        with _steps_preserved(inner):
+            original(self, rest)
+        # A step count in a live group would only go stale.
+        settings = [{k: v for k, v in group.items() if k != "step"} for group in merged]
+        changes.append(partial(_set_groups, inner, settings))
+        changes.append(partial(torch_state.set_step, inner, step))
+    return None
+
+
+def check_scaler(scaler: Any, saved: dict[str, Any]) -> None:
+    if missing := sorted(set(scaler.state_dict()) - set(saved)):
+        raise refuse(f"its loss scaler lacks {', '.join(missing)}, as a constant loss scale does")
+
+
+def _set_groups(inner: Any, settings: list[groups.Group]) -> None:
+    for group, new in zip(inner.param_groups, settings, strict=True):
+        group.pop("step", None)
+        group.update(new)
+
+
+@contextmanager
+def _steps_preserved(inner: Any) -> Iterator[None]:
+    """Keep upstream from giving all parameters one step tensor and equal groups one setting."""
+    steps = [(state, state["step"]) for state in inner.state.values()]
+    inner.load_state_dict = lambda state_dict: None
+    try:
+        yield
+    finally:
+        del inner.load_state_dict
+        for state, step in steps:
+            state["step"] = step
+
+
+def get_shard(original: Method, self: Any, model_param: torch.Tensor) -> dict[str, Any]:
+    """The step count is saved with the groups. Upstream would take it for a shard."""
+    if not _is_ours(self):
+        return original(self, model_param)
+    shard = {name: value for name, value in original(self, model_param).items() if name != "step"}
+    if "master_param" in shard:
+        # The same values. Offloaded ones are pinned, and torch refuses a mix of pinned and not.
+        shard["master_param"] = shard["param"]
+    return shard
+
+
+def set_shard(original: Method, self: Any, model_param: Any, tensors: dict[str, Any]) -> None:
+    if not _is_ours(self):
+        return original(self, model_param, tensors)
+    inner = self.optimizer
+    group, position = self.model_param_group_index_map[model_param]
+    shard = inner.param_groups[group]["params"][position]
+    pairs = [("param", shard), *((name, inner.state[shard][name]) for name in torch_state.MOMENTS)]
+    if torch_state.is_offloading(inner):
+        pairs.append(("param", inner.param_to_inner_param[shard]))
+    with all_or_nothing() as changes:
+        for name, live in pairs:
+            saved = tensors.get(name)
+            if not isinstance(saved, torch.Tensor) or saved.shape != live.shape:
+                found = list(saved.shape) if isinstance(saved, torch.Tensor) else "missing"
+                raise refuse(
+                    f"{name} for a parameter of shape {list(model_param.shape)} is {found}, where "
+                    f"this rank's shard is {list(live.shape)}"
+                )
+            changes.append(partial(live.detach().copy_, saved.detach()))
+    return None
+
+
+def gather_parameter_state(original: Method, self: Any, *args: Any, **kwargs: Any) -> Any:
+    """A save may come before the first step, or after nothing but skipped ones."""
+    if _is_ours(self):
+        torch_state.allocate(self.optimizer)
+    return original(self, *args, **kwargs)
+
+
+def scatter_parameter_state(original: Method, self: Any, state_dict: Any, **kwargs: Any) -> None:
+    if not _is_ours(self):
+        return original(self, state_dict, **kwargs)
+    torch_state.allocate(self.optimizer)
+    if not kwargs.get("update_legacy_format"):
+        _agree(self, lambda: _gathered_state_fault(self, state_dict))
+    with all_or_nothing():
+        return original(self, state_dict, **kwargs)
+
+
+def load_parameter_state(original: Method, self: Any, filename: Any, **kwargs: Any) -> None:
+    """Serves the chained optimizer too, whose members share one file."""
+    for member in getattr(self, "chained_optimizers", [self]):
+        if hasattr(member, "load_parameter_state_from_dp_zero") and _is_plain(member):
+            _agree(member, lambda: _file_fault(filename))
+    with all_or_nothing():
+        return original(self, filename, **kwargs)
+
+
+def _agree(optimizer: Any, find_fault: Callable[[], str | None]) -> None:
+    """Only the first data-parallel rank reads gathered state. The others would wait for it."""
+    group = optimizer.data_parallel_group_gloo
+    if group is None:
+        return
+    fault = [find_fault() if group.rank() == 0 else None]
+    first = torch.distributed.get_global_rank(group, 0)
+    torch.distributed.broadcast_object_list(fault, first, group, device=torch.device("cpu"))
+    if fault[0]:
+        raise refuse(fault[0])
+
+
+def _file_fault(filename: Any) -> str | None:
+    if not isinstance(filename, str | os.PathLike) or zipfile.is_zipfile(filename):
+        return None
+    return f"{filename} is {'truncated or damaged' if os.path.exists(filename) else 'missing'}"
+
+
+def _gathered_state_fault(optimizer: Any, saved: Any) -> str | None:
+    if not isinstance(saved, dict):
+        return "its parameter state is missing, or is that of another number of optimizers"
+    for index, buffer in enumerate(optimizer.buffers):
+        # One entry, under a dtype key whose spelling changes with the release.
+        tensors: dict[str, Any] = next(iter(saved.get(index, {}).values()), {})
+        for name in ("param", *torch_state.MOMENTS):
+            found = tensors[name].numel() if name in tensors else 0
+            if found != buffer.numel_unpadded:
+                return (
+                    f"{name} of buffer {index} has {found} elements, where this model has "
+                    f"{buffer.numel_unpadded}"
+                )
+    return None

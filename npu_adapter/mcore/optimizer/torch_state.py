@@ -1,0 +1,123 @@
+"""The state of torch's own optimizers, which Megatron falls back on without TE and Apex.
+
+Megatron's checkpoints are shaped after FusedAdam, which counts steps per group. Torch's Adam keeps
+a tensor for each parameter, and creates it only with the first step.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+
+from npu_adapter.log import warn_once
+from npu_adapter.mcore.optimizer.atomic_load import refuse
+from npu_adapter.mcore.optimizer.groups import Group
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+def is_offloading(optimizer: Any) -> bool:
+    """Whether it is Megatron's HybridDeviceOptimizer, which steps through several others."""
+    return hasattr(optimizer, "sub_optimizers")
+
+
+def _parts(optimizer: Any) -> list[Any]:
+    return optimizer.sub_optimizers if is_offloading(optimizer) else [optimizer]
+
+
+def is_adam(optimizer: Any) -> bool:
+    return all(isinstance(p, torch.optim.Adam | torch.optim.AdamW) for p in _parts(optimizer))
+
+
+def is_sgd(optimizer: Any) -> bool:
+    return all(isinstance(part, torch.optim.SGD) for part in _parts(optimizer))
+
+
+def _slots(optimizer: Any) -> Iterator[tuple[Group, torch.Tensor, dict[str, Any]]]:
+    for part in _parts(optimizer):
+        for group in part.param_groups:
+            for param in group["params"]:
+                yield group, param, part.state[param]
+
+
+def _step_tensor(step: int, group: Group, param: torch.Tensor) -> torch.Tensor:
+    on_device = group.get("fused") or group.get("capturable")
+    return torch.tensor(step, dtype=torch.float32, device=param.device if on_device else "cpu")
+
+
+def allocate(optimizer: Any) -> None:
+    """Create the state that the first step would create, without touching weights or generators."""
+    adam = is_adam(optimizer)
+    for group, param, state in _slots(optimizer):
+        if adam:
+            names = [*MOMENTS, "max_exp_avg_sq"] if group.get("amsgrad") else list(MOMENTS)
+            if "step" not in state:
+                state["step"] = _step_tensor(0, group, param)
+        else:
+            names = ["momentum_buffer"] if group["momentum"] and not group["dampening"] else []
+        for name in names:
+            if state.get(name) is None:
+                state[name] = torch.zeros_like(param)
+    if is_offloading(optimizer):
+        optimizer._sync_sub_optimizers_state_to_hdo()
+
+
+def set_step(optimizer: Any, step: int) -> None:
+    """Give each parameter a counter of its own: Adam adds 1 to every one."""
+    for group, param, state in _slots(optimizer):
+        state["step"] = _step_tensor(step, group, param)
+
+
+def as_step(value: Any) -> int:
+    try:
+        if float(value) >= 0 and float(value).is_integer():
+            return int(value)
+    except (TypeError, ValueError, RuntimeError):
+        pass
+    raise refuse(f"its step count is {value!r}")
+
+
+def step_of_groups(groups: Iterable[Group]) -> int:
+    """FusedAdam counts only in groups that have parameters on the saving rank."""
+    steps = [as_step(group["step"]) for group in groups if group.get("step") is not None]
+    if not steps:
+        warn_once("the checkpoint holds no step count, so Adam's bias correction starts anew.")
+    return max(steps, default=0)
+
+
+def place_offloaded_state(optimizer: Any) -> None:
+    """Move state to where its parameter is. Upstream asks for the optimizer's class instead,
+    which without TE is the same on both sides."""
+    for group, param, state in _slots(optimizer):
+        for name, value in state.items():
+            if name == "step":
+                state[name] = _step_tensor(int(value), group, param)
+            elif isinstance(value, torch.Tensor):
+                state[name] = value.to(param.device)
+
+
+def adopt_master_weights(optimizer: Any) -> None:
+    """Copy loaded master weights into those that are stepped, also for fp32 parameters."""
+    for param, state in optimizer.state.items():
+        stepped = optimizer.param_to_inner_param[param]
+        if state.get("master_param", stepped) is not stepped:
+            stepped.detach().copy_(state["master_param"])
+            state["master_param"] = stepped
+
+
+def detach_template(template: Any, optimizer: Any) -> None:
+    """Point a sharded state dict that is about to be filled at host copies of the live tensors.
+
+    Megatron would read straight into the optimizer, and only then see whether the checkpoint fits.
+    """
+    from megatron.core.dist_checkpointing.dict_utils import nested_values
+
+    tensors = [param for group in optimizer.param_groups for param in group["params"]]
+    tensors += [value for state in optimizer.state.values() for value in state.values()]
+    live = {t.untyped_storage().data_ptr() for t in tensors if isinstance(t, torch.Tensor)}
+    for entry in nested_values(template):
+        data = None if isinstance(entry, torch.Tensor) else getattr(entry, "data", None)
+        if isinstance(data, torch.Tensor) and data.untyped_storage().data_ptr() in live:
+            entry.data = data.detach().to("cpu", copy=True)

@@ -1,0 +1,1 @@
+"""Flags, config hooks and refusals, which patches declare as data."""

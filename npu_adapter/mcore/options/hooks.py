@@ -1,0 +1,115 @@
+"""Applies the declared options where Megatron parses and checks its own."""
+
+from __future__ import annotations
+
+import contextlib
+import pkgutil
+from argparse import ArgumentParser
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from npu_adapter.mcore.options.declarations import (
+    Accepts,
+    CheckArguments,
+    CheckConfig,
+    Checker,
+    Flag,
+)
+from npu_adapter.mcore.options.declared import declared
+from npu_adapter.mcore.options.refusals import refuse_unsupported
+from npu_adapter.patching.in_call import swapped
+
+Original = Callable[..., Any]
+
+
+def parse_args(original: Original, extra_args_provider: Any = None, *args: Any, **kw: Any) -> Any:
+    def with_our_flags(parser: ArgumentParser) -> ArgumentParser:
+        parser = extra_args_provider(parser) if extra_args_provider else parser
+        group = parser.add_argument_group(title="npu_adapter")
+        for flag in declared(Flag):
+            # Megatron's or the script's own definition of the same option stays.
+            if flag.option not in parser._option_string_actions:
+                group.add_argument(flag.option, **flag.settings)
+        return parser
+
+    return original(with_our_flags, *args, **kw)
+
+
+def validate_args(original: Original, args: Any, *more: Any, **kwargs: Any) -> Any:
+    refuse_unsupported(args)
+    _check_arguments(args, first=True)
+    with _hidden_from("arguments", args):
+        result = original(args, *more, **kwargs)
+    _check_arguments(args, first=False)
+    return result
+
+
+def config_from_args(original: Original, args: Any, *more: Any, **kwargs: Any) -> Any:
+    config = original(args, *more, **kwargs)
+    for name in _config_flags():
+        if hasattr(args, name):
+            setattr(config, name, getattr(args, name))
+    _check_finished(config)
+    return config
+
+
+def config_from_keywords(original: Original, self: Any, *args: Any, **kwargs: Any) -> None:
+    # Plain attributes, not fields: a saved config must stay one that stock Megatron reads.
+    ours = (name for name in _config_flags() if name not in self.__dataclass_fields__)
+    vars(self).update({name: kwargs.pop(name) for name in ours if name in kwargs})
+    original(self, *args, **kwargs)
+
+
+def validate_config(original: Original, self: Any) -> None:
+    refuse_unsupported(self)
+    with _hidden_from("config", self):
+        original(self)
+    _check_config(self)
+
+
+def validate_optimizer_config(original: Original, self: Any, *args: Any, **kwargs: Any) -> Any:
+    refuse_unsupported(self)
+    with _hidden_from("optimizer", self):
+        return original(self, *args, **kwargs)
+
+
+def build_block(original: Original, self: Any, config: Any, *args: Any, **kwargs: Any) -> None:
+    _check_finished(config)
+    original(self, config, *args, **kwargs)
+
+
+def build_data_parallel(
+    original: Original, self: Any, config: Any, ddp_config: Any, *args: Any, **kwargs: Any
+) -> None:
+    refuse_unsupported(ddp_config)
+    original(self, config, ddp_config, *args, **kwargs)
+
+
+def _config_flags() -> list[str]:
+    return [flag.name for flag in declared(Flag) if flag.on_config]
+
+
+def _check_arguments(args: Any, first: bool) -> None:
+    for check in declared(CheckArguments):
+        if check.first == first:
+            pkgutil.resolve_name(check.path)(args)
+
+
+def _check_config(config: Any) -> None:
+    for check in declared(CheckConfig):
+        pkgutil.resolve_name(check.path)(config)
+
+
+def _check_finished(config: Any) -> None:
+    refuse_unsupported(config)
+    _check_config(config)
+
+
+@contextlib.contextmanager
+def _hidden_from(checker: Checker, settings: Any) -> Iterator[None]:
+    hidden = [a for a in declared(Accepts) if a.checker == checker and hasattr(settings, a.field)]
+    with swapped(settings, **{accepted.field: accepted.shown for accepted in hidden}):
+        yield
+    for accepted in hidden:
+        if accepted.stays_off_with and getattr(settings, accepted.stays_off_with, False):
+            setattr(settings, accepted.field, accepted.shown)

@@ -1,0 +1,81 @@
+"""The places where Megatron parses and checks its options. Each is wrapped once for all patches."""
+
+from npu_adapter.patching.patch import Hook
+from npu_adapter.patching.wrap import around
+
+_CONFIGS = "megatron.core.transformer.transformer_config"
+_OPTIMIZER_CONFIG = "megatron.core.optimizer.optimizer_config:OptimizerConfig"
+
+PARSER = Hook(
+    "megatron.training.arguments:parse_args",
+    around("npu_adapter.mcore.options.hooks:parse_args"),
+    parameters=["extra_args_provider", ...],
+    shared=True,
+)
+_FROM_ARGUMENTS = [
+    Hook(
+        f"megatron.training.{module}:core_transformer_config_from_args",
+        around("npu_adapter.mcore.options.hooks:config_from_args"),
+        parameters=["args", ...],
+        since=since,
+        until=until,
+        shared=True,
+    )
+    for module, since, until in [("arguments", None, "0.17"), ("argument_utils", "0.18", None)]
+]
+_FROM_KEYWORDS = [
+    Hook(
+        f"{_CONFIGS}:{config}.__init__",
+        around("npu_adapter.mcore.options.hooks:config_from_keywords"),
+        parameters=["self", ...],
+        shared=True,
+    )
+    for config in ("TransformerConfig", "MLATransformerConfig")
+]
+CONFIG_BUILDERS = [*_FROM_ARGUMENTS, *_FROM_KEYWORDS]
+
+CHECKERS = {
+    "arguments": [
+        Hook(
+            "megatron.training.arguments:validate_args",
+            around("npu_adapter.mcore.options.hooks:validate_args"),
+            parameters=["args", ...],
+            shared=True,
+        )
+    ],
+    "config": [
+        Hook(
+            f"{_CONFIGS}:TransformerConfig.__post_init__",
+            around("npu_adapter.mcore.options.hooks:validate_config"),
+            parameters=["self"],
+            shared=True,
+        )
+    ],
+    "optimizer": [
+        Hook(
+            f"{_OPTIMIZER_CONFIG}.{method}",
+            around("npu_adapter.mcore.options.hooks:validate_optimizer_config"),
+            parameters=["self", ...],
+            since=since,
+            until=until,
+            shared=True,
+        )
+        for method, since, until in [("__post_init__", None, "0.20"), ("validate", "0.21", None)]
+    ],
+}
+
+# Frameworks set options on a finished config, so it is checked once more where it is used.
+_BLOCK = Hook(
+    "megatron.core.transformer.transformer_block:TransformerBlock.__init__",
+    around("npu_adapter.mcore.options.hooks:build_block"),
+    parameters=["self", "config", ...],
+    shared=True,
+)
+_DATA_PARALLEL = Hook(
+    "megatron.core.distributed.distributed_data_parallel:DistributedDataParallel.__init__",
+    around("npu_adapter.mcore.options.hooks:build_data_parallel"),
+    parameters=["self", "config", "ddp_config", ...],
+    shared=True,
+)
+CONFIG_CHECKS = [*CHECKERS["config"], *_FROM_ARGUMENTS, _BLOCK]
+ALL_CHECKS = [*CONFIG_CHECKS, *CHECKERS["arguments"], *CHECKERS["optimizer"], _DATA_PARALLEL]

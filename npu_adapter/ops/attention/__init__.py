@@ -1,0 +1,289 @@
+"""Attention on ``npu_fusion_attention``, for ``[s, b, n, d]`` and packed ``[t, n, d]`` input.
+
+Keys and values may have fewer heads than the query, and values a smaller head size. Results have
+the query's dtype.
+"""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import replace
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import torch
+import torch_npu
+from torch import Tensor
+
+from npu_adapter.ops.attention import plain
+from npu_adapter.ops.attention.options import Options, Packing, check, outside_band
+from npu_adapter.ops.fallback import falls_back, why_not_kernel_input
+from npu_adapter.ops.memo import derived
+
+__all__ = ["Block", "Options", "Packing", "attention", "block_backward", "block_forward"]
+
+_OPERATOR = "npu_fusion_attention"
+_MOST_HEADS = 256
+_WIDEST_HEAD = 768
+_MOST_TOKENS = 1024 * 1024
+_MOST_SEQUENCES = 1024
+_UNLIMITED = 2**31 - 1
+_STATISTIC_COPIES = 8
+# Values of sparse_mode and inner_precise.
+_MASK_WITH_HINT, _MASK, _CAUSAL, _BAND = 0, 1, 3, 4
+_ALLOW_EMPTY_ROWS = 2
+
+Segments = list[tuple[int, int]]
+
+
+class Block(NamedTuple):
+    """Attention over one block of keys.
+
+    Attributes:
+        output: Normalised over this block alone.
+        lse: The log-sum-exp of the scaled scores, in fp32, shaped as ``output[..., 0]``.
+        replay: Lets `block_backward` take the same route and drop the same probabilities.
+    """
+
+    output: Tensor
+    lse: Tensor
+    replay: Any
+
+
+def attention(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
+    """Return ``[s, b, n, dv]``, or ``[t, n, dv]`` for packed input. Differentiable."""
+    segments = _checked_segments(query, key, value, options)
+    if len(segments) > _MOST_SEQUENCES:
+        return _in_several_calls(query, key, value, options, segments)
+    operands = _same_dtype(query, key, value)
+    if _takes_plain_route(*operands, options, segments):
+        return plain.forward(query, key, value, options)[0]
+    arguments = _arguments(operands[0], operands[1], options, segments)
+    output = torch_npu.npu_fusion_attention(*map(_fold, operands), scale=options.scale, **arguments)
+    return output[0].view(*query.shape[:-1], -1).to(query.dtype)
+
+
+@torch.no_grad()
+def block_forward(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Block:
+    """One step of ring attention, without autograd. Every query must see a key of the block."""
+    if options.sink is not None or options.bias is not None:
+        raise ValueError("Attention over a block of keys takes no sink and no bias.")
+    segments = _checked_segments(query, key, value, options)
+    operands = _same_dtype(query, key, value)
+    if _takes_plain_route(*operands, options, segments):
+        return Block(*plain.forward(query, key, value, options))
+    arguments = _arguments(operands[0], operands[1], options, segments)
+    output, highest, total, _, seed, offset, numels = torch_npu.npu_fusion_attention(
+        *map(_fold, operands), scale=options.scale, **arguments
+    )
+    lse = highest[..., 0] + total[..., 0].log()
+    if options.packing:
+        order = _statistic_order(tuple(q for q, _ in segments), query.shape[1], query.device)[0]
+        lse = lse.flatten().index_select(0, order).view(query.shape[:-1])
+    else:
+        lse = lse.permute(2, 0, 1)
+    output = output.view(*query.shape[:-1], -1).to(query.dtype)
+    return Block(output, lse, {"seed": seed, "offset": offset, "numels": numels})
+
+
+@torch.no_grad()
+def block_backward(
+    grad: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    output: Tensor,
+    lse: Tensor,
+    options: Options,
+    replay: Any,
+) -> tuple[Tensor, ...]:
+    """Return this block's share of the gradients of query, key and value.
+
+    `grad`, `output` and `lse` are those of the attention over all blocks. `options` and `replay`
+    are those of this block's `block_forward`.
+    """
+    originals = (query, key, value)
+    if not isinstance(replay, dict):
+        return plain.backward(grad, originals, output, lse, options, replay)
+    segments = _checked_segments(query, key, value, options)
+    operands = _same_dtype(*originals)
+    if options.packing:
+        order = _statistic_order(tuple(q for q, _ in segments), query.shape[1], query.device)[1]
+        lse = lse.flatten().index_select(0, order).view(lse.shape)
+    else:
+        lse = lse.permute(1, 2, 0)
+    # The kernel rebuilds probabilities as exp(score - max) / sum, so any such pair will do.
+    highest = lse.unsqueeze(-1).expand(*lse.shape, _STATISTIC_COPIES).contiguous()
+    grads = torch_npu.npu_fusion_attention_grad(
+        *map(_fold, operands),
+        _fold(grad.to(operands[0].dtype)),
+        softmax_max=highest,
+        softmax_sum=torch.ones_like(highest),
+        attention_in=_fold(output.to(operands[0].dtype)),
+        scale_value=options.scale,
+        **_arguments(operands[0], operands[1], options, segments),
+        **replay,
+    )
+    return tuple(grads[i].view(like.shape).to(like.dtype) for i, like in enumerate(originals))
+
+
+def _checked_segments(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Segments:
+    check(query, key, value, options)
+    if options.packing:
+        return _segments(options.packing, len(query), len(key), options.causal)
+    return [(len(query), len(key))]
+
+
+_segments = functools.lru_cache(maxsize=64)(Packing.segments)
+
+
+def _same_dtype(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    widest = torch.promote_types(query.dtype, torch.promote_types(key.dtype, value.dtype))
+    return query.to(widest), key.to(widest), value.to(widest)
+
+
+def _fold(tensor: Tensor) -> Tensor:
+    """The kernel's layouts are TND and SBH, which has the heads folded into one dimension."""
+    return tensor.contiguous() if tensor.dim() == 3 else tensor.contiguous().flatten(2)
+
+
+def _in_several_calls(
+    query: Tensor, key: Tensor, value: Tensor, options: Options, segments: Segments
+) -> Tensor:
+    groups = [segments[i : i + _MOST_SEQUENCES] for i in range(0, len(segments), _MOST_SEQUENCES)]
+    packings = [Packing(*_ends(group)) for group in groups]
+    queries = query.split([packing.query_ends[-1] for packing in packings])
+    keys, values = (t.split([packing.key_ends[-1] for packing in packings]) for t in (key, value))
+    calls = zip(queries, keys, values, packings, strict=True)
+    return torch.cat([attention(q, k, v, replace(options, packing=p)) for q, k, v, p in calls])
+
+
+def _ends(segments: Segments) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    return tuple(accumulate(q for q, _ in segments)), tuple(accumulate(k for _, k in segments))
+
+
+def _takes_plain_route(
+    query: Tensor, key: Tensor, value: Tensor, options: Options, segments: Segments
+) -> bool:
+    if not options.fused:
+        return True
+    reason = why_not_kernel_input(query) or _why_not_sizes(query, key, value, segments)
+    return falls_back(_OPERATOR, reason or _why_not_options(options, segments))
+
+
+def _why_not_sizes(query: Tensor, key: Tensor, value: Tensor, segments: Segments) -> str | None:
+    heads, width, value_width = *query.shape[-2:], value.shape[-1]
+    if not query.numel() or not value.numel() or not all(map(all, segments)):
+        return "a sequence has no queries or no keys"
+    if heads > _MOST_HEADS:
+        return f"there are more than {_MOST_HEADS} heads"
+    if width > _WIDEST_HEAD:
+        return f"the head size is above {_WIDEST_HEAD}"
+    if value_width > width:
+        return "the value's head size is above the query's"
+    if query.dtype == torch.float32 and (width % 4 or value_width % 4):
+        return "the head size is no multiple of 4 in float32"  # torch_npu's own SDPA avoids it.
+    if max(len(query), len(key)) > _MOST_TOKENS:
+        return f"there are more than {_MOST_TOKENS} tokens in a row"
+    if len(segments) > _MOST_SEQUENCES:
+        return f"more than {_MOST_SEQUENCES} sequences are packed into one block"
+    return None
+
+
+def _why_not_options(options: Options, segments: Segments) -> str | None:
+    after = options.band[1]
+    if options.softcap is not None:
+        return "the logits are soft-capped"
+    if options.dropout == 1:
+        return "dropout is 1"
+    if options.bias is not None and options.bias.requires_grad and torch.is_grad_enabled():
+        return "the attention bias is trained"
+    if options.bias is not None and not options.scale:
+        return "there is a bias and the scale is 0"
+    if after is not None and any(queries > keys + after for queries, keys in segments):
+        return "causality or the window leaves some queries without a key"
+    return None
+
+
+def _arguments(query: Tensor, key: Tensor, options: Options, segments: Segments) -> dict[str, Any]:
+    """The keywords that the kernel and its backward have in common."""
+    arguments = {
+        "head_num": query.shape[-2],
+        "input_layout": "TND" if options.packing else "SBH",
+        "keep_prob": 1 - options.dropout,
+        **_mask_arguments(query, key, options),
+    }
+    if options.packing:
+        arguments["actual_seq_qlen"], arguments["actual_seq_kvlen"] = _ends(segments)
+    if options.bias is not None:
+        # The kernel adds its bias before it scales.
+        bias = (options.bias.float() / options.scale).to(query.dtype)
+        batch = len(bias) if bias.dim() == 4 else 1
+        arguments["pse"] = bias.expand(batch, query.shape[2], len(query), len(key)).contiguous()
+    if options.sink is not None:
+        arguments["sink"] = options.sink.float()
+    return arguments
+
+
+def _mask_arguments(query: Tensor, key: Tensor, options: Options) -> dict[str, Any]:
+    before, after = options.band
+    limits = {
+        "pre_tockens": _UNLIMITED if before is None else before,
+        "next_tockens": _UNLIMITED if after is None else after,
+    }
+    banded = before is not None or after is not None
+    if options.mask is not None:
+        # The hint lets the kernel skip blocks. It counts from the top left.
+        hint = banded and len(query) == len(key)
+        return {
+            "atten_mask": _full_mask(options.mask, query, len(key), options),
+            "sparse_mode": _MASK_WITH_HINT if hint else _MASK,
+            "inner_precise": _ALLOW_EMPTY_ROWS,
+            **(limits if hint else {}),
+        }
+    if not banded:
+        return {}
+    if (before, after) == (None, 0):
+        return {"atten_mask": _compressed_mask(query), "sparse_mode": _CAUSAL}
+    limits = {name: min(limit, max(len(query), len(key))) for name, limit in limits.items()}
+    return {"atten_mask": _compressed_mask(query), "sparse_mode": _BAND, **limits}
+
+
+def _full_mask(mask: Tensor, query: Tensor, keys: int, options: Options) -> Tensor:
+    """The kernel broadcasts over neither queries nor, when heads differ, the batch."""
+    queries, batch = query.shape[:2]
+    leading = () if mask.dim() == 2 else (batch if mask.shape[1] > 1 else len(mask), mask.shape[1])
+    shape = (*leading, queries, keys)
+    if options.band == (None, None) and mask.shape == shape and mask.is_contiguous():
+        return mask
+
+    def build() -> Tensor:
+        band = outside_band(options, queries, keys, mask.device)
+        full = torch.empty(shape, dtype=torch.bool, device=mask.device)
+        return full.copy_(mask) if band is None else full.copy_(mask).logical_or_(band)
+
+    return derived(mask, ("attention mask", shape, options.band), build)
+
+
+def _compressed_mask(query: Tensor) -> Tensor:
+    """What the kernel wants for causal and banded attention, whatever the sequence length."""
+    # A mask made while tracing with fake tensors must not outlive the trace.
+    return (_triangle if type(query) is Tensor else _triangle.__wrapped__)(query.device)
+
+
+@functools.cache
+def _triangle(device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.ones(2048, 2048, dtype=torch.bool, device=device).triu(1)
+
+
+@functools.lru_cache(maxsize=16)
+def _statistic_order(lengths: tuple[int, ...], heads: int, device: torch.device) -> Tensor:
+    """Indices from the kernel's order of packed statistics to ``[t, n]``, and back again.
+
+    The kernel writes one ``[n, s]`` block for each sequence; asking for another order needs a
+    recent CANN.
+    """
+    blocks = torch.arange(sum(lengths) * heads, device="cpu").split([s * heads for s in lengths])
+    order = torch.cat([block.view(heads, -1).t().flatten() for block in blocks])
+    return torch.stack([order, order.argsort()]).to(device)

@@ -1,0 +1,1 @@
+"""The engine: activation, the registry and the import hook. No module imports torch at its top."""

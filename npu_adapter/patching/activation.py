@@ -1,0 +1,124 @@
+"""What ``import npu_adapter`` does."""
+
+from __future__ import annotations
+
+import importlib.util
+import logging
+import os
+import sys
+from typing import Any
+
+from npu_adapter import log
+from npu_adapter.errors import AdapterError
+from npu_adapter.patching import import_hook, neighbours
+from npu_adapter.patching.catalogue import built_in_patches
+from npu_adapter.patching.host import why_no_npu
+from npu_adapter.patching.registry import Registry
+from npu_adapter.settings import TRANSLATE, Settings, read_settings
+from npu_adapter.version import __version__
+
+_registry: Registry | None = None
+
+
+def activate() -> Registry:
+    """Build this process's registry, once, and set it to work if there is a device."""
+    global _registry
+    if _registry is None:
+        _registry = import_hook.installed_registry() or _build()
+    return _registry
+
+
+def started_as_command() -> bool:
+    """Tell whether this process is ``npu-adapter`` or ``python -m npu_adapter``."""
+    frame = sys._getframe()
+    while frame.f_back is not None:
+        frame = frame.f_back
+    if frame.f_code.co_name == "_run_module_as_main":
+        return frame.f_locals.get("mod_name") == "npu_adapter"
+    return os.path.basename(frame.f_code.co_filename) == "npu-adapter"
+
+
+def _build() -> Registry:
+    patches = built_in_patches()
+    settings = read_settings(os.environ, [patch.name for patch in patches])
+    if not settings.on:
+        return Registry(patches, settings, idle="NPU_ADAPTER=0")
+    idle = None if settings.emulate else why_no_npu()
+    registry = Registry(patches, settings, idle)
+    if idle:
+        if settings.log_level < logging.INFO:
+            log.configure(settings.log_level)
+            log.logger.debug("not active: %s", idle)
+        return registry
+    log.configure(settings.log_level)
+    # Loading torch_npu, above, may itself have brought in transfer_to_npu.
+    for neighbour in neighbours.present():
+        registry.defer_to(neighbour)
+    if not registry.idle:
+        _refuse_if_late(settings)
+    if settings.emulate:
+        from npu_adapter import emulator
+
+        emulator.start()
+    # Patches on torch itself are applied now, before the script's next line runs.
+    importlib.import_module("torch")
+    registry.start()
+    import_hook.install(registry)
+    _follow_into_spawned_processes()
+    if log.is_rank_zero():
+        _announce(registry, settings)
+    return registry
+
+
+def _refuse_if_late(settings: Settings) -> None:
+    for module in ("megatron.core", "megatron.training", *settings.translate):
+        if module in sys.modules:
+            raise AdapterError(
+                f"npu_adapter was imported after {module}, which is too late to adapt it. Move "
+                "'import npu_adapter' above every import that loads it."
+            )
+
+
+class _ImportAdapter:
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Where another adapter has taken over, the child is left to it as well.
+        return (str, ()) if activate().idle else (_received_by_child, ())
+
+
+def _received_by_child() -> _ImportAdapter:
+    """Unpickling a reference to this function imports the adapter, which is the point."""
+    return _ImportAdapter()
+
+
+def _follow_into_spawned_processes() -> None:
+    """Activate in children too, even where their main module does not import the adapter.
+
+    A child inherits this dictionary, and unpickles it before the function that it is to run.
+    """
+    import multiprocessing
+
+    config = multiprocessing.current_process()._config  # type: ignore[attr-defined]
+    config["npu_adapter"] = _ImportAdapter()
+
+
+def _announce(registry: Registry, settings: Settings) -> None:
+    import torch_npu
+
+    from npu_adapter.forwarding.questions import warn_about_main_script
+
+    states = {record.name: record.state for record in registry.status()}
+    off = [name for name, state in states.items() if state in ("disabled", "skipped")]
+    device = (
+        "EMULATED NPUs (host memory, not Ascend hardware)"
+        if settings.emulate
+        else f"{torch_npu.npu.device_count()} NPUs, torch_npu {torch_npu.__version__}"
+    )
+    summary = f"{__version__} on {device}: {len(states) - len(off)} patches on"
+    if off:
+        summary += f", {len(off)} off" + (f" ({', '.join(off)})" if len(off) <= 5 else "")
+    log.logger.info("%s", summary)
+    for package in settings.translate:
+        if importlib.util.find_spec(package.partition(".")[0]) is None:
+            log.warn_once(f"{TRANSLATE} names {package}, which is not on the path. Check the name.")
+    if states["cuda_calls"] == "applied":
+        warn_about_main_script()

@@ -1,0 +1,36 @@
+"""What logic does around a call of the original: read its arguments, or swap a value."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Iterator, MutableMapping
+from typing import Any
+
+_ABSENT: Any = object()
+
+signature_of = functools.cache(inspect.signature)
+
+
+def bind(function: Callable[..., Any], args: Any, kwargs: Any) -> inspect.BoundArguments:
+    """Every argument of a call by its name, defaults included."""
+    call = signature_of(function).bind(*args, **kwargs)
+    call.apply_defaults()
+    return call
+
+
+@contextlib.contextmanager
+def swapped(owner: Any, **values: Any) -> Iterator[None]:
+    """Give an object or a module other attributes, or a dictionary other items, for a while."""
+    store = owner if isinstance(owner, MutableMapping) else vars(owner)
+    before = {name: store.get(name, _ABSENT) for name in values}
+    store.update(values)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is _ABSENT:
+                store.pop(name, None)
+            else:
+                store[name] = value

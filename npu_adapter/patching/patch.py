@@ -1,0 +1,124 @@
+"""What a patch is: data, and the functions that build its replacements."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Protocol
+
+from npu_adapter.patching.releases import Release, parse_release
+
+
+@dataclass(frozen=True, eq=False)
+class Target:
+    """One attribute that a patch replaces.
+
+    Attributes:
+        path: ``"package.module:name"`` or ``"package.module:Class.name"``.
+        wrap: Takes the original and returns its replacement. Static and class methods are
+            handed over as plain functions, and stay what they were.
+        parameters: The original's parameter names, without stars. Any other list is drift.
+            End it with ``...`` to accept further parameters, which the replacement passes on.
+        since: The first Megatron release that has the target, such as ``"0.14"``.
+        until: The last one.
+        create: The attribute may be absent, and ``wrap`` is then given None.
+        shared: Other patches that also say so may wrap the same attribute.
+    """
+
+    path: str
+    wrap: Callable[[Any], Any]
+    _: KW_ONLY
+    parameters: Sequence[Any] | None = None
+    since: str | None = None
+    until: str | None = None
+    create: bool = False
+    shared: bool = False
+
+    def __post_init__(self) -> None:
+        module, _, attribute = self.path.partition(":")
+        if not all(part.isidentifier() for part in [*module.split("."), *attribute.split(".")]):
+            raise ValueError(f"Write the target {self.path!r} as 'package.module:Class.name'.")
+        if isinstance(self.parameters, str):
+            raise ValueError(f"Give the parameters of {self.path} as a list of names.")
+        for bound in filter(None, (self.since, self.until)):
+            parse_release(bound)
+
+    @functools.cached_property  # The import hook reads it at every import in the process.
+    def module(self) -> str:
+        return self.path.partition(":")[0]
+
+    @property
+    def attribute(self) -> str:
+        return self.path.partition(":")[2]
+
+    def holds_for(self, release: Release) -> bool:
+        if self.since and release < parse_release(self.since):
+            return False
+        return not self.until or release <= parse_release(self.until)
+
+
+class Hook(Target):
+    """A target that many patches hold. It wraps once, innermost, while any of them is on."""
+
+
+class Option(Protocol):
+    """A flag, a check or a refusal: data that its hooks read."""
+
+    @property
+    def hooks(self) -> Sequence[Hook]: ...
+
+
+@dataclass(frozen=True, eq=False)
+class Patch:
+    """A named set of targets, applied wholly or not at all.
+
+    Attributes:
+        name: The user's switch, in lower case with underscores.
+        reason: One line on why the patch exists.
+        targets: What it replaces. Each is applied right after its module has run.
+        needs: Names of patches that must be on as well.
+        default: Whether it is on unless the user says otherwise.
+        decline: Asked once, before the first target is applied. A text that it returns is the
+            reason why the patch is skipped.
+        translates: Packages whose source is translated as they are imported.
+        after: Names of patches that this one wraps where they share a target. So does `needs`.
+
+    The remaining fields are for the built-in patches, and are not public:
+        options: Its flags, checks and refusals, from `mcore.options.declarations`.
+        operators: The NPU operators that it launches, such as ``"npu_swiglu"``.
+        feature: ``"module:name"`` of functions that run only when its feature is in use. For a
+            patch whose targets other jobs pass through, and that has no operator to show for it.
+    """
+
+    name: str
+    reason: str
+    targets: Sequence[Target] = ()
+    _: KW_ONLY
+    needs: Sequence[str] = ()
+    default: bool = True
+    decline: Callable[[], str | None] | None = None
+    translates: Sequence[str] = ()
+    after: Sequence[str] = ()
+    options: Sequence[Option] = ()
+    operators: Sequence[str] = ()
+    feature: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        if not self.name.isidentifier() or self.name != self.name.lower() or self.name == "all":
+            raise ValueError(
+                f"{self.name!r} cannot name a patch: use lower case and underscores, "
+                "and not the word 'all'."
+            )
+        if any(isinstance(names, str) for names in (self.needs, self.after, self.translates)):
+            raise ValueError(
+                f"Patch {self.name}: give 'needs', 'after' and 'translates' as lists of names."
+            )
+        if not self.all_targets and not self.translates:
+            raise ValueError(f"Patch {self.name} does nothing: give it a target.")
+
+    @functools.cached_property
+    def all_targets(self) -> tuple[Target, ...]:
+        """Its own targets, and the hooks that read its options."""
+        hooks = dict.fromkeys(hook for option in self.options for hook in option.hooks)
+        return (*self.targets, *hooks)

@@ -1,0 +1,333 @@
+"""Keeps each patch's state, and applies it as its modules are imported."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from types import ModuleType
+from typing import Any, Literal
+
+from npu_adapter.errors import AdapterError, ConflictError, DriftError, SettingsError
+from npu_adapter.log import logger, warn_once
+from npu_adapter.patching import neighbours, releases
+from npu_adapter.patching.attributes import Attributes, MisfitError, conflict
+from npu_adapter.patching.patch import Option, Patch, Target
+from npu_adapter.settings import DISABLE, USER_PREFIX, Settings, normalise_name, suggestion
+
+State = Literal["pending", "applied", "disabled", "skipped"]
+
+
+@dataclass(frozen=True)
+class PatchStatus:
+    name: str
+    state: State
+    reason: str
+
+
+@dataclass
+class _Entry:
+    patch: Patch
+    state: State
+    reason: str = ""
+    targets: list[Target] = field(default_factory=list)
+
+    @property
+    def is_on(self) -> bool:
+        return self.state in ("pending", "applied")
+
+
+def is_within(module: str, package: str) -> bool:
+    return module == package or module.startswith(package + ".")
+
+
+class Registry:
+    """All patches of one process. `idle` says why none is applied on this host."""
+
+    def __init__(self, patches: Iterable[Patch], settings: Settings, idle: str | None) -> None:
+        self.settings, self.idle = settings, idle
+        self.megatron: releases.Megatron | None = None
+        self._attributes = Attributes()
+        self._failure: AdapterError | None = None
+        self._adapted_by: neighbours.Neighbour | None = None
+        self._entries = {patch.name: self._new_entry(patch) for patch in patches}
+        for entry in self._entries.values():
+            self._take_place(entry.patch)
+        for entry in self._on():
+            self._check_can_join(entry.patch)
+
+    def start(self) -> None:
+        """Apply what targets modules that are already loaded, such as torch."""
+        try:
+            for entry in self._on():
+                self._catch_up(entry)
+        except AdapterError:
+            for name in self._entries:
+                self._attributes.restore(name)
+            raise
+
+    def defer_to(self, neighbour: neighbours.Neighbour) -> None:
+        """Withdraw the patches whose job another adapter does, before it applies its own."""
+        if self._adapted_by:
+            return
+        if neighbour.replaces is None and self.megatron:
+            raise neighbour.too_late()
+        for entry in self._on():
+            if neighbour.replaces is None or entry.patch.name in neighbour.replaces:
+                try:
+                    self._attributes.restore(entry.patch.name)
+                except ConflictError as error:
+                    raise neighbour.too_late() from error
+                entry.state, entry.reason = "skipped", neighbour.reason
+        if neighbour.replaces is None:
+            self._adapted_by, self.idle = neighbour, neighbour.reason
+            warn_once(f"standing aside, with every patch off: {neighbour.reason}.")
+
+    # The public interface.
+
+    def status(self) -> list[PatchStatus]:
+        return [PatchStatus(n, e.state, self._reason(e)) for n, e in self._entries.items()]
+
+    def original(self, path: str) -> Any:
+        try:
+            return self._attributes.original(Target(path, lambda original: original))
+        except MisfitError as misfit:
+            raise AdapterError(f"{path} has no original: {misfit}. Check the path.") from None
+
+    def register(self, patch: Patch) -> None:
+        if patch.name in self._entries:
+            if self._entries[patch.name].patch is patch:
+                return
+            raise ConflictError(f"A patch named {patch.name} exists. Give yours another name.")
+        entry = self._new_entry(patch)
+        if entry.is_on:
+            self._check_can_join(patch)
+        self._take_place(patch)
+        if entry.is_on:
+            self._catch_up(entry)
+        self._entries[patch.name] = entry
+        for target in entry.targets if entry.is_on else ():
+            if (
+                _in_megatron(target)
+                and target.module in sys.modules
+                and "." not in target.attribute
+            ):
+                warn_once(
+                    f"{patch.name} was registered after {target.module} was imported, so modules "
+                    f"that imported {target.attribute} by name keep the original. "
+                    "Register it before importing Megatron."
+                )
+
+    def undo(self, name: str) -> None:
+        entry = self._find(name)
+        if not entry.is_on:
+            return
+        name = entry.patch.name
+        self._refuse_translation_switch(entry.patch)
+        if dependants := [e.patch.name for e in self._on() if name in e.patch.needs]:
+            raise SettingsError(f"Cannot undo {name}: undo {', '.join(dependants)} first.")
+        self._attributes.restore(name)
+        entry.state, entry.reason = "disabled", "undone by npu_adapter.undo"
+
+    def apply(self, name: str) -> None:
+        entry = self._find(name)
+        if entry.state != "disabled" or self.idle:
+            return
+        self._refuse_translation_switch(entry.patch)
+        for neighbour in neighbours.present():
+            if entry.patch.name in (neighbour.replaces or ()):
+                raise ConflictError(f"Cannot apply {name}: {neighbour.reason}. Leave it off.")
+        self._check_can_join(entry.patch)
+        fresh = _Entry(entry.patch, "pending", targets=list(entry.patch.all_targets))
+        self._catch_up(fresh)
+        self._entries[entry.patch.name] = fresh
+
+    def target_modules(self, name: str) -> list[str]:
+        """The modules that a patch is to be applied to, in the Megatron that was imported."""
+        entry = self._find(name)
+        return list(dict.fromkeys(target.module for target in entry.targets)) if entry.is_on else []
+
+    def options(self) -> list[tuple[str, Option]]:
+        """The options of the patches that are on, each with its patch's name."""
+        return [(e.patch.name, option) for e in self._on() for option in e.patch.options]
+
+    # What the import hook asks.
+
+    def watches(self, module: str) -> bool:
+        return (
+            is_within(module, "megatron")
+            or module in neighbours.NEIGHBOURS
+            or self.translates(module)
+            or any(target.module == module for entry in self._on() for target in entry.targets)
+        )
+
+    def translates(self, module: str) -> bool:
+        packages = [package for entry in self._on() for package in entry.patch.translates]
+        if "megatron" in packages:
+            packages += self.settings.translate
+        return any(is_within(module, package) for package in packages)
+
+    def before_module(self, module: str) -> None:
+        if module in neighbours.NEIGHBOURS:
+            self.defer_to(neighbours.NEIGHBOURS[module])
+        if not module.startswith("megatron."):
+            return
+        # Megatron guards many imports with a broad except, which must not swallow a failure.
+        if self._failure:
+            raise self._failure
+        if self.megatron is None:
+            for neighbour in neighbours.present():
+                self.defer_to(neighbour)
+            if self._adapted_by:
+                if self._adapted_by.module not in sys.modules:
+                    raise self._adapted_by.never_arrived()
+                return
+            self.megatron = releases.find_megatron()
+            try:
+                self._meet_megatron()
+            except AdapterError as error:
+                self._failure = error
+                raise
+
+    def after_module(self, module: ModuleType, name: str) -> None:
+        try:
+            for entry in self._on():
+                self._apply_to(entry, module, name)
+        except AdapterError as error:
+            self._failure = error
+        if self._failure:
+            raise self._failure
+
+    # Internals.
+
+    def _on(self) -> list[_Entry]:
+        return [entry for entry in self._entries.values() if entry.is_on]
+
+    def _find(self, name: str) -> _Entry:
+        name = normalise_name(name)
+        if name not in self._entries:
+            raise SettingsError(f"{name!r} is not a patch. {suggestion(name, self._entries)}")
+        return self._entries[name]
+
+    def _take_place(self, patch: Patch, outer: tuple[str, ...] = ()) -> None:
+        """Fix a patch's depth among the wrappers of a target, whenever it is applied."""
+        if patch.name in outer:
+            raise ConflictError(
+                f"The patches {', '.join(outer)} each ask to wrap the next. Remove one 'after'."
+            )
+        if patch.name not in self._attributes.order:
+            for inner in (*patch.needs, *patch.after):
+                self._take_place(self._find(inner).patch, (*outer, patch.name))
+            self._attributes.order.append(patch.name)
+
+    def _new_entry(self, patch: Patch) -> _Entry:
+        if why_off := self.settings.why_off(patch.name, patch.default):
+            return _Entry(patch, "disabled", why_off)
+        if self.idle:
+            return _Entry(patch, "skipped", self.idle)
+        return _Entry(patch, "pending", targets=list(patch.all_targets))
+
+    def _reason(self, entry: _Entry) -> str:
+        if entry.state == "pending":
+            modules = {*entry.patch.translates, *(target.module for target in entry.targets)}
+            return f"waiting for the import of {' or '.join(sorted(modules))}"
+        return entry.patch.reason if entry.state == "applied" else entry.reason
+
+    def _check_can_join(self, patch: Patch) -> None:
+        for needed in map(self._find, patch.needs):
+            if needed.state == "disabled":
+                name = needed.patch.name
+                users = {patch.name, *(e.patch.name for e in self._on() if name in e.patch.needs)}
+                raise SettingsError(
+                    f"The patch {name} is off ({needed.reason}), but is needed by "
+                    f"{', '.join(sorted(users))}. Turn it on, or add {','.join(sorted(users))} "
+                    f"to {DISABLE}."
+                )
+        claims = {target.path: target for target in patch.all_targets}
+        for entry in self._on():
+            for theirs in entry.targets if entry.patch is not patch else ():
+                ours = claims.get(theirs.path)
+                # Targets that are bound to releases may never meet; they clash when applied.
+                always = ours and not any((ours.since, ours.until, theirs.since, theirs.until))
+                if ours and always and not (ours.shared and theirs.shared):
+                    raise conflict(entry.patch.name, patch.name, ours)
+
+    def _refuse_translation_switch(self, patch: Patch) -> None:
+        if patch.translates:
+            raise SettingsError(
+                f"{patch.name} changes source as it is imported, so it cannot be switched in a "
+                "running process. Set NPU_ADAPTER_ENABLE or NPU_ADAPTER_DISABLE before the start."
+            )
+
+    def _meet_megatron(self) -> None:
+        assert self.megatron is not None
+        releases.check_supported(self.megatron)
+        for name in sorted((self.settings.enable | self.settings.disable) - set(self._entries)):
+            if name.startswith(USER_PREFIX):
+                warn_once(f"a switch names {name}, but no patch of that name has been registered.")
+        for entry in self._on():
+            self._narrow_to_release(entry)
+
+    def _narrow_to_release(self, entry: _Entry) -> None:
+        """Drop targets that this Megatron is known to lack, and notice modules that have moved."""
+        assert self.megatron is not None
+        kept = []
+        for target in entry.targets:
+            if _in_megatron(target):
+                # Older wheels hold megatron.core alone.
+                subpackage = ".".join(target.module.split(".")[:2])
+                if not target.holds_for(self.megatron.release) or not releases.ships(subpackage):
+                    continue
+                if not releases.ships(target.module):
+                    raise self._drift(entry, target, "its module does not exist")
+            kept.append(target)
+        entry.targets = kept
+        if not kept and not entry.patch.translates:
+            entry.state = "skipped"
+            entry.reason = f"Megatron {self.megatron.version} as installed has nothing for it to do"
+
+    def _catch_up(self, entry: _Entry) -> None:
+        if self.megatron:
+            self._narrow_to_release(entry)
+        for name in dict.fromkeys(target.module for target in entry.targets):
+            if entry.is_on and name in sys.modules:
+                self._apply_to(entry, sys.modules[name], name)
+
+    def _apply_to(self, entry: _Entry, module: ModuleType, name: str) -> None:
+        patch = entry.patch
+        targets = [target for target in entry.targets if target.module == name]
+        if not targets and not any(is_within(name, package) for package in patch.translates):
+            return
+        if entry.state == "pending" and patch.decline and (reason := patch.decline()):
+            entry.state, entry.reason = "skipped", reason
+            logger.debug("skipped %s: %s", patch.name, reason)
+            return
+        for target in targets:
+            try:
+                self._attributes.replace(patch.name, target, module)
+            except ConflictError as error:
+                raise self._withdraw(entry, error) from None
+            except MisfitError as misfit:
+                raise self._drift(entry, target, str(misfit)) from None
+            except Exception as error:
+                raise self._drift(entry, target, f"replacing it raised {error!r}") from error
+            logger.debug("applied %s to %s", patch.name, target.path)
+        entry.state = "applied"
+
+    def _drift(self, entry: _Entry, target: Target, problem: str) -> AdapterError:
+        name = entry.patch.name
+        where = f" of {self.megatron}" if _in_megatron(target) else ""
+        error = DriftError(
+            f"The patch {name} does not fit {target.path}{where}: {problem}. Use a release that "
+            f"the patch was written for, or run without it: {DISABLE}={name}."
+        )
+        return self._withdraw(entry, error)
+
+    def _withdraw(self, entry: _Entry, error: AdapterError) -> AdapterError:
+        self._attributes.restore(entry.patch.name)
+        entry.state, entry.reason = "skipped", str(error)
+        return error
+
+
+def _in_megatron(target: Target) -> bool:
+    return is_within(target.module, "megatron")

@@ -1,0 +1,61 @@
+"""How a patch names its logic without importing it, and torch with it.
+
+Every path is a literal ``"module:name"``, which a search finds and a test resolves.
+"""
+
+from __future__ import annotations
+
+import functools
+import pkgutil
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+Wrap = Callable[[Any], Any]
+
+# These import Megatron or a framework, which is only half imported while a patch is applied.
+_IMPORTED_AT_FIRST_CALL = ("npu_adapter.mcore.", "npu_adapter.integrations.")
+
+
+def around(path: str) -> Wrap:
+    """Wrap a function. Each call becomes ``logic(original, *args, **kwargs)``."""
+
+    def wrap(original: Any) -> Any:
+        logic = None if path.startswith(_IMPORTED_AT_FIRST_CALL) else pkgutil.resolve_name(path)
+
+        @functools.wraps(original)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            nonlocal logic
+            if logic is None:
+                logic = pkgutil.resolve_name(path)
+            return logic(original, *args, **kwargs)
+
+        return wrapper
+
+    return wrap
+
+
+def instead(path: str) -> Wrap:
+    """Replace the target with the object at `path`."""
+    return lambda original: pkgutil.resolve_name(path)
+
+
+def deferred(path: str) -> Wrap:
+    """Replace the target with ``build(original)``: for a class, a value or a very hot function."""
+    return lambda original: pkgutil.resolve_name(path)(original)
+
+
+def provides(**functions: str) -> Wrap:
+    """Stand in for an absent NVIDIA module, under the name by which one module knows it."""
+    return lambda original: SimpleNamespace(
+        **{name: pkgutil.resolve_name(path) for name, path in functions.items()}
+    )
+
+
+def constant(value: Any) -> Wrap:
+    return lambda original: value
+
+
+def returning(value: Any) -> Wrap:
+    """Replace a function with one that only returns `value`."""
+    return lambda original: lambda *args, **kwargs: value
