@@ -12,12 +12,17 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-KERNELS = "attention,masked_softmax,norm,rope,swiglu"
 SHORT, LONG, LONGEST, TIMED = 512, 2048, 20480, 4096
 PACKED_LAYERS = 3
 MEGABYTE = 10**6
 
 Figures = dict[str, Any]
+
+
+def kernel_patches() -> list[str]:
+    from npu_adapter.patching.catalogue import built_in_patches
+
+    return [patch.name for patch in built_in_patches() if patch.operators]
 
 
 def count(kernels: bool, longest: int) -> Figures:
@@ -47,7 +52,7 @@ def time_steps() -> Figures:
 
 def measure(what: str, kernels: bool, longest: int) -> Figures:
     """In a process of its own, since patches and the device are chosen at import."""
-    env = {**os.environ, "NPU_ADAPTER_DISABLE": "" if kernels else KERNELS}
+    env = {**os.environ, "NPU_ADAPTER_DISABLE": "" if kernels else ",".join(kernel_patches())}
     env |= {"NPU_ADAPTER_EMULATE": str(int(what == "count")), "NPU_ADAPTER_LOG": "warning"}
     if what == "count":
         env["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"

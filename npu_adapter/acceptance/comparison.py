@@ -23,6 +23,12 @@ def noise(*shape: int) -> Tensor:
     return torch.randn(shape)
 
 
+def bf16_noise(*shape: int) -> tuple[Tensor, Tensor]:
+    """The same bf16 numbers on the device, and in float64 on the host."""
+    x = noise(*shape).bfloat16()
+    return x.to("npu"), x.double()
+
+
 def close(what: str, got: Tensor | None, wanted: Tensor, dtype: torch.dtype) -> float:
     """Return the error as a share of what is allowed for `dtype`."""
     expect(got is not None, f"{what} is missing")

@@ -17,7 +17,7 @@ class MismatchError(Exception):
 class Check:
     """
     Attributes:
-        name: The module and the function, as in ``kernels.rms_norm``.
+        name: Its group and its own name, as in ``kernels.rms_norm``.
         claim: What holds if it passes.
         patch: The patch that relies on the claim, and so is the one to turn off.
         cure: What to do where turning off `patch` is not the whole answer.
@@ -40,13 +40,26 @@ class Check:
 CHECKS: dict[str, tuple[Check, Callable[[], str | None]]] = {}
 
 
-def check(claim: str, patch: str | None = None, **fields: Any) -> Callable[[Body], Body]:
+def check(
+    claim: str, patch: str | None = None, *, group: str = "", name: str = "", **fields: Any
+) -> Callable[[Body], Body]:
+    """`group` defaults to the module or package under ``acceptance``, `name` to the function's."""
+
     def add(body: Body) -> Body:
-        name = f"{body.__module__.rpartition('.')[2]}.{body.__name__}"
-        CHECKS[name] = Check(name, claim, patch, **fields), body
+        place = body.__module__.removeprefix(f"{__package__}.").partition(".")[0]
+        full_name = f"{group or place}.{name or body.__name__}"
+        if full_name in CHECKS:
+            other = CHECKS[full_name][1].__module__
+            raise ValueError(f"{other} has a check {full_name}. Rename that of {body.__module__}.")
+        CHECKS[full_name] = Check(full_name, claim, patch, **fields), body
         return body
 
     return add
+
+
+def probe(claim: str, **fields: Any) -> Callable[[Body], Body]:
+    """What no document settles, and the adapter therefore avoids. No answer is a failure."""
+    return check(claim, group="probes", relied_on=False, **fields)
 
 
 def expect(condition: object, otherwise: str) -> None:

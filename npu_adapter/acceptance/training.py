@@ -16,6 +16,9 @@ from torch.nn import functional
 from npu_adapter.acceptance import plain
 from npu_adapter.acceptance.comparison import close, margin
 from npu_adapter.acceptance.definition import check, expect
+from npu_adapter.acceptance.kernels.norm import EPS, plain_rms_norm
+from npu_adapter.acceptance.kernels.rope import plain_rotate
+from npu_adapter.acceptance.kernels.swiglu import plain_swiglu
 from npu_adapter.forwarding import rng
 from npu_adapter.patching.releases import find_megatron
 
@@ -53,7 +56,7 @@ class _Run:
             num_attention_heads=_HEADS,
             num_query_groups=_GROUPS,
             normalization="RMSNorm",
-            layernorm_epsilon=plain.EPS,
+            layernorm_epsilon=EPS,
             gated_linear_unit=True,
             activation_func=functional.silu,
             add_bias_linear=False,
@@ -145,15 +148,15 @@ def _plain_loss(weights: dict[str, Tensor], tokens: Tensor) -> Tensor:
             weights[f"decoder.layers.{layer}.{part}.weight"] for part in (*parts, *parts_of_mlp)
         )
         # Each group holds its queries, then its key, then its value.
-        heads = (plain.rms_norm(x, norm) @ qkv.t()).unflatten(-1, (_GROUPS, -1, _WIDTH))
+        heads = (plain_rms_norm(x, norm) @ qkv.t()).unflatten(-1, (_GROUPS, -1, _WIDTH))
         query, key = (
-            plain.rotate(part, angles.cos(), angles.sin())
+            plain_rotate(part, angles.cos(), angles.sin())
             for part in (heads[:, :, :, :-2].flatten(2, 3), heads[:, :, :, -2])
         )
         mixed = plain.attention(query, key, heads[:, :, :, -1], plain.band(_SEQUENCE, _SEQUENCE))
         x = x + mixed.flatten(2) @ projection.t()
-        x = x + plain.swiglu(plain.rms_norm(x, mlp_norm) @ up.t()) @ down.t()
-    x = plain.rms_norm(x, weights["decoder.final_layernorm.weight"])
+        x = x + plain_swiglu(plain_rms_norm(x, mlp_norm) @ up.t()) @ down.t()
+    x = plain_rms_norm(x, weights["decoder.final_layernorm.weight"])
     logits = x @ weights["output_layer.weight"].t()
     return functional.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].t().flatten())
 

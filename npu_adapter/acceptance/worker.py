@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import os
+import pkgutil
 import traceback
 from dataclasses import asdict
 from datetime import timedelta
@@ -11,16 +12,22 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from npu_adapter.acceptance.definition import CHECKS, MismatchError, expect
+from npu_adapter.acceptance import kernels
+from npu_adapter.acceptance.definition import CHECKS, Check, MismatchError, expect
 from npu_adapter.patching.activation import activate
 
 # The probes come last: they are the likeliest to leave a card in a bad state.
-_MODULES = ("kernels", "attention", "generators", "collectives", "training", "probes")
+_GROUPS = ("kernels", "attention", "generators", "collectives", "training", "probes")
+_MODULES = ("generators", "collectives", "training", "probes")
 
 
-def load_checks() -> None:
-    for module in _MODULES:
+def load_checks() -> list[Check]:
+    """Return all checks, in the order in which they run."""
+    of_kernels = [f"kernels.{module.name}" for module in pkgutil.iter_modules(kernels.__path__)]
+    for module in (*of_kernels, *_MODULES):
         importlib.import_module(f"npu_adapter.acceptance.{module}")
+    checks = [check for check, _ in CHECKS.values()]
+    return sorted(checks, key=lambda check: _GROUPS.index(check.name.partition(".")[0]))
 
 
 def serve(descriptor: int) -> None:
@@ -46,12 +53,11 @@ def _introduce() -> dict[str, Any]:
     if card >= cards:
         return {"error": f"local rank {card} has no card. Start at most {cards} ranks on a node."}
     torch_npu.npu.set_device(card)
-    load_checks()
     return {
         "chip": torch_npu.npu.get_device_name(card),
         "emulated": registry.settings.emulate,
         "off": {s.name: s.reason for s in registry.status() if s.state == "disabled"},
-        "checks": [asdict(check) for check, _ in CHECKS.values()],
+        "checks": [asdict(check) for check in load_checks()],
     }
 
 

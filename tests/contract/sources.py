@@ -21,7 +21,7 @@ def _modules():
         for path in sorted((ROOT / folder).rglob("*.py")):
             if ROOT / "npu_adapter/emulator" not in path.parents:
                 name = ".".join(path.relative_to(ROOT).with_suffix("").parts)
-                yield name, list(ast.walk(ast.parse(path.read_text())))
+                yield name.removesuffix(".__init__"), list(ast.walk(ast.parse(path.read_text())))
 
 
 def _dotted(node):

@@ -1,7 +1,7 @@
 """Every fused-operator call of the product fits the wheel's schema, shapes and autograd.
 
-The calls are found in the source. Their arguments are recorded while the tests that mention them
-run on the emulator, and are then replayed on fake tensors.
+The calls are found in the source. Their arguments are recorded while each kernel's own test
+runs on the emulator, and are then replayed on fake tensors.
 """
 
 import json
@@ -18,7 +18,7 @@ from tests.support.ranks import ROOT, clean_env
 
 CALLS = sources.operator_calls()
 # The probes of npu-adapter check pass what the emulator refuses, so they are only bound to schemas.
-REPLAYED = [call for call in CALLS if call.module != "npu_adapter.acceptance.probes"]
+REPLAYED = [call for call in CALLS if not call.module.startswith("npu_adapter.acceptance.")]
 
 
 @pytest.fixture(scope="module")
@@ -47,15 +47,12 @@ def recorded(tmp_path_factory):
 
 
 def file_testing(call):
-    """The first test file that names the module or the operator. Unit tests are cheapest."""
-    stem = call.module.rpartition(".")[2]
-    for folder in ("unit", "parity"):
-        for path in sorted(ROOT.glob(f"tests/{folder}/test_*.py")):
-            text = path.read_text()
-            named = (call.module, f"npu_adapter.ops import {stem}", f'"{call.name}"')
-            if any(name in text for name in named) or path.stem.endswith(f"_{stem}"):
-                return path
-    pytest.fail(f"no test names {call.module} or {call.name}, so its calls cannot be recorded")
+    """The test of ``ops/NAME``: ``unit/test_NAME_ops.py`` if it exists, or its parity file."""
+    if not call.module.startswith("npu_adapter.ops."):
+        pytest.fail(f"{call.module} calls {call.name}. Move that call to npu_adapter/ops.")
+    kernel = call.module.split(".")[2]
+    unit = ROOT / f"tests/unit/test_{kernel}_ops.py"
+    return unit if unit.exists() else ROOT / f"tests/parity/test_{kernel}.py"
 
 
 def misfits(calls):

@@ -6,6 +6,7 @@ from itertools import accumulate
 import pytest
 import torch
 
+from npu_adapter.acceptance import plain
 from tests.support.errors import error_of
 from tests.support.kernels import BF16, F32, distance, hidden, leaf, sample
 from tests.support.rank import device
@@ -52,17 +53,11 @@ def operands(queries, keys, key_heads=2, width=8, value_width=8):
     return [sample(*shape) / small for shape in shapes], sample(*q, HEADS, value_width)
 
 
-def formula(q, k, v, causal=False, window=(-1, -1), mask=None, bias=None, sink=None, softcap=None):
-    k, v = (t.repeat_interleave(HEADS // k.shape[2], 2) for t in (k, v))
-    scores = torch.einsum("qbnd,kbnd->bnqk", q, k) * SCALE
-    if softcap:
-        scores = (scores / softcap).tanh() * softcap
-    ahead = torch.arange(len(k)) - torch.arange(len(q))[:, None] - (len(k) - len(q))
-    unseen = (causal & (ahead > 0)) | (window[0] >= 0) & (ahead < -window[0])
-    unseen = unseen | (window[1] >= 0) & (ahead > window[1]) | (False if mask is None else mask)
-    powers = (scores + (0 if bias is None else bias)).exp() * ~unseen
-    total = powers.sum(-1, keepdim=True) + (0 if sink is None else sink.exp()[:, None, None])
-    return torch.einsum("bnqk,kbnd->qbnd", powers / total, v)
+def formula(q, k, v, causal=False, window=(-1, -1), mask=None, **options):
+    before, after = (None if side < 0 else side for side in window)
+    unseen = plain.band(len(q), len(k), before, 0 if causal else after)
+    unseen = unseen if mask is None else unseen | mask
+    return plain.attention(q, k, v, unseen, scale=SCALE, **options)
 
 
 def exact(inputs, grad, queries, keys, settings):

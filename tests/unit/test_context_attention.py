@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from npu_adapter.acceptance import plain
 from tests.support.context_parallel import PLAIN, cumulative, hidden_pairs, zigzag_rows
 from tests.support.errors import error_of
 from tests.support.gpt import start_megatron, transformer_config
@@ -55,14 +56,6 @@ def core_attention(algorithm, window=(None, 0), dropout=0.0):
     return DotProductAttention(config, 1, mask_type, "self", cp_comm_type=algorithm)
 
 
-def exact_attention(query, key, value, hidden, sink=None, kept=1):
-    key, value = (x.repeat_interleave(HEADS // x.shape[2], 2) for x in (key, value))
-    scores = torch.einsum("qbnd,kbnd->bnqk", query, key) / DIM**0.5
-    weights = scores.masked_fill(hidden, -torch.inf).exp()
-    total = weights.sum(-1, keepdim=True) + (0 if sink is None else sink.exp().view(-1, 1, 1))
-    return torch.einsum("bnqk,kbnd->qbnd", weights / total * kept, value)
-
-
 def sample(batch=2, kv_heads=2, value_dim=DIM):
     generator = torch.Generator().manual_seed(0)
     shapes = (HEADS, DIM), (kv_heads, DIM), (kv_heads, value_dim), (HEADS, value_dim)
@@ -95,6 +88,7 @@ def ours_and_exact(
     lengths = documents or (LENGTH,)
     *whole, grad = sample(1 if documents else 2, **sizes)
     whole[0] *= magnitude
+    whole = [x.requires_grad_() for x in whole]
     pairs = zip(lengths, real or lengths, strict=True)
     counted = torch.cat([torch.arange(length) < tokens for length, tokens in pairs])
     counted = counted.view(-1, 1, 1, 1)
@@ -103,7 +97,7 @@ def ours_and_exact(
         replaces_causality = mask.shape[2] > 1 and window[0] is None
         hidden = mask if replaces_causality else mask | hidden
     sinks = [torch.arange(HEADS).double().requires_grad_()] if sink else []
-    output = exact_attention(*(x.requires_grad_() for x in whole), hidden, *sinks) * counted
+    output = plain.attention(*whole, hidden, sink=sinks[0] if sink else None) * counted
     exact = [output, *torch.autograd.grad(output, whole + sinks, grad)]
     exact = [own(x, lengths) for x in exact[:4]] + [x.float().to(device()) for x in exact[4:]]
 
@@ -147,7 +141,8 @@ def with_dropout(algorithm):
     kept = kept.to(device())
     dist.all_reduce(kept)
     kept, hidden = kept.cpu().permute(1, 2, 0, 3), hidden_pairs([LENGTH], (9, 0))
-    output = exact_attention(*(x.requires_grad_() for x in whole), hidden, kept=kept * 2)
+    query, key, value = (x.requires_grad_() for x in whole)
+    output = plain.mix(plain.probabilities(query, key, hidden) * kept * 2, value)
     exact = [own(x) for x in (output, *torch.autograd.grad(output, whole, grad))]
     inputs = [own(x).requires_grad_() for x in whole]
     output = replayed(*inputs)
@@ -222,7 +217,7 @@ def with_a_group_for_the_micro_batch():
     whole = sample(1)[:3]
     inputs = [x[rows, 0].float().to(device()) for x in whole]
     output = core_attention("p2p")(*inputs, None, packed_seq_params=packed)
-    return output.cpu(), exact_attention(*whole, hidden_pairs([8, 24]))[rows, 0].float()
+    return output.cpu(), plain.attention(*whole, hidden_pairs([8, 24]))[rows, 0].float()
 
 
 def everything():

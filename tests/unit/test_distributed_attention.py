@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch.nn import functional
 
+from npu_adapter.acceptance import plain
 from npu_adapter.parallel import DistributedAttention
 from tests.support.context_parallel import zigzag_rows
 from tests.support.errors import error_of
@@ -34,11 +35,11 @@ CASES = {
 
 
 def plain_attention(query, key, value, visible=None):
-    key, value = (x.repeat_interleave(query.shape[2] // x.shape[2], 2) for x in (key, value))
-    scores = torch.einsum("bqnd,bknd->bnqk", query, key)
+    """The reference in DistributedAttention's layout, batch first. It is causal without a mask."""
     if visible is None:
-        visible = torch.ones(scores.shape[2:], dtype=torch.bool, device=query.device).tril()
-    return torch.einsum("bnqk,bknd->bqnd", scores.masked_fill(~visible, -1e9).softmax(-1), value)
+        visible = torch.ones(query.shape[1], key.shape[1], dtype=torch.bool).tril()
+    operands = (x.transpose(0, 1) for x in (query, key, value))
+    return plain.attention(*operands, ~visible.to(query.device), scale=1).transpose(0, 1)
 
 
 def ours_and_exact(

@@ -1,4 +1,4 @@
-"""The device's own kernels, one module per family. Each registers itself when it is imported."""
+"""The device's own kernels, each in a module named as its patch. Importing one registers it."""
 
 import importlib
 import pkgutil

@@ -1,6 +1,7 @@
 import ast
 import json
 import os
+import pkgutil
 import socket
 import subprocess
 import sys
@@ -16,14 +17,32 @@ from tests.support.ranks import ROOT, clean_env, on_npu
 OPS = ROOT / "npu_adapter/ops"
 
 
-def kernels_in_ops():
-    """Each of torch_npu's operators that the source of npu_adapter.ops names."""
-    return {
-        node.attr
-        for path in OPS.glob("*.py")
-        for node in ast.walk(ast.parse(path.read_text()))
-        if isinstance(node, ast.Attribute) and node.attr.startswith("npu_")
-    }
+def operators_by_kernel():
+    """The torch_npu operators that each module or package of npu_adapter.ops names."""
+    found = {}
+    for path in OPS.rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Attribute) and node.attr.startswith("npu_"):
+                found.setdefault(kernel_of(path), set()).add(node.attr)
+    return found
+
+
+def kernel_of(path):
+    return Path(path).relative_to(OPS).parts[0].removesuffix(".py")
+
+
+def kernels():
+    """The patches that have a namesake in npu_adapter.ops."""
+    in_ops = {module.name for module in pkgutil.iter_modules([str(OPS)])}
+    return {patch.name: patch for patch in built_in_patches() if patch.name in in_ops}
+
+
+def test_a_kernel_has_one_name_in_every_folder():
+    checked = {path.stem for path in ROOT.glob("npu_adapter/acceptance/kernels/[a-z]*.py")}
+    assert checked == set(kernels()) >= set(operators_by_kernel())
+    for name, operators in operators_by_kernel().items():
+        assert operators <= set(kernels()[name].operators), f"patches/{name}.py: operators="
+        assert (ROOT / f"npu_adapter/emulator/operators/{name}.py").exists()
 
 
 def plant(folder, code):
@@ -44,44 +63,52 @@ def by_name(report):
 def outcomes(*groups):
     from npu_adapter.acceptance import worker
 
-    if not worker.CHECKS:
-        worker.load_checks()
-    chosen = [name for name in worker.CHECKS if name.startswith(groups)]
+    chosen = [check.name for check in worker.load_checks() if check.name.startswith(groups)]
     return {name: worker.run(name, "unused") for name in chosen}
 
 
 def _run_and_trace_the_operators():
-    entered = set()
-    outcomes("none, only load")
+    from npu_adapter.acceptance.worker import load_checks
+
+    entered, checks = set(), load_checks()
     sys.setprofile(lambda frame, *_: entered.add(frame.f_code.co_filename))
     results = outcomes("kernels.", "attention.", "generators.")
     sys.setprofile(None)
-    from npu_adapter.acceptance.definition import CHECKS
-
-    modules = {Path(file).name for file in entered if Path(file).parent.name == "ops"}
-    return results, modules, {check.patch for check, _ in CHECKS.values()} - {None}
+    files = [Path(file).resolve() for file in entered]
+    return results, {kernel_of(file) for file in files if file.is_relative_to(OPS)}, checks
 
 
 def test_the_checks_pass_and_reach_every_module_of_ops():
-    ((results, modules, patches),) = on_npu(_run_and_trace_the_operators)
+    ((results, modules, checks),) = on_npu(_run_and_trace_the_operators)
     assert {name: r for name, r in results.items() if r["outcome"] != "right"} == {}
-    # The plain route of attention is no kernel, and a check that takes it fails.
-    assert {p.name for p in OPS.glob("*.py")} - modules <= {"__init__.py", "attention_plain.py"}
-    assert patches <= {patch.name for patch in built_in_patches()}
+    assert modules >= {module.name for module in pkgutil.iter_modules([str(OPS)])}
+    patches = {check.patch for check in checks} - {None}
+    assert set(kernels()) <= patches <= {patch.name for patch in built_in_patches()}
+    # A probe may leave a card in a bad state, and this one leaves a rank on another's card.
+    assert checks == sorted(checks, key=lambda check: not check.relied_on)
+    assert checks[-1].name == "probes.shared_card"
 
 
-def _blame_for_wrong_kernels(kernels):
+def test_two_checks_cannot_share_a_name(monkeypatch):
+    from npu_adapter.acceptance import definition
+
+    monkeypatch.setattr(definition, "CHECKS", {})
+    definition.probe("one", name="twice")(lambda: None)
+    with pytest.raises(ValueError, match=r"has a check probes\.twice"):
+        definition.probe("another", name="twice")(lambda: None)
+
+
+def _blame_for_wrong_kernels(operators):
     import torch
     import torch_npu
     from torch.utils._pytree import tree_map_only
 
     from npu_adapter.acceptance import worker
 
-    worker.load_checks()
-    names = [name for name in worker.CHECKS if name.startswith(("kernels.", "attention."))]
-    names.remove("kernels.adam")  # It imports torch._dynamo, and calls none of these.
+    groups = "kernels.", "attention."
+    names = [c.name for c in worker.load_checks() if c.patch and c.name.startswith(groups)]
     called, users, blamed = set(), {}, {}
-    right = {kernel: getattr(torch_npu, kernel) for kernel in kernels}
+    right = {kernel: getattr(torch_npu, kernel) for kernel in operators}
 
     def planted(kernel, factor):
         def call(*args, **kwargs):
@@ -93,7 +120,7 @@ def _blame_for_wrong_kernels(kernels):
 
         return call
 
-    for kernel in kernels:
+    for kernel in operators:
         setattr(torch_npu, kernel, planted(kernel, 1))
     for name in names:
         called.clear()
@@ -110,11 +137,13 @@ def _blame_for_wrong_kernels(kernels):
 
 def test_any_kernel_of_ops_that_is_four_percent_off_is_caught():
     """Fails when an operator is added to npu_adapter/ops without a check."""
-    (blamed,) = on_npu(_blame_for_wrong_kernels, sorted(kernels_in_ops()))
-    assert set(blamed) == kernels_in_ops()
-    assert all(blamed.values())
-    assert blamed["npu_rotary_mul_backward"] == "rope"
-    assert blamed["npu_fusion_attention_grad"] == "context_parallel"
+    named = operators_by_kernel()
+    operators = set().union(*named.values())
+    (blamed,) = on_npu(_blame_for_wrong_kernels, sorted(operators))
+    assert set(blamed) == operators
+    # Only the ring calls attention's backward itself.
+    assert blamed.pop("npu_fusion_attention_grad") == "context_parallel"
+    assert not {op: patch for op, patch in blamed.items() if op not in named.get(patch, ())}
 
 
 def test_a_wrong_gradient_names_its_patch_and_a_crash_loses_nothing(tmp_path):
@@ -129,7 +158,8 @@ def test_a_wrong_gradient_names_its_patch_and_a_crash_loses_nothing(tmp_path):
         torch_npu.npu_rotary_mul = die
         """,
     )
-    only = "norm,swiglu,rope,masked_softmax,probes.strided_swiglu"
+    only = "kernels.rms_norm,kernels.rotary,kernels.swiglu,kernels.token_permute"
+    only += ",probes.strided_swiglu"
     env.update(HF_TOKEN="hf_hunter2", NPU_ADAPTER_DISABLE="norm")
     result = npu_adapter("check", "--emulate", "--only", only, cwd=tmp_path, **env)
     text = (tmp_path / "npu-adapter-check.json").read_text()
@@ -139,17 +169,16 @@ def test_a_wrong_gradient_names_its_patch_and_a_crash_loses_nothing(tmp_path):
     assert (result.returncode, report["result"]) == (1, "failed")
     assert {name: entry["status"] for name, entry in checks.items()} == {
         "kernels.rms_norm": "skipped",
-        "kernels.layer_norm": "skipped",
-        "kernels.swiglu": "failed",
         "kernels.rotary": "failed",
-        "kernels.masked_softmax": "passed",
+        "kernels.swiglu": "failed",
+        "kernels.token_permute": "passed",
         "probes.strided_swiglu": "no",
     }
     assert "the gradient of the input" in checks["kernels.swiglu"]["detail"]
     assert "status -9. aicore error ***" in checks["kernels.rotary"]["detail"]
     for part in ("NPU_ADAPTER_DISABLE=swiglu", "NPU_ADAPTER_DISABLE=rope", "EMULATED"):
         assert part in result.stdout and part in text
-    assert "[ 3/6] kernels.swiglu" in result.stderr
+    assert "[ 3/5] kernels.swiglu" in result.stderr
     assert "hunter2" not in text + result.stdout + result.stderr
     assert not list(tmp_path.glob(".npu-adapter-*"))
 
@@ -226,8 +255,8 @@ def test_a_probe_that_hangs_is_no_failure_and_a_signal_leaves_the_report(tmp_pat
     env = plant(
         tmp_path,
         """
-        torch_npu.npu_swiglu = lambda *arguments: time.sleep(600)
-        torch_npu.npu_rotary_mul = lambda *arguments: os.kill(os.getppid(), 15) or time.sleep(600)
+        torch_npu.npu_rotary_mul = lambda *arguments: time.sleep(600)
+        torch_npu.npu_swiglu = lambda *arguments: os.kill(os.getppid(), 15) or time.sleep(600)
         """,
     )
     only = "probes.strided_swiglu,probes.scaled_angles"
@@ -235,7 +264,7 @@ def test_a_probe_that_hangs_is_no_failure_and_a_signal_leaves_the_report(tmp_pat
     result = npu_adapter("check", *arguments, cwd=tmp_path, **env)
     assert (result.returncode, result.report["result"]) == (2, "incomplete")
     assert [(e["status"], e["outcome"]) for e in result.report["checks"]] == [("no", "hung")]
-    assert result.report["not_run"] == ["probes.scaled_angles"]
+    assert result.report["not_run"] == ["probes.strided_swiglu"]
     assert json.loads((tmp_path / "npu-adapter-check.json").read_text()) == result.report
 
 

@@ -1,6 +1,3 @@
-import subprocess
-import sys
-
 from tests.support.command import npu_adapter
 from tests.support.ranks import ROOT
 
@@ -26,10 +23,3 @@ def test_mistakes_end_with_status_2_and_no_traceback():
         assert (result.returncode, result.stdout) == (2, "")
         assert "Did you mean norm?" in result.stderr
         assert "Traceback" not in result.stderr
-
-
-def test_the_manuals_page_of_patches_is_current():
-    page = subprocess.check_output(
-        [sys.executable, ROOT / "ci/patches_page.py"], text=True, timeout=120
-    )
-    assert page == (ROOT / "docs/patches.md").read_text(), "run make docs"

@@ -7,14 +7,16 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch_npu
 from torch import Tensor
 
 from npu_adapter.acceptance import plain
-from npu_adapter.acceptance.comparison import close, compare, margin, noise
-from npu_adapter.acceptance.definition import check, expect
+from npu_adapter.acceptance.comparison import bf16_noise, close, compare, margin, noise, same
+from npu_adapter.acceptance.definition import check, expect, probe
 from npu_adapter.forwarding import rng
 from npu_adapter.ops.attention import Options, Packing, attention, block_backward, block_forward
 
+_check = partial(check, group="attention")
 _WIDTH = 64
 _OPTIONS = Options(scale=_WIDTH**-0.5)
 _HALF = (torch.bfloat16, torch.float16)
@@ -40,7 +42,7 @@ def _plain(hidden: Tensor | None) -> Any:
     return partial(plain.attention, hidden=hidden)
 
 
-@check("full and causal attention with grouped queries", "attention")
+@_check("full and causal attention with grouped queries", "attention")
 def causal() -> str:
     return margin(
         compare(_fused(), _plain(None), _inputs(40)),
@@ -49,19 +51,19 @@ def causal() -> str:
     )
 
 
-@check("the 2048 x 2048 mask serves a longer sequence", "attention")
+@_check("the 2048 x 2048 mask covers a longer sequence", "attention")
 def long_sequence() -> str:
     inputs = _inputs(64, 2100, batch=1)
     return margin(compare(_fused(causal=True), _plain(plain.band(64, 2100)), inputs, _HALF))
 
 
-@check("a sliding window includes both of its ends", "attention")
+@_check("a sliding window includes both of its ends", "attention")
 def window() -> str:
     fused = _fused(causal=True, window=(7, 0))
     return margin(compare(fused, _plain(plain.band(96, 96, 7)), _inputs(), _HALF))
 
 
-@check("True hides a key, alone and with causality", "attention")
+@_check("True hides a key, alone and with causality", "attention")
 def mask() -> str:
     hidden = (noise(2, 1, 96, 96) > 0) & ~torch.eye(96, dtype=torch.bool)
     on_device, both = hidden.to("npu"), hidden | plain.band(96, 96)
@@ -71,7 +73,7 @@ def mask() -> str:
     )
 
 
-@check("a query that sees no key spoils no other, nor any gradient", "attention")
+@_check("a query that sees no key spoils no other, nor any gradient", "attention")
 def left_padding() -> str:
     padding = (torch.arange(96) < 9).expand(2, 1, 1, 96)
     fused = _fused(mask=padding.to("npu"), causal=True)
@@ -85,7 +87,7 @@ def left_padding() -> str:
     return margin(compare(real_tokens, lambda *x: reference(*x)[9:], _inputs(), _HALF))
 
 
-@check("packed sequences stay apart", "attention")
+@_check("packed sequences stay apart", "attention")
 def packed() -> str:
     fused = _fused(causal=True, packing=Packing(_ENDS, _ENDS))
     reference = _plain(_OTHER_DOCUMENT | plain.band(96, 96))
@@ -94,24 +96,21 @@ def packed() -> str:
     )
 
 
-@check("values may be narrower than keys, as in MLA", "attention")
+@_check("values may be narrower than keys, as in MLA", "attention")
 def narrow_values() -> str:
     return margin(
         compare(_fused(causal=True), _plain(plain.band(96, 96)), _inputs(value=32), _HALF)
     )
 
 
-@check("the kernel adds its bias before it scales", "attention")
+@_check("the kernel adds its bias before it scales", "attention")
 def bias() -> str:
     added = noise(1, 4, 96, 96)
-
-    def reference(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        return plain.mix(plain.probabilities(query, key, bias=added), value)
-
+    reference = partial(plain.attention, bias=added)
     return margin(compare(_fused(bias=added.to("npu")), reference, _inputs(), _HALF))
 
 
-@check(
+@_check(
     "attention sinks",
     "attention",
     cure="Or keep it on: only --softmax-type other than vanilla uses sinks, which need CANN 8.5.",
@@ -120,14 +119,14 @@ def sink() -> str:
     return margin(
         compare(
             lambda q, k, v, sink: _fused(sink=sink)(q, k, v),
-            lambda q, k, v, sink: plain.mix(plain.probabilities(q, k, sink=sink), v),
+            lambda q, k, v, sink: plain.attention(q, k, v, sink=sink),
             {**_inputs(), "the sink": noise(4) + 4},
             _HALF,
         )
     )
 
 
-@check("dropout has the right rate, follows the generator, and is the same backward", "attention")
+@_check("dropout has the right rate, follows the generator, and is the same backward", "attention")
 def dropout() -> str:
     inputs, state, fused = _inputs(keys=_WIDTH), rng.get_state(), _fused(dropout=0.25)
     # With the identity as values, the output shows which probabilities were kept.
@@ -170,18 +169,18 @@ def _in_blocks(inputs: Any, options: Options, hidden: Tensor | None) -> str:
     return margin(*errors)
 
 
-@check("blocks merge by their statistics, forward and backward", "context_parallel", cure=_NO_RING)
+@_check("blocks merge by their statistics, forward and backward", "context_parallel", cure=_NO_RING)
 def blocks() -> str:
     return _in_blocks(_inputs(keys=192), _OPTIONS, None)
 
 
-@check("packed statistics lie in one block for each sequence", "context_parallel", cure=_NO_RING)
+@_check("packed statistics lie in one block for each sequence", "context_parallel", cure=_NO_RING)
 def packed_blocks() -> str:
     options = replace(_OPTIONS, packing=Packing(_ENDS, _ENDS))
     return _in_blocks(_inputs(keys=192, batch=1), options, _OTHER_DOCUMENT.repeat(1, 2))
 
 
-@check("a block's backward rebuilds its dropout mask", "context_parallel", cure=_NO_RING)
+@_check("a block's backward rebuilds its dropout mask", "context_parallel", cure=_NO_RING)
 def block_dropout() -> str:
     options, state = replace(_OPTIONS, dropout=0.25), rng.get_state()
     query, key, value = leaves = [
@@ -196,3 +195,46 @@ def block_dropout() -> str:
     got = block_backward(upstream, query, key, value, output, lse, options, replay)
     pairs = zip(got, wanted, strict=True)
     return margin(*(close("a gradient", ours, theirs, torch.bfloat16) for ours, theirs in pairs))
+
+
+@probe("attention gives zeros for a query that sees no key")
+def empty_rows() -> None:
+    x, _ = bf16_noise(32, 1, 2, 64)
+    hidden = (torch.arange(32) < 4)[:, None].repeat(1, 32).to("npu")
+    rows = attention(x, x, x, Options(0.125, mask=hidden))[:4]
+    same("those rows", rows, torch.zeros_like(rows))
+
+
+@probe("attention broadcasts a [b, 1, 1, s] mask itself")
+def broadcast_mask() -> None:
+    x, on_host = bf16_noise(32, 2, 2, 64)
+    hidden, folded = (torch.arange(32) > 20).repeat(2, 1, 1, 1), x.flatten(2)
+    got = torch_npu.npu_fusion_attention(
+        folded, folded, folded, 2, "SBH", atten_mask=hidden.to("npu"), scale=0.125, sparse_mode=1
+    )[0]
+    close(
+        "the result",
+        got,
+        plain.attention(on_host, on_host, on_host, hidden).flatten(2),
+        torch.bfloat16,
+    )
+
+
+def _packed(x: Tensor, ends: list[int], **options: Any) -> Any:
+    return torch_npu.npu_fusion_attention(
+        x, x, x, 2, "TND", scale=0.125, actual_seq_qlen=ends, actual_seq_kvlen=ends, **options
+    )
+
+
+@probe("packed attention takes an empty sequence")
+def empty_sequence() -> None:
+    x, _ = bf16_noise(32, 2, 64)
+    close("the result", _packed(x, [0, 12, 32])[0], _packed(x, [12, 32])[0], torch.bfloat16)
+
+
+@probe('softmax_layout="TND" gives packed statistics in token order')
+def statistics_by_token() -> None:
+    x, on_host = bf16_noise(32, 2, 64)
+    _, highest, total, *_ = _packed(x, [32], softmax_layout="TND")
+    wanted = (torch.einsum("qnd,knd->qnk", on_host, on_host) * 0.125).logsumexp(-1)
+    close("the log-sum-exp", (highest + total.log())[..., 0], wanted, torch.bfloat16)

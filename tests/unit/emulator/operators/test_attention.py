@@ -1,10 +1,9 @@
-"""The emulator's attention, SwiGLU, rotary and softmax operators keep the card's limits."""
+"""The emulator's attention keeps the card's limits and quirks."""
 
 import pytest
 import torch
 from torch.nn import functional
 
-from tests.support.errors import error_of
 from tests.support.kernels import (
     BF16,
     distance,
@@ -16,12 +15,9 @@ from tests.support.kernels import (
 )
 from tests.support.moe import operators_of
 from tests.support.ranks import on_npu
+from tests.unit.emulator.operators.limits import assert_each_raises, ones
 
 pytestmark = needs_emulator
-
-
-def ones(*shape, dtype=None):
-    return torch.ones(shape, dtype=dtype, device="npu")
 
 
 def attend(layout="BNSD", shape=(2, 4, 6, 8), heads=4, key=None, value=None, **options):
@@ -31,10 +27,10 @@ def attend(layout="BNSD", shape=(2, 4, 6, 8), heads=4, key=None, value=None, **o
     return torch.ops.npu.npu_fusion_attention(q, k, v, heads, layout, **options)
 
 
-def refusals():
-    npu, flags = torch.ops.npu, torch.bool
+@pytest.mark.emulated
+def test_input_outside_the_limits_raises():
+    flags = torch.bool
     packed = {"layout": "TND", "shape": (6, 4, 8), "actual_seq_kvlen": [2, 6]}
-    x, r = ones(4, 2, 3, 8), ones(4, 1, 1, 8)
     open_mask = ~ones(6, 6, dtype=flags)
     calls = {
         "input_layout": lambda: attend("SBND"),
@@ -52,21 +48,8 @@ def refusals():
         "whatever the layout": lambda: attend(actual_seq_qlen=[6], actual_seq_kvlen=[6]),
         "cumulative": lambda: attend(**packed, actual_seq_qlen=[2, 4]),
         "sink must be": lambda: attend(sink=ones(4, dtype=BF16)),
-        "empty tensors": lambda: npu.npu_swiglu(ones(0, 8)),
-        "non-contiguous": lambda: npu.npu_swiglu(ones(4, 8).t()),
-        "even size": lambda: npu.npu_swiglu(ones(4, 7)),
-        "[-1, 1]": lambda: npu.npu_rotary_mul(x, r * 1.5, r),
-        "below 896": lambda: npu.npu_rotary_mul(*[ones(1, 1, 1, 896)] * 3),
-        "(interleave) does not take": lambda: npu.npu_rotary_mul(x, x, x, "interleave"),
-        "multiples of 32": lambda: npu.npu_scaled_masked_softmax(x, x.bool()),
-        "fixed_triu_mask": lambda: npu.npu_scaled_masked_softmax(x, x.bool(), 1, True),
     }
-    return {cause: error_of(call) for cause, call in calls.items()}
-
-
-def test_input_outside_the_limits_raises():
-    for cause, error in on_npu(refusals)[0].items():
-        assert error and cause in error, (cause, error)
+    assert_each_raises(calls)
 
 
 def quirks():

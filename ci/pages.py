@@ -1,0 +1,101 @@
+"""Rewrites the tables of docs/ that come from the patches' own data. `make docs` runs it."""
+
+import argparse
+import os
+import sys
+from collections import defaultdict
+from pathlib import Path
+
+os.environ["NPU_ADAPTER"] = "0"
+
+from npu_adapter.mcore.options.declarations import Lifts, Refusal
+from npu_adapter.patching.catalogue import built_in_patches
+
+DOCS = Path(__file__).parents[1] / "docs"
+START = "<!-- Generated from patches/ by `make docs`. -->\n"
+END = "<!-- End of the generated part. -->\n"
+
+
+def table(heads, rows):
+    lines = ["| " + " | ".join(c.replace("|", r"\|") for c in row) + " |" for row in (heads, *rows)]
+    return "\n".join([lines[0], "|---" * len(heads) + "|", *lines[1:]])
+
+
+def code(names, between=", "):
+    return between.join(f"`{name}`" for name in names)
+
+
+def job(patch):
+    needs = f" Needs {code(patch.needs)}." if patch.needs else ""
+    return patch.reason + needs + ("" if patch.default else " **Off by default.**")
+
+
+def patch_table(patches):
+    return table(("Patch", "Job"), [(f"`{patch.name}`", job(patch)) for patch in patches])
+
+
+def kernel_table(patches):
+    rows = [(f"`{p.name}`", code(p.operators), job(p)) for p in patches if p.operators]
+    return table(("Patch", "Operators", "Job"), rows)
+
+
+def refused_use(refusal, lifted_by):
+    text = f"`{refusal.option}`"
+    if refusal.values:
+        text += " " + code(refusal.values, " or ")
+    elif refusal.allowed:
+        text += " other than " + code(refusal.allowed, " or ")
+    if lifted_by:
+        text += f" (while the patch {code(p.name for p in lifted_by)} is off)"
+    return text + (" †" if refusal.only_if else "")
+
+
+def refusal_tables(patches):
+    def declared(patch, kind):
+        return [option for option in patch.options if isinstance(option, kind)]
+
+    lifts = defaultdict(list)
+    for patch in patches:
+        for lift in declared(patch, Lifts):
+            lifts[lift.of, lift.field].append(patch)
+    sections = []
+    # The others' refusals concern only those who use their feature.
+    for patch in sorted(patches, key=lambda patch: patch.name != "unsupported"):
+        uses = defaultdict(list)
+        for refusal in declared(patch, Refusal):
+            lifted_by = lifts[patch.name, refusal.field]
+            if not any(other.default for other in lifted_by):
+                uses[refusal.why].append(refused_use(refusal, lifted_by))
+        if uses:
+            rows = [(", ".join(dict.fromkeys(found)), why) for why, found in uses.items()]
+            sections.append(f"## By the patch `{patch.name}`\n\n{table(('Option', 'Why'), rows)}")
+    return "\n\n".join(sections)
+
+
+PAGES = {"patches.md": patch_table, "kernels.md": kernel_table, "options.md": refusal_tables}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--check", action="store_true", help="write nothing, and fail if outdated")
+    parser.add_argument("--docs", type=Path, default=DOCS, help="the folder of the pages")
+    args = parser.parse_args()
+    patches, outdated = built_in_patches(), []
+    for name, generate in PAGES.items():
+        page = args.docs / name
+        old = page.read_text(encoding="utf-8")
+        before, _, rest = old.partition(START)
+        _, found, after = rest.partition(END)
+        if not found:
+            sys.exit(f"{page} has lost a marker. Restore these two lines:\n{START}{END}")
+        new = f"{before}{START}\n{generate(patches)}\n\n{END}{after}"
+        if new != old:
+            outdated.append(name)
+            if not args.check:
+                page.write_text(new, encoding="utf-8")
+    if args.check and outdated:
+        sys.exit(f"Outdated: {', '.join(outdated)}. Run make docs (python ci/pages.py).")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,42 @@
+"""The foreach kernels, and torch's Adam on top of them."""
+
+from __future__ import annotations
+
+import torch
+
+from npu_adapter.acceptance.comparison import close, margin, noise
+from npu_adapter.acceptance.definition import check, expect
+from npu_adapter.ops import optimizer_step
+from npu_adapter.ops.fallback import KERNEL_DTYPES
+
+
+@check("the foreach kernels take norms, scale and copy", "optimizer_step")
+def multi_tensor_passes() -> str:
+    tensors = [noise(size).to(dtype) for dtype in KERNEL_DTYPES for size in (1, 1000, 70001)]
+    on_device = [tensor.to("npu") for tensor in tensors]
+    wanted = torch.cat([tensor.double() for tensor in tensors]).norm()[None]
+    errors = [close("the norm", optimizer_step.l2_norm(on_device), wanted, torch.float32)]
+    optimizer_step.scale_into(on_device, on_device, 0.3)
+    copies = [torch.empty_like(tensor, dtype=torch.bfloat16) for tensor in on_device]
+    optimizer_step.scale_into(on_device, copies, 1)
+    for tensor, scaled, copy in zip(tensors, on_device, copies, strict=True):
+        errors.append(close("a scaled tensor", scaled, tensor.double() * 0.3, tensor.dtype))
+        errors.append(close("its copy", copy, scaled, torch.bfloat16))
+    return margin(*errors)
+
+
+@check(
+    "torch's AdamW takes the steps that it takes on the host",
+    cure="No patch replaces this operator. Install the CANN that was released with your torch_npu.",
+)
+def adam() -> str:
+    start, gradients = noise(1000) * 0.1, noise(3, 1000)
+    moves = []
+    for weight in start.to("npu"), start.double():
+        optimizer = torch.optim.AdamW([weight], lr=0.1, weight_decay=0.1)
+        for gradient in gradients:
+            weight.grad = gradient.to(weight.device, weight.dtype)
+            optimizer.step()
+        moves.append(weight.cpu().double() - start)
+    expect(moves[0].any(), "the weights did not move")
+    return margin(close("the update", moves[0], moves[1], torch.float32))

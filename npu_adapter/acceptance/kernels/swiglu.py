@@ -1,0 +1,35 @@
+"""``npu_swiglu`` and its backward."""
+
+from __future__ import annotations
+
+import torch
+import torch_npu
+from torch import Tensor
+
+from npu_adapter.acceptance.comparison import bf16_noise, close, compare, margin, noise
+from npu_adapter.acceptance.definition import check, probe
+from npu_adapter.ops.swiglu import swiglu
+
+
+def plain_swiglu(x: Tensor) -> Tensor:
+    gate, linear = x.chunk(2, -1)
+    return gate * gate.sigmoid() * linear
+
+
+@check("npu_swiglu, also with a bias and routing weights", "swiglu", name="swiglu")
+def with_and_without_bias() -> str:
+    x = {"the input": noise(33, 2, 256)}
+    return margin(
+        compare(swiglu, plain_swiglu, x),
+        compare(
+            swiglu,
+            lambda x, bias, weights: plain_swiglu(x + bias) * weights,
+            {**x, "the bias": noise(256), "the weights": noise(33, 2, 1)},
+        ),
+    )
+
+
+@probe("npu_swiglu takes strided input")
+def strided_swiglu() -> None:
+    x, on_host = bf16_noise(128, 32)
+    close("the result", torch_npu.npu_swiglu(x.t(), -1), plain_swiglu(on_host.t()), torch.bfloat16)
