@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import pkgutil
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Protocol
@@ -52,6 +53,10 @@ class Target:
     def attribute(self) -> str:
         return self.path.partition(":")[2]
 
+    def members(self) -> Sequence[Target]:
+        """The attributes to replace, once the module has run."""
+        return [self]
+
     def holds_for(self, release: Release) -> bool:
         if self.since and release < parse_release(self.since):
             return False
@@ -60,6 +65,25 @@ class Target:
 
 class Hook(Target):
     """A target that many patches hold. It wraps once, innermost, while any of them is on."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Family(Target):
+    """Targets that only the loaded library can list. `path` is a label within that library.
+
+    Attributes:
+        paths: ``"module:function"`` that returns the members' paths.
+        wrap: Takes a member's path, and returns what wraps that member.
+    """
+
+    paths: str
+
+    @functools.cached_property
+    def _members(self) -> Sequence[Target]:
+        return [Target(path, self.wrap(path)) for path in pkgutil.resolve_name(self.paths)()]
+
+    def members(self) -> Sequence[Target]:
+        return self._members
 
 
 class Option(Protocol):

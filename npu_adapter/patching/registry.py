@@ -302,7 +302,7 @@ class Registry:
             entry.state, entry.reason = "skipped", reason
             logger.debug("skipped %s: %s", patch.name, reason)
             return
-        for target in targets:
+        for target in [member for listed in targets for member in listed.members()]:
             try:
                 self._attributes.replace(patch.name, target, module)
             except ConflictError as error:
