@@ -1,6 +1,9 @@
 PY := .venv/bin/python
 TEXT_OPTION = $${TEXT:+--text "$$TEXT"}
 
+# Two processes, or one on a host with NPUs. The tests of a file share ranks and references.
+PYTEST := $(PY) -m pytest -n auto --dist loadfile
+
 .PHONY: setup demo test test-slow lint test-contract test-matrix bench docs
 
 setup:
@@ -16,16 +19,16 @@ lint: setup
 	ci/typecheck
 
 test: lint
-	$(PY) -m pytest -m "not slow"
+	$(PYTEST) -m "not slow"
 
 test-slow: setup
-	$(PY) -m pytest -m slow
+	$(PYTEST) -m slow
 
 test-contract: setup
 	ci/contract
 
 test-matrix: setup
-	ci/matrix --parity
+	ci/matrix --parity --update
 
 bench: setup
 	$(PY) -m benchmarks

@@ -1,4 +1,7 @@
-"""The pytest plugin through which ci/matrix learns each test's outcome."""
+"""The pytest plugin through which ci/matrix learns each test's outcome.
+
+Each process that runs tests leaves a file, in which the tests of other workers are "not run".
+"""
 
 import json
 import os
@@ -14,10 +17,15 @@ from tests.support import ranks
 _tests: dict[str, dict[str, Any]] = {}
 
 
+def pytest_collectreport(report: pytest.CollectReport) -> None:
+    if not report.passed:
+        _tests[report.nodeid] = {"feature": None, "outcome": report.outcome}
+
+
 def pytest_deselected(items: list[pytest.Item]) -> None:
     for item in items:
         if mark := item.get_closest_marker("feature"):
-            _tests[item.nodeid] = {"feature": mark.args[0], "outcome": "skipped"}
+            _tests[item.nodeid] = {"feature": mark.args[0], "outcome": "deselected"}
 
 
 def pytest_collection_finish(session: pytest.Session) -> None:
@@ -30,7 +38,8 @@ def pytest_collection_finish(session: pytest.Session) -> None:
 
 
 def pytest_runtest_logreport(report: pytest.TestReport) -> None:
-    if report.when == "call" or not report.passed:
+    # The process that only directs the workers has collected nothing.
+    if report.nodeid in _tests and (report.when == "call" or not report.passed):
         _tests[report.nodeid]["outcome"] = report.outcome
 
 
@@ -41,4 +50,4 @@ def pytest_sessionfinish() -> None:
         "device": "NPU" if ranks.has_npu() else "emulator",
         "tests": _tests,
     }
-    Path(os.environ["MATRIX_RESULT"]).write_text(json.dumps(result))
+    Path(os.environ["MATRIX_RESULTS"], f"{os.getpid()}.json").write_text(json.dumps(result))

@@ -1,7 +1,7 @@
-"""Tests Megatron releases, and writes the support table of docs/releases.md from the results.
+"""Tests Megatron releases. With --update, it writes the support table of docs/releases.md.
 
 Each release runs the tests that are marked `feature`, and every patch must be called in them or
-be skipped. Releases that are not named keep their results.
+be skipped. Arguments after -- go to pytest. They choose a subset, which need not call every patch.
 """
 
 import argparse
@@ -10,17 +10,23 @@ import os
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ci.matrix_table import with_tables
+from ci.matrix_table import summary, with_tables
 from tests.support import calls
 from tests.support.ranks import ROOT
 
 RESULTS = ROOT / "ci" / "matrix-results.json"
 PAGE = ROOT / "docs" / "releases.md"
-FEATURES = ["-m", "feature", "tests/releases", "tests/training/test_pretrain.py"]
-PARITY = ["-m", "not slow", "tests/parity"]
+PYTEST = "-m pytest -p ci.matrix_plugin -q --tb=short --show-capture=no -n auto --dist loadfile"
+# As testpaths, so that a path among the user's arguments takes their place.
+FEATURES = [
+    "-mfeature",
+    "--override-ini=testpaths=tests/releases tests/parity tests/training/test_pretrain.py",
+]
+PARITY = ["-mnot slow", "--override-ini=testpaths=tests/parity"]
 
 Result = dict[str, Any]
 
@@ -37,60 +43,89 @@ def version_of(release: str) -> str:
     raise argparse.ArgumentTypeError(f"choose from {', '.join(known_versions())}")
 
 
+def commit_under_test() -> str:
+    def git(*arguments: str) -> str:
+        return subprocess.check_output(["git", *arguments], cwd=ROOT, text=True).strip()
+
+    ours = (f":!{path.relative_to(ROOT)}" for path in (RESULTS, PAGE))
+    changes = git("status", "--porcelain", "--", ".", *ours)
+    return git("rev-parse", "--short=7", "HEAD") + ("-dirty" if changes else "")
+
+
+def read_all(folder: str) -> list[Any]:
+    return [json.loads(path.read_text()) for path in sorted(Path(folder).iterdir())]
+
+
 def run_pytest(version: str, arguments: list[str], **env: str) -> Result:
     with tempfile.TemporaryDirectory() as folder:
-        result = Path(folder, "result")
-        command = ["ci/environment", version, "-m", "pytest", "-p", "ci.matrix_plugin", "-q"]
         status = subprocess.run(
-            [*command, "--tb=short", "--show-capture=no", *arguments],
+            ["ci/environment", version, *PYTEST.split(), *arguments],
             cwd=ROOT,
-            env={**os.environ, **env, "MATRIX_RESULT": str(result)},
+            env={**os.environ, **env, "MATRIX_RESULTS": folder},
         ).returncode
-        if status not in (0, 1) or not result.exists():
-            sys.exit(f"The tests of {version} did not run to the end. Its results are unchanged.")
-        return json.loads(result.read_text())
+        processes = read_all(folder)
+    tests: dict[str, Result] = {}
+    for process in processes:
+        for name, test in process["tests"].items():
+            if name not in tests or test["outcome"] != "not run":
+                tests[name] = test
+    # 5 is for no test at all, which a subset may leave of the features or of the parity tests.
+    if not processes or not (status in (0, 5) or (status == 1 and tally(tests)["failed"])):
+        sys.exit(f"The tests of {version} did not run to the end. Its results are unchanged.")
+    return {**processes[0], "tests": tests}
 
 
-def run_features(version: str) -> Result:
-    with tempfile.TemporaryDirectory() as folder:
-        result = run_pytest(version, FEATURES, **{calls.VARIABLE: folder})
-        reports = [json.loads(path.read_text()) for path in Path(folder).iterdir()]
-    outcomes: dict[str, set[str]] = {}
-    for test in result.pop("tests").values():
-        outcomes.setdefault(test["feature"], set()).add(test["outcome"])
-    worst_first = ["failed", "not run", "passed", "skipped"]
-    features = {name: min(seen, key=worst_first.index) for name, seen in outcomes.items()}
-    return {**result, "features": features, "patches": merge_reports(reports)}
-
-
-def merge_reports(reports: list[dict[str, str]]) -> dict[str, str]:
-    """One call anywhere counts. Otherwise a patch is excused only if every run skipped it."""
-    merged = {}
-    for name in sorted({name for report in reports for name in report}):
-        seen = {report[name] for report in reports if name in report}
-        merged[name] = next((s for s in ("called", "not called") if s in seen), min(seen))
-    return merged
-
-
-def run_parity(version: str, earlier: Result | None = None) -> Result:
-    """Run the parity test of every patch, or only those that failed `earlier`."""
-    tests = run_pytest(version, earlier["failed"] if earlier else PARITY)["tests"]
+def tally(tests: dict[str, Result]) -> Result:
     outcomes = [test["outcome"] for test in tests.values()]
     return {
-        "passed": outcomes.count("passed") + (earlier["passed"] if earlier else 0),
+        "passed": outcomes.count("passed"),
+        "skipped": outcomes.count("skipped"),
         "failed": [name for name, t in tests.items() if t["outcome"] in ("failed", "not run")],
     }
 
 
-def problems(result: Result) -> list[str]:
+def run_features(version: str, subset: Sequence[str]) -> Result:
+    with tempfile.TemporaryDirectory() as folder:
+        result = run_pytest(version, [*FEATURES, *subset], **{calls.VARIABLE: folder})
+        reports = read_all(folder)
+    tests = result["tests"]
+    outcomes: dict[str, set[str]] = {}
+    for test in tests.values():
+        if test["feature"]:
+            outcomes.setdefault(test["feature"], set()).add(test["outcome"])
+    worst_first = ["failed", "not run", "passed", "skipped", "deselected"]
+    features = {name: min(seen, key=worst_first.index) for name, seen in outcomes.items()}
+    return {**result, "tests": tally(tests), "features": features, "patches": merge(reports)}
+
+
+def merge(reports: list[dict[str, str]]) -> dict[str, str]:
+    """One call anywhere counts. Otherwise a patch is excused only if every run with it on is."""
+    merged = {}
+    for name in sorted({name for report in reports for name in report}):
+        seen = {report[name] for report in reports if name in report} - {"disabled"}
+        otherwise = min(seen, default="not called")
+        merged[name] = next((s for s in ("called", "not called") if s in seen), otherwise)
+    return merged
+
+
+def run_parity(version: str, subset: Sequence[str]) -> Result:
+    return tally(run_pytest(version, [*PARITY, *subset])["tests"])
+
+
+def repeat_failed(version: str, earlier: Result) -> Result:
+    again = run_parity(version, earlier["failed"])
+    counts = {kind: earlier[kind] + again[kind] for kind in ("passed", "skipped")}
+    return {**earlier, **again, **counts}
+
+
+def uncalled(result: Result) -> list[str]:
+    if not result["patches"]:
+        return ["no test trained a model, so no patch is called"]
     return [
-        *(name for name, seen in result["features"].items() if seen in ("failed", "not run")),
-        *(
-            f"{name} is never called: reach it in tests/releases/test_features.py"
-            for name, seen in result["patches"].items()
-            if seen == "not called"
-        ),
-        *result.get("parity", {}).get("failed", []),
+        f"{name} is never called: train with it in tests/parity/test_{name}.py, in a test that is "
+        "marked feature"
+        for name, seen in result["patches"].items()
+        if seen == "not called"
     ]
 
 
@@ -98,32 +133,51 @@ def stored_results() -> dict[str, Result]:
     return json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
 
 
-def store(version: str, news: Result) -> Result:
-    results = stored_results()
-    results[version] = {**results.get(version, {}), **news}
+def store(version: str, result: Result) -> None:
+    results = {**stored_results(), version: result}
     results = {version: results[version] for version in known_versions() if version in results}
     RESULTS.write_text(json.dumps(results, indent=1) + "\n")
     PAGE.write_text(with_tables(PAGE.read_text(), results))
-    return results[version]
+
+
+def check(version: str, options: argparse.Namespace, subset: Sequence[str]) -> list[str]:
+    """Test one release, and return its problems."""
+    result = stored_results().get(version, {})
+    stamp = {"commit": commit_under_test()} if options.update else {}
+    tallies = {}
+    if not (options.failed and "tests" in result) or result["tests"]["failed"] or uncalled(result):
+        result |= {**run_features(version, subset), **stamp}
+        tallies["features"] = result["tests"]
+    if options.failed and result.get("parity", {}).get("failed"):
+        tallies["parity"] = result["parity"] = repeat_failed(version, result["parity"])
+    elif options.parity and not (options.failed and "parity" in result):
+        tallies["parity"] = result["parity"] = {**run_parity(version, subset), **stamp}
+    if options.update:
+        store(version, result)
+    for part, counts in tallies.items():
+        print(f"{version} {part}: {summary(counts)}", flush=True)
+    problems = [name for counts in tallies.values() for name in counts["failed"]]
+    if not subset:
+        return [*dict.fromkeys(problems), *uncalled(result)]
+    print("called:", ", ".join(n for n, seen in result["patches"].items() if seen == "called"))
+    has_run = problems or any(counts["passed"] for counts in tallies.values())
+    return problems if has_run else ["the arguments for pytest leave no test to run"]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("ci/matrix", description=__doc__)
     parser.add_argument("releases", nargs="*", type=version_of, help="such as 0.21; default: all")
     parser.add_argument("--parity", action="store_true", help="run all of tests/parity as well")
-    parser.add_argument("--failed", action="store_true", help="repeat only what failed last time")
-    options = parser.parse_args()
+    parser.add_argument("--failed", action="store_true", help="repeat only the stored failures")
+    parser.add_argument("--update", action="store_true", help="store the results and the table")
+    end = [*sys.argv, "--"].index("--")
+    options, subset = parser.parse_args(sys.argv[1:end]), sys.argv[end + 1 :]
+    if subset and (options.update or options.failed):
+        parser.error("--update and --failed are for whole runs: drop them, or what follows --")
     found = []
     for version in options.releases or known_versions():
         print(f"=== megatron-core {version}", flush=True)
-        result = stored_results().get(version)
-        if not (options.failed and result) or problems({**result, "parity": {}}):
-            result = store(version, run_features(version))
-        if options.failed and result.get("parity", {}).get("failed"):
-            result = store(version, {"parity": run_parity(version, result["parity"])})
-        elif options.parity and not (options.failed and "parity" in result):
-            result = store(version, {"parity": run_parity(version)})
-        found += [f"{version}: {problem}" for problem in problems(result)]
+        found += [f"{version}: {problem}" for problem in check(version, options, subset)]
     if found:
         sys.exit("\n".join(["The matrix failed:", *found]))
 

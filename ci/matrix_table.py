@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 START, END = "<!-- Written by ci/matrix. -->", "<!-- End of ci/matrix. -->"
-_FEATURE_CELLS = {"passed": "yes", "skipped": "n/a", "failed": "**failed**"}
+_FEATURE_CELLS = {"passed": "yes", "skipped": "n/a", "deselected": "n/a", "failed": "**failed**"}
 
 
 def with_tables(page: str, results: dict[str, dict[str, Any]]) -> str:
@@ -30,6 +30,7 @@ def _tables(results: dict[str, dict[str, Any]]) -> str:
         return list(dict.fromkeys(name for column in reversed(columns) for name in column[part]))
 
     features = [
+        ["Commit", *(column["commit"] for column in columns)],
         ["Python", *(column["python"] for column in columns)],
         ["torch", *(column["torch"] for column in columns)],
         ["Device", *(column["device"] for column in columns)],
@@ -37,7 +38,8 @@ def _tables(results: dict[str, dict[str, Any]]) -> str:
             [name, *(_FEATURE_CELLS.get(c["features"].get(name), "not run") for c in columns)]
             for name in names("features")
         ),
-        ["Tests of `tests/parity` passed", *(_parity_cell(c.get("parity")) for c in columns)],
+        ["Feature tests", *(summary(c["tests"]) if "tests" in c else "" for c in columns)],
+        ["Tests of `tests/parity`", *map(_parity_cell, columns)],
     ]
     patches = [
         [f"`{name}`", *(patch_cell(c["patches"].get(name, "not run")) for c in columns)]
@@ -48,10 +50,17 @@ def _tables(results: dict[str, dict[str, Any]]) -> str:
     return "\n\n".join(filter(None, parts))
 
 
-def _parity_cell(parity: dict[str, Any] | None) -> str:
-    if parity is None:
+def summary(counts: dict[str, Any]) -> str:
+    skipped = f"{counts['skipped']} skipped" if "skipped" in counts else "skips not counted"
+    failed = f", {len(counts['failed'])} failed" if counts["failed"] else ""
+    return f"{counts['passed']} passed, {skipped}{failed}"
+
+
+def _parity_cell(column: dict[str, Any]) -> str:
+    if "parity" not in column:
         return "not run"
-    return f"{parity['passed']} of {parity['passed'] + len(parity['failed'])}"
+    commit = column["parity"]["commit"]
+    return summary(column["parity"]) + ("" if commit == column["commit"] else f" (at {commit})")
 
 
 def _table(head: list[str], rows: list[list[str]]) -> str:

@@ -1,44 +1,65 @@
-import importlib.util
-from pathlib import Path
+import pytest
 
-from npu_adapter.patching.releases import NEWEST, OLDEST, parse_release, read_megatron
+from npu_adapter.patching.releases import NEWEST, OLDEST
 from tests.support import ranks
+from tests.support.releases import installed_version, release_of
+
+_for_other_releases = set()
 
 
 def pytest_configure(config):
-    config.addinivalue_line(
-        "markers",
+    for marker in (
         "megatron(since, until, training): holds only for these releases, and is deselected on "
         "others. With training=True the bounds are on the copy that has megatron.training",
-    )
-    config.addinivalue_line("markers", "feature(name): its row in the table that ci/matrix writes")
-
-
-def megatron_under_test(training=False):
-    if training and ranks.training_path():
-        return read_megatron(ranks.training_path() / "megatron" / "core")
-    spec = importlib.util.find_spec("megatron.core")
-    return read_megatron(Path(spec.origin).parent)
+        "old_releases: given to each test that has megatron(until=...), for CI's oldest release",
+        "feature(name): its row in the table that ci/matrix writes",
+    ):
+        config.addinivalue_line("markers", marker)
 
 
 def holds(*, since=None, until=None, training=False):
-    release = min(megatron_under_test(training).release, NEWEST)
-    first = parse_release(since) if since else OLDEST
-    return first <= release <= (parse_release(until) if until else NEWEST)
+    release = min(release_of(installed_version(training)), NEWEST)
+    first = release_of(since) if since else OLDEST
+    return first <= release <= (release_of(until) if until else NEWEST)
 
 
+@pytest.hookimpl(tryfirst=True)  # Before -m reads the marks.
 def pytest_collection_modifyitems(config, items):
     kept, dropped = [], []
     for item in items:
-        applies = all(holds(*mark.args, **mark.kwargs) for mark in item.iter_markers("megatron"))
-        (kept if applies else dropped).append(item)
+        marks = list(item.iter_markers("megatron"))
+        if any(mark.kwargs.get("until") and not mark.kwargs.get("training") for mark in marks):
+            item.add_marker("old_releases")
+        (kept if all(holds(*mark.args, **mark.kwargs) for mark in marks) else dropped).append(item)
+    _for_other_releases.update(item.nodeid for item in dropped)
     config.hook.pytest_deselected(items=dropped)
     items[:] = kept
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """Every test's ranks take the cards from the first on, so real ones cannot be shared."""
+    return 0 if ranks.has_npu() else 2
+
+
+def pytest_sessionfinish(session):
+    if hasattr(session.config, "workeroutput"):
+        session.config.workeroutput["references"] = list(ranks.references_used)
+        session.config.workeroutput["for_other_releases"] = list(_for_other_releases)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_testnodedown(node):
+    output = getattr(node, "workeroutput", {})  # A worker that crashed has none.
+    ranks.references_used.update(output.get("references", ()))
+    _for_other_releases.update(output.get("for_other_releases", ()))
 
 
 def pytest_terminal_summary(terminalreporter):
     device = "Ascend NPUs" if ranks.has_npu() else "the emulator (not hardware)"
     terminalreporter.write_line(f"npu device: {device}")
-    terminalreporter.write_line(f"megatron-core: {megatron_under_test().version}")
+    terminalreporter.write_line(f"megatron-core: {installed_version()}")
+    if _for_other_releases:
+        terminalreporter.write_line(f"tests for other releases only: {len(_for_other_releases)}")
     if ranks.references_used:
         terminalreporter.write_line(f"references: {'; '.join(sorted(ranks.references_used))}")

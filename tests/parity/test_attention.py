@@ -1,3 +1,5 @@
+"""Reference: stock Megatron's own attention."""
+
 import gc
 import weakref
 
@@ -8,7 +10,6 @@ from tests.support.gpt import Job, Trainer, start_megatron, train, transformer_c
 from tests.support.kernels import (
     F32,
     Parity,
-    assert_same_run,
     distance,
     hidden,
     leaf,
@@ -19,6 +20,7 @@ from tests.support.kernels import (
 )
 from tests.support.rank import device, on_npu_side
 from tests.support.ranks import on_npu, on_reference
+from tests.support.runs import assert_same_run
 
 KERNEL = "npu::npu_fusion_attention"
 S, B = 8, 2
@@ -101,7 +103,7 @@ def test_training_calls_the_kernel_and_matches_stock():
     job = Job(steps=2)
     ours, operators = on_npu(traced_training, job.but(tp=2), world=2)[0]
     assert {KERNEL, f"{KERNEL}_grad"} <= operators
-    assert_same_run(ours, on_reference(train, job)[0])
+    assert_same_run(ours, on_reference(train, job)[0], relative=True)
 
 
 def offsets(*values):

@@ -1,4 +1,7 @@
-"""These run on a Megatron that has `megatron.training`, and so is 0.17 or later."""
+"""These run on a Megatron that has `megatron.training`, and so is 0.17 or later.
+
+Reference: the uninterrupted run.
+"""
 
 import pytest
 
@@ -22,8 +25,9 @@ def test_a_save_is_refused_with_the_cure(tmp_path):
 @pytest.mark.megatron(since="0.20", training=True)
 def test_pretrain_is_refused_before_it_builds_anything(tmp_path):
     flags = [*PLAIN.split(), "--async-save", "--use-persistent-ckpt-worker"]
-    with pytest.raises(RankFailure, match=r"(?s)initialize_megatron.*drop --async-save"):
+    with pytest.raises(RankFailure, match=r"UnsupportedError.*drop --async-save") as failure:
         pretrain(tmp_path, [*flags, "--save", tmp_path / "saved", "--save-interval", 2])
+    assert "in initialize_megatron" in failure.value.errors[0]
 
 
 def test_off_it_asks_for_nvidias_package(tmp_path):

@@ -1,3 +1,5 @@
+"""Reference: the uninterrupted run."""
+
 import numpy
 import pytest
 

@@ -1,3 +1,5 @@
+"""Reference: stock Megatron, loading the same checkpoint."""
+
 import io
 import os
 

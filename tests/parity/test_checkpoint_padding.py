@@ -1,4 +1,4 @@
-"""Upstream saves these states wrongly, so the uninterrupted run is the reference."""
+"""Reference: the uninterrupted run, since upstream saves these states wrongly."""
 
 import pytest
 import torch

@@ -1,4 +1,7 @@
-"""Releases from 0.20 have no such writer. There, the one test is that the patch says so."""
+"""Releases from 0.20 have no such writer. There, the one test is that the patch says so.
+
+Reference: stock Megatron's writer, and the state as the save began.
+"""
 
 import io
 import multiprocessing

@@ -1,4 +1,4 @@
-"""Two context-parallel ranks train to the losses of stock Megatron on one."""
+"""Reference: stock Megatron on one rank."""
 
 import sys
 

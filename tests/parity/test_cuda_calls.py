@@ -1,3 +1,5 @@
+"""Reference: the same script without the adapter."""
+
 import importlib.util
 import pickle
 

@@ -1,3 +1,5 @@
+"""Reference: stock Megatron's dataset helper."""
+
 import subprocess
 import sys
 import types

@@ -1,3 +1,5 @@
+"""Reference: stock Megatron, told that it has an Ampere card."""
+
 import types
 
 import pytest
@@ -31,5 +33,5 @@ def test_off_every_rank_initialises_a_card_before_choosing_its_own():
 
 
 def test_off_and_untranslated_it_raises():
-    with pytest.raises(RankFailure, match=r"get_device_arch_version|triton"):
+    with pytest.raises(RankFailure, match=r"not compiled with CUDA|no NVIDIA driver|Error.*triton"):
         on_npu(ask, disable=["device_arch", "megatron_source", "cuda_calls"], **OPTIONS)

@@ -1,3 +1,5 @@
+"""Reference: stock Megatron's answer for each backend."""
+
 import os
 import signal
 
@@ -64,5 +66,6 @@ def test_every_rank_learns_of_a_signal():
 
 
 def test_off_the_handler_raises():
-    with pytest.raises(RankFailure, match=r"(?s)in get_device.*RuntimeError"):
+    with pytest.raises(RankFailure, match="RuntimeError") as failure:
         on_npu(signal_on_rank_one, training=True, disable=["device_lookup"])
+    assert failure.value.errors[0].rpartition(", in ")[2].startswith("get_device\n")

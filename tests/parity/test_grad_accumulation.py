@@ -1,4 +1,6 @@
-"""Stock Megatron fuses only with Apex, so the reference accumulates in its DDP hook."""
+"""Reference: stock Megatron accumulating in its DDP hook, as it fuses only with Apex; float64
+torch.
+"""
 
 import sys
 

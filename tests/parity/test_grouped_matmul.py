@@ -1,3 +1,5 @@
+"""Reference: float64 torch, and stock Megatron with one matmul for each expert."""
+
 import pytest
 import torch
 

@@ -1,3 +1,5 @@
+"""Reference: the same collectives without the adapter."""
+
 import pytest
 import torch
 import torch.distributed as dist

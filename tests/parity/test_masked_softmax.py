@@ -1,3 +1,5 @@
+"""Reference: stock Megatron's unfused softmax."""
+
 import pytest
 import torch
 
@@ -7,7 +9,6 @@ from tests.support.kernels import (
     BF16,
     F32,
     Parity,
-    assert_same_run,
     hidden,
     leaf,
     sample,
@@ -16,6 +17,7 @@ from tests.support.kernels import (
 )
 from tests.support.rank import device, on_npu_side
 from tests.support.ranks import on_npu, on_reference
+from tests.support.runs import assert_same_run
 
 KERNEL = "npu::npu_scaled_masked_softmax"
 CASES = {
@@ -70,7 +72,7 @@ def test_training_calls_the_kernel_and_matches_stock(dtype, tolerance):
     job = Job(steps=2, sequence=32, dtype=dtype)
     ours, operators = on_npu(train_with_megatrons_own_attention, job)[0]
     assert {KERNEL, f"{KERNEL}_backward"} <= operators
-    assert_same_run(ours, on_reference(train, job)[0], tolerance)
+    assert_same_run(ours, on_reference(train, job)[0], tolerance, relative=True)
 
 
 def error_in(case):

@@ -1,3 +1,5 @@
+"""Reference: stock Megatron, untranslated."""
+
 import inspect
 import marshal
 import traceback

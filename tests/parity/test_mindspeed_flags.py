@@ -1,3 +1,5 @@
+"""Reference: stock Megatron without the flags."""
+
 import pytest
 
 from tests.support import arguments
@@ -7,6 +9,7 @@ from tests.support.ranks import RankFailure, on_npu, on_reference
 FLAGS = "--use-flash-attn --use-fused-rmsnorm --use-fused-swiglu --use-fused-rotary-pos-emb"
 
 
+@pytest.mark.feature("`pretrain()` with MindSpeed's flags")
 def test_a_script_with_the_flags_trains_as_stock_megatron_without_them(tmp_path):
     (stock,) = pretrain(tmp_path, f"{PLAIN} {LLAMA}", side=on_reference)
     (ours,) = pretrain(tmp_path, f"{LLAMA} {FLAGS}")

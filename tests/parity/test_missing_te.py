@@ -1,3 +1,5 @@
+"""Reference: stock Megatron with the mended router of tests/support/stock_mends.py."""
+
 import torch
 
 from tests.support.errors import error_of

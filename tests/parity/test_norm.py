@@ -1,3 +1,5 @@
+"""Reference: stock Megatron's norms, and float64 torch for what those refuse."""
+
 import copy
 import itertools
 

@@ -1,4 +1,4 @@
-"""The 2D norms alone, against plain float64 torch: upstream has no such norm."""
+"""Reference: float64 torch, since upstream has no 2D norm."""
 
 import contextlib
 import copy

@@ -1,3 +1,5 @@
+"""Reference: the uninterrupted run, and what stock Megatron saves."""
+
 import copy
 
 import pytest
@@ -58,8 +60,9 @@ def test_on_a_new_process_resumes_and_off_it_cannot(tmp_path):
     compared_with("the uninterrupted run")
     straight = on_npu(save_midway, SHARDED, tmp_path)
     assert_same(on_npu(resume, SHARDED, tmp_path), straight)
-    with pytest.raises(RankFailure, match=r"(?s)assert len\(steps\) == 1.*AssertionError"):
+    with pytest.raises(RankFailure, match="AssertionError") as failure:
         on_npu(without, "optimizer_state", resume, SHARDED, tmp_path)
+    assert "assert len(steps) == 1" in failure.value.errors[0]
 
 
 def step_after_reloading():

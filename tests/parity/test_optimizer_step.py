@@ -1,3 +1,5 @@
+"""Reference: stock Megatron's optimizer step."""
+
 from collections import Counter
 
 import pytest

@@ -1,3 +1,5 @@
+"""Reference: stock Megatron's RNG tracker, and the run without recomputation."""
+
 import pytest
 import torch
 

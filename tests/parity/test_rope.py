@@ -1,3 +1,5 @@
+"""Reference: stock Megatron's unfused rotary embedding."""
+
 import inspect
 from types import SimpleNamespace
 
@@ -10,7 +12,6 @@ from tests.support.kernels import (
     BF16,
     F32,
     Parity,
-    assert_same_run,
     distance,
     leaf,
     sample,
@@ -21,6 +22,7 @@ from tests.support.moe import operators_of
 from tests.support.pretrain import LLAMA, PLAIN, pretrain
 from tests.support.rank import device, on_npu_side
 from tests.support.ranks import on_npu, on_reference
+from tests.support.runs import assert_same_run
 
 KERNEL = "npu::npu_rotary_mul"
 PACKED = {"shape": (12, 3, 8), "angles": (8, 1, 1, 8), "ends": [0, 4, 12]}
@@ -90,7 +92,7 @@ def test_training_with_the_fusion_flag_calls_the_kernel_and_matches_stock(interl
     job = Job(steps=2, config={**settings, "apply_rope_fusion": True})
     ours, operators = on_npu(traced_training, job)[0]
     assert {KERNEL, f"{KERNEL}_backward"} <= operators
-    assert_same_run(ours, on_reference(train, job.but(config=settings))[0])
+    assert_same_run(ours, on_reference(train, job.but(config=settings))[0], relative=True)
 
 
 def cosines_in_a_step():
@@ -174,7 +176,9 @@ def test_pretrain_runs_with_its_default_rope_and_softmax_flags(tmp_path):
     defaults = PLAIN.replace("--no-rope-fusion", "").replace("--no-masked-softmax-fusion", "")
     (ours,) = pretrain(tmp_path, f"{defaults} {common}", after_step=fusion_flags)
     assert ours["observed"] == [(True, True)] * 2
-    assert_same_run(ours, pretrain(tmp_path, f"{PLAIN} {common}", side=on_reference)[0], 2e-2)
+    assert_same_run(
+        ours, pretrain(tmp_path, f"{PLAIN} {common}", side=on_reference)[0], 2e-2, relative=True
+    )
 
 
 def flag_error():

@@ -1,3 +1,5 @@
+"""Reference: the uninterrupted run, and stock Megatron loading what we save."""
+
 import pytest
 import torch
 

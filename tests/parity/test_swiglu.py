@@ -1,3 +1,5 @@
+"""Reference: stock Megatron's SwiGLU."""
+
 import itertools
 
 import pytest
@@ -9,7 +11,6 @@ from tests.support.kernels import (
     BF16,
     F32,
     TOLERANCE,
-    assert_same_run,
     distance,
     leaf,
     sample,
@@ -19,6 +20,7 @@ from tests.support.kernels import (
 from tests.support.moe import moe_job, operators_of, stock_run
 from tests.support.rank import device, on_npu_side
 from tests.support.ranks import on_npu, on_reference
+from tests.support.runs import assert_same_run
 
 KERNEL = "npu::npu_swiglu"
 CASES = list(itertools.product(["plain", "strided", "bias", "weights"], TOLERANCE, TOLERANCE))
@@ -122,7 +124,7 @@ def test_training_calls_the_kernel_whatever_the_flag_and_matches_stock(flag):
     job = Job(steps=2, config={"bias_activation_fusion": flag})
     ours, operators = on_npu(traced_training, job)[0]
     assert KERNEL in operators and "aten::silu" not in operators
-    assert_same_run(ours, on_reference(train, job)[0])
+    assert_same_run(ours, on_reference(train, job)[0], relative=True)
 
 
 @pytest.mark.parametrize(("dtype", "grouped"), [(F32, False), (BF16, True)], ids=str)
@@ -132,7 +134,7 @@ def test_experts_and_overlapped_shared_experts_call_it(dtype, grouped):
     job = moe_job(dtype, moe_shared_expert_overlap=True, moe_grouped_gemm=grouped, **shared)
     ours, operators = on_npu(traced_training, job)[0]
     assert KERNEL in operators and "aten::silu" not in operators
-    assert_same_run(ours, stock_run(dtype, **shared), 1e-4 if dtype == F32 else 2e-2)
+    assert_same_run(ours, stock_run(dtype, **shared), 1e-4 if dtype == F32 else 2e-2, relative=True)
 
 
 @pytest.mark.megatron(since="0.13")
@@ -143,4 +145,4 @@ def test_off_the_te_spec_runs_it_op_by_op_to_the_same_losses():
     )
     assert KERNEL in with_patch and "aten::silu" not in with_patch
     assert KERNEL not in without and "aten::silu" in without
-    assert_same_run(on, off)
+    assert_same_run(on, off, relative=True)

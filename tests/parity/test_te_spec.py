@@ -1,6 +1,7 @@
-"""Stock Megatron cannot build this spec without TransformerEngine, so its local spec, started from
-the same weights, is the reference. The expected names are those of TransformerEngine's modules and
-of Megatron's extension for them."""
+"""Reference: stock Megatron's local spec from the same weights, since it cannot build this spec
+without TransformerEngine. The expected names are those of TransformerEngine's modules and of
+Megatron's extension for them.
+"""
 
 import functools
 

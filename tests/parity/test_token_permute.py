@@ -1,3 +1,5 @@
+"""Reference: stock Megatron's unfused permutation."""
+
 import pytest
 import torch
 
@@ -58,6 +60,7 @@ def test_values_and_gradients_equal_upstreams():
     assert ours.output.count("different numbers of experts") == 1
 
 
+@pytest.mark.feature("Token permutation on its kernels, in bf16")
 @pytest.mark.parametrize(("dispatcher", "ep"), [("alltoall", 2), ("allgather", 1)])
 def test_training_with_the_fusion_flag_matches_stock(dispatcher, ep):
     config = {"moe_token_dispatcher_type": dispatcher, "expert_model_parallel_size": ep}

@@ -1,4 +1,4 @@
-"""Megatron's own --use-torch-fsdp2, against stock Megatron without it and the uninterrupted run."""
+"""Reference: stock Megatron without --use-torch-fsdp2, and the uninterrupted run."""
 
 import pytest
 import torch
@@ -6,6 +6,7 @@ import torch
 from tests.support import gpt
 from tests.support.pretrain import LLAMA, PLAIN, pretrain
 from tests.support.ranks import RankFailure, on_npu, on_reference
+from tests.support.runs import assert_same_run
 
 FSDP = f"{LLAMA} --use-torch-fsdp2 --no-gradient-accumulation-fusion"
 
@@ -112,10 +113,12 @@ def joined(ranks):
     return torch.cat([pieces[start] for start in sorted(pieces)])
 
 
+@pytest.mark.feature("FSDP2 around a Megatron model")
 def test_swiglu_is_saved_in_stock_order_and_steps_match():
     stock, ours = on_reference(stock_run, JOB.steps), on_npu(sharded_run, JOB.steps, world=2)
     assert torch.equal(joined(ours), joined(stock))
     assert ours[0][1]["losses"] == pytest.approx(stock[0][1]["losses"], rel=1e-5)
+    assert_same_run(ours[0][1], stock[0][1])
 
 
 @pytest.mark.slow

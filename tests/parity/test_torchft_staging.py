@@ -1,4 +1,7 @@
-"""What a healing replica receives, against torchft without the patch."""
+"""What a healing replica receives.
+
+Reference: torchft without the patch.
+"""
 
 from datetime import timedelta
 

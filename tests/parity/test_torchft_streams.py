@@ -1,4 +1,7 @@
-"""torchft's stream helpers on the NPU, against torchft without the patch."""
+"""torchft's stream helpers on the NPU.
+
+Reference: torchft without the patch.
+"""
 
 import pytest
 import torch

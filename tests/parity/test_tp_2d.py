@@ -1,7 +1,7 @@
-"""A whole GPT in 2D against stock Megatron on one rank.
+"""A whole GPT in 2D. Of MindSpeed's seven faults, the three inside the norms are in
+test_norm_2d.py, and resharding is in training/test_tp_2d_checkpoints.py.
 
-Of MindSpeed's seven faults, the three inside the norms are in test_norm_2d.py, and resharding is
-in training/test_tp_2d_checkpoints.py.
+Reference: stock Megatron on one rank.
 """
 
 import collections
@@ -16,8 +16,8 @@ from tests.support.errors import error_of
 from tests.support.gpt import Job, Trainer, transformer_config
 from tests.support.rank import device
 from tests.support.ranks import on_npu, on_reference
+from tests.support.runs import assert_same_run
 from tests.support.tp_2d import (
-    assert_same_run,
     counted_collectives,
     fresh,
     grid,

@@ -1,3 +1,5 @@
+"""Reference: stock Megatron given the same options."""
+
 import types
 
 import pytest
@@ -51,6 +53,7 @@ def refusals_of_configs():
     return messages
 
 
+@pytest.mark.feature("Unsupported options are refused by name")
 def test_a_config_is_refused_when_it_is_made_naming_the_flag():
     for flag, message in on_npu(refusals_of_configs)[0].items():
         assert flag in message and message.count("\n") == 1

@@ -1,7 +1,8 @@
 """One short run of each feature, for ci/matrix to repeat on every release.
 
-Together they must call every patch. Unless a test says otherwise, its reference is the same
-release without the adapter, on one rank.
+With the tests that are marked `feature` in tests/parity, where a new patch puts its own, they must
+call every patch. Unless a test says otherwise, its reference is the same release without the
+adapter, on one rank.
 """
 
 import functools
@@ -15,6 +16,7 @@ from tests.support.gpt import Job, Trainer, train
 from tests.support.pretrain import LLAMA, PLAIN, pretrain
 from tests.support.rank import device
 from tests.support.ranks import compared_with, on_npu, on_reference
+from tests.support.runs import assert_same_run
 
 pytestmark = pytest.mark.slow
 feature = pytest.mark.feature
@@ -33,8 +35,7 @@ def stock(llama=True):
 
 def assert_matches(runs, expected):
     for run in runs:
-        assert run["losses"] == pytest.approx(expected["losses"], abs=1e-4)
-        assert run["grad_norms"] == pytest.approx(expected["grad_norms"], abs=1e-4)
+        assert_same_run(run, expected)
 
 
 def case(name, *values, marks=()):

@@ -1,9 +1,17 @@
-"""Finds out which patches a rank called, from the registry and without changing a replacement."""
+"""Finds out which patches' features ran in a rank, without changing a replacement.
 
+A patch is called if its `feature` ran. Without one, a replacement of its own must have run: the
+hooks that read options do not count. If it has `operators`, one must have been launched as well.
+"""
+
+import collections
 import contextlib
+import dis
 import functools
+import inspect
 import json
 import os
+import pkgutil
 import sys
 import types
 import uuid
@@ -17,46 +25,92 @@ _OURS = (f"{_ROOT}/patches/", f"{_ROOT}/npu_adapter/")
 
 
 class Calls:
-    """Several replacements can share their code, so a call is told by its closure too."""
+    """A trace function, which notes the functions and the operators that are called."""
 
     def __init__(self):
-        self.codes, self.closures = {}, set()
+        from torch._ops import OpOverload, OpOverloadPacket
+
+        self.codes, self.functions, self.operators = {}, set(), set()
+        self._launchers = {id(kind.__call__.__code__) for kind in (OpOverload, OpOverloadPacket)}
 
     def __call__(self, frame, event, argument):
         code = frame.f_code
         self.codes[id(code)] = code
-        if code.co_freevars and code.co_filename.startswith(_OURS):
-            names = frame.f_locals
-            self.closures.add((id(code), *(id(names.get(name)) for name in code.co_freevars)))
-
-    def reached(self, function):
-        if not function.__closure__:
-            return id(function.__code__) in self.codes
-        contents = (id(cell.cell_contents) for cell in function.__closure__)
-        return (id(function.__code__), *contents) in self.closures
+        if id(code) in self._launchers:
+            self.operators.add(frame.f_locals["self"].__name__.partition(".")[0])
+        elif code.co_filename.startswith(_OURS):
+            self.functions.add(_identity(code, frame.f_locals if code.co_freevars else {}))
 
     def trained(self):
         return any(c.co_name == "step" and "optim" in c.co_filename for c in self.codes.values())
 
-    def patches(self):
-        """Name the patches of which a replacement, or translated code, ran."""
+    def outcomes(self):
+        """For each patch: called, not called, options only, disabled, or why it was skipped."""
         from npu_adapter.patching.activation import activate
+
+        registry, outcomes = activate(), {}
+        reached = self._patches_reached(registry)
+        for record in registry.status():
+            patch = registry._entries[record.name].patch
+            is_for_megatron = any(t.module.startswith("megatron.") for t in patch.all_targets)
+            if record.state == "skipped":
+                outcomes[patch.name] = f"skipped: {record.reason}"
+            elif record.state == "disabled":
+                outcomes[patch.name] = "disabled"
+            elif self._feature_ran(patch, patch.name in reached):
+                outcomes[patch.name] = "called"
+            elif not (patch.targets or patch.translates or patch.feature or patch.operators):
+                outcomes[patch.name] = "options only"
+            elif is_for_megatron or record.state != "pending":
+                outcomes[patch.name] = "not called"
+        return outcomes
+
+    def _feature_ran(self, patch, is_reached):
+        if patch.operators and self.operators.isdisjoint(patch.operators):
+            return False
+        if not patch.feature:
+            return is_reached
+        loaded = [path for path in patch.feature if path.partition(":")[0] in sys.modules]
+        features = [inspect.unwrap(pkgutil.resolve_name(path)) for path in loaded]
+        return any(self.functions & _our_functions(feature) for feature in features)
+
+    def _patches_reached(self, registry):
+        """Those of which a replacement, or translated code, ran."""
+        from npu_adapter.patching.patch import Hook
         from npu_adapter.translation.rewrite import RUNTIME
 
-        registry, called = activate(), set()
+        owners = collections.defaultdict(set)
         for slot in registry._attributes._slots.values():
-            built = {target: new for (target, _), (_, new) in slot._built.items()}
-            for patch, target in slot.layers:
-                if any(map(self.reached, _our_functions(built[target]))):
-                    called.add(patch)
+            patches = {target: name for name, target in slot.layers if not isinstance(target, Hook)}
+            for (target, _), (_, replacement) in slot._built.items():
+                for function in _our_functions(replacement) if target in patches else ():
+                    owners[function].add(patches[target])
+        # What two patches have in common, such as returning(True), speaks for neither.
+        reached = {n for f in self.functions if len(owners[f]) == 1 for n in owners[f]}
         if any(RUNTIME in c.co_names and c.co_name != "<module>" for c in self.codes.values()):
-            called |= {name for name, entry in registry._entries.items() if entry.patch.translates}
-        return called
+            reached |= {name for name, entry in registry._entries.items() if entry.patch.translates}
+        return reached
+
+
+def _identity(code, closure):
+    """Wrappers share their code, so a function is told by what it closes over too."""
+    return id(code), *(id(closure.get(name)) for name in _fixed_names(code))
+
+
+@functools.cache
+def _fixed_names(code):
+    assigned = {i.argval for i in dis.get_instructions(code) if i.opname == "STORE_DEREF"}
+    return [name for name in code.co_freevars if name not in assigned]
 
 
 def _our_functions(value):
+    """The identities of the adapter's functions that make up a replacement."""
     if isinstance(value, types.FunctionType):
-        return [value] if value.__code__.co_filename.startswith(_OURS) else []
+        code = value.__code__
+        if not code.co_filename.startswith(_OURS):
+            return set()
+        contents = (cell.cell_contents for cell in value.__closure__ or ())
+        return {_identity(code, dict(zip(code.co_freevars, contents, strict=True)))}
     if isinstance(value, type):
         members = [member for base in value.__mro__ for member in vars(base).values()]
         parts = [member for member in members if not isinstance(member, type)]
@@ -68,7 +122,7 @@ def _our_functions(value):
         parts = [value.__func__]
     else:
         parts = [type(value)] if type(value).__module__.startswith("npu_adapter.") else []
-    return [function for part in parts for function in _our_functions(part)]
+    return {function for part in parts for function in _our_functions(part)}
 
 
 @contextlib.contextmanager
@@ -92,22 +146,5 @@ def reporting(function, *args):
     with traced() as calls:
         result = function(*args)
     if calls.trained():
-        report = json.dumps(_outcomes(calls.patches()))
-        Path(os.environ[VARIABLE], f"{uuid.uuid4()}.json").write_text(report)
+        Path(os.environ[VARIABLE], f"{uuid.uuid4()}.json").write_text(json.dumps(calls.outcomes()))
     return result
-
-
-def _outcomes(called):
-    from npu_adapter.patching.activation import activate
-
-    registry, outcomes = activate(), {}
-    for record in registry.status():
-        targets = registry._entries[record.name].patch.targets
-        is_for_megatron = any(target.module.startswith("megatron.") for target in targets)
-        if record.name in called:
-            outcomes[record.name] = "called"
-        elif record.state == "skipped":
-            outcomes[record.name] = f"skipped: {record.reason}"
-        elif is_for_megatron or record.state != "pending":
-            outcomes[record.name] = "not called"
-    return outcomes

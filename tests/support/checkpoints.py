@@ -1,7 +1,5 @@
 """Ways to save and load `gpt.Trainer`, and views of its state that depend on no layout."""
 
-import importlib.util
-import re
 from pathlib import Path
 
 import pytest
@@ -11,6 +9,7 @@ import torch.distributed as dist
 from tests.support.gpt import Job, Trainer
 from tests.support.rank import on_npu_side
 from tests.support.ranks import RankFailure, on_npu
+from tests.support.releases import installed_version, release_of
 
 #: Each sharding format of the distributed optimizer, with the releases that can write it.
 #: No release can write fully_sharded_bucket_space once a bucket holds two parameters.
@@ -22,14 +21,7 @@ SHARDINGS = {
 }
 
 
-def installed_release():
-    """The release that ranks will import, found without importing it."""
-    roots = importlib.util.find_spec("megatron").submodule_search_locations
-    info = next(p for root in roots if (p := Path(root, "core", "package_info.py")).exists())
-    return tuple(map(int, re.findall(r"^(?:MAJOR|MINOR) = (\d+)", info.read_text(), re.MULTILINE)))
-
-
-RELEASE = installed_release()
+RELEASE = release_of(installed_version())
 FORMATS = [name for name, (first, last) in SHARDINGS.items() if first <= RELEASE <= last]
 #: The format that follows the gradient buckets, and the one that follows the model.
 BY_BUCKET = "dp_reshardable" if RELEASE >= (0, 15) else "dp_zero_gather_scatter"

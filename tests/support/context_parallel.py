@@ -4,12 +4,12 @@ import dataclasses
 import functools
 import itertools
 
-import pytest
 import torch
 
 from tests.support.gpt import Job, Trainer
 from tests.support.rank import device, megatron_release, on_npu_side
 from tests.support.ranks import on_reference
+from tests.support.runs import assert_same_run
 
 
 @dataclasses.dataclass(frozen=True)
@@ -136,8 +136,7 @@ def train_each(jobs):
 def assert_matches_one_rank(run, job, tolerance=1e-4):
     data = "llama", "steps", "batch", "micro_batch", "window", "documents", "real"
     expected = _on_one_rank(*((name, getattr(job, name)) for name in data))
-    assert run["losses"] == pytest.approx(expected["losses"], abs=tolerance)
-    assert run["grad_norms"] == pytest.approx(expected["grad_norms"], abs=tolerance)
+    assert_same_run(run, expected, tolerance)
 
 
 @functools.cache

@@ -9,6 +9,7 @@ from tests.support.gpt import start_megatron, train
 from tests.support.moe import operators_of
 from tests.support.rank import device, megatron_release
 from tests.support.ranks import has_npu, on_npu, on_reference
+from tests.support.releases import release_of
 
 F32, BF16 = torch.float32, torch.bfloat16
 #: As a share of the reference's largest element. bf16 rounds to 1 part in 256 at every step.
@@ -80,7 +81,7 @@ def _run_all(run, cases):
     start_megatron()
     results = {}
     for name, case in cases.items():
-        if megatron_release() >= tuple(map(int, case.pop("since", "0.0").split("."))):
+        if megatron_release() >= release_of(case.pop("since", "0.0")):
             for dtype in TOLERANCE:
                 results[name, dtype] = operators_of(functools.partial(run, dtype, **case))
     return results
@@ -88,8 +89,3 @@ def _run_all(run, cases):
 
 def traced_training(job):
     return operators_of(train, job)
-
-
-def assert_same_run(ours, stock, tolerance=1e-4):
-    for name in ("losses", "grad_norms"):
-        assert ours[name] == pytest.approx(stock[name], rel=tolerance), name

@@ -4,6 +4,7 @@ import functools
 
 import torch
 
+from tests.support import stock_mends
 from tests.support.gpt import Job, train
 from tests.support.ranks import on_reference
 
@@ -21,10 +22,7 @@ def moe_job(dtype=torch.float32, spec="local", **config):
 
 
 def train_stock(job):
-    """Without TransformerEngine, upstream cannot route at all until this name is bound."""
-    from megatron.core.transformer.moe import moe_utils
-
-    vars(moe_utils).setdefault("te_general_gemm", None)
+    stock_mends.let_the_router_run()
     return train(job)
 
 

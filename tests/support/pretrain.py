@@ -14,6 +14,7 @@ import shlex
 import sys
 from pathlib import Path
 
+from tests.support import stock_mends
 from tests.support.rank import device, megatron_release, on_npu_side
 from tests.support.ranks import on_npu
 
@@ -50,12 +51,10 @@ def pretrain(folder, flags, *, side=on_npu, after_step=None, **options):
 
 def pretrain_here(folder, flags, after_step=None):
     """The inside of one rank, for tests that have more to do there."""
-    from megatron.core.datasets import utils
     from megatron.training import training
 
     if not on_npu_side():
-        # It runs make, and wheels hold the helper built but no Makefile.
-        utils.compile_helpers = lambda: None
+        stock_mends.skip_building_the_dataset_helper()
     # Megatron demands 1 for tensor and context parallelism, and anything else for FSDP.
     sharded = any("fsdp" in flag for flag in flags)
     os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "8" if sharded else "1")

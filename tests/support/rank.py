@@ -46,17 +46,6 @@ def prepare_reference():
         cuda_on_cpu.install()
 
 
-def mend_reference():
-    """0.12's distributed optimizer asks TransformerEngine to quantise even an empty list."""
-    if megatron_release() == (0, 12):
-        from megatron.core import fp8_utils
-
-        quantize = fp8_utils._quantize_param_shard_impl
-        fp8_utils._quantize_param_shard_impl = lambda weights, *rest: (
-            weights and quantize(weights, *rest)
-        )
-
-
 def main(job, index):
     global _side
     _side = job["side"]
@@ -66,9 +55,9 @@ def main(job, index):
     faulthandler.enable()
     faulthandler.dump_traceback_later(max(job["timeout"] - 1, 1))
     try:
-        outcome = _dumps((_call(job, index), None))
-    except BaseException:
-        outcome = _dumps((None, traceback.format_exc()))
+        outcome = _dumps((_call(job, index), None, None))
+    except BaseException as error:
+        outcome = _dumps((None, traceback.format_exc(), _exception_lines(error)))
         (folder / f"{index}.failed").touch()
     sys.stdout.flush()
     sys.stderr.flush()
@@ -76,6 +65,12 @@ def main(job, index):
     (folder / f"{index}.draft").rename(folder / f"{index}.out")
     # Peers may still be reading from this rank. The parent ends it.
     time.sleep(job["timeout"])
+
+
+def _exception_lines(error):
+    """The error's type and message, after those of what it was raised from."""
+    earlier = _exception_lines(error.__cause__) if error.__cause__ else ""
+    return earlier + "".join(traceback.format_exception_only(error))
 
 
 def _redirect(log):

@@ -6,11 +6,12 @@ import importlib
 import json
 import os
 import signal
-import socket
 import sys
 import time
 import warnings
 from pathlib import Path
+
+from tests.support.ports import free_port
 
 TORCH = [
     "pytest",
@@ -29,7 +30,7 @@ MEGATRON = [
 
 
 def preload(kind, path):
-    from tests.support import rank
+    from tests.support import rank, stock_mends
 
     if path:
         sys.path.insert(0, path)
@@ -44,7 +45,7 @@ def preload(kind, path):
         for module in MEGATRON if kind != "torch" else ():
             importlib.import_module(module)
     if kind == "reference":
-        rank.mend_reference()
+        stock_mends.skip_empty_quantisation()
     # Keeps the children's collector off these pages, which it would copy.
     gc.freeze()
 
@@ -56,9 +57,7 @@ def run(job):
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             importlib.import_module("megatron.training")
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        job["port"] = probe.getsockname()[1]
+    job["port"] = free_port()
     pids = []
     try:
         for index in range(job["world"]):

@@ -30,12 +30,23 @@ references_used = set()
 
 
 class RankFailure(Exception):
-    """Some rank raised, died or hung. `errors` has a traceback or None for each rank."""
+    """Some rank raised, died or hung. `errors` has a traceback or None for each rank.
 
-    def __init__(self, errors, output):
+    The message has the exceptions alone. A traceback quotes the test's own lines, so a pattern
+    that was matched against it could pass on any error.
+    """
+
+    def __init__(self, errors, exceptions, output):
         self.errors, self.output = errors, output
-        failed = "\n".join(f"--- rank {r} ---\n{e}" for r, e in enumerate(errors) if e)
-        super().__init__(failed)
+        super().__init__(_by_rank(exceptions))
+
+
+class RankTracebacks(Exception):
+    """The cause of a `RankFailure`, through which pytest shows where each rank failed."""
+
+
+def _by_rank(texts):
+    return "".join(f"\n--- rank {rank} ---\n{text}" for rank, text in enumerate(texts) if text)
 
 
 class Results(list):
@@ -129,15 +140,16 @@ def _run(parent, side, function, args, env, world=1, init=True, training=False, 
         output = "".join(p.read_text(errors="replace") for p in sorted(folder.glob("*.log")))
         print(output, end="")
         outcomes = [_outcome(folder / f"{rank}.out", endings[rank]) for rank in range(world)]
-    if any(error for _, error in outcomes):
-        raise RankFailure([error for _, error in outcomes], output)
-    results = Results(value for value, _ in outcomes)
+    values, errors, exceptions = map(list, zip(*outcomes, strict=True))
+    if any(errors):
+        raise RankFailure(errors, exceptions, output) from RankTracebacks(_by_rank(errors))
+    results = Results(values)
     results.output = output
     return results
 
 
 def _outcome(path, ending):
-    return pickle.loads(path.read_bytes()) if path.exists() else (None, ending)
+    return pickle.loads(path.read_bytes()) if path.exists() else (None, ending, ending)
 
 
 class _Parent:

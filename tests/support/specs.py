@@ -1,13 +1,12 @@
 """Dense, MoE and MLA models under either layer spec, which start from a checkpoint's weights."""
 
-import inspect
 import sys
 import types
 from pathlib import Path
 
 import torch.distributed as dist
 
-from tests.support import gpt
+from tests.support import gpt, stock_mends
 from tests.support.rank import on_npu_side
 
 _EXPERTS = {
@@ -57,7 +56,8 @@ class Trainer(gpt.Trainer):
         if not self.config.num_moe_experts:
             return super().layer_spec()
         if not on_npu_side():
-            _let_stock_megatron_run_experts_and_mla()
+            stock_mends.let_the_router_run()
+            stock_mends.let_latent_attention_run()
         return get_gpt_decoder_block_spec(
             self.config,
             use_transformer_engine=self.job.spec == "te",
@@ -94,22 +94,3 @@ def pretend_transformer_engine():
     """For the rest of this rank's life, one is installed and imports."""
     for name in ("transformer_engine", "transformer_engine.pytorch"):
         sys.modules[name] = types.ModuleType(name)
-
-
-def _let_stock_megatron_run_experts_and_mla():
-    """Without TransformerEngine the router reads an unbound name, MLA takes stand-ins for classes,
-    and attention refuses head sizes that it computes rightly. No mend touches a number."""
-    from megatron.core.transformer import multi_latent_attention
-    from megatron.core.transformer.dot_product_attention import DotProductAttention
-    from megatron.core.transformer.moe import moe_utils
-
-    vars(moe_utils).setdefault("te_general_gemm", None)
-    multi_latent_attention.HAVE_TE = False
-    multi_latent_attention.QuantizedTensor = ()
-    stock = DotProductAttention.__init__
-    if "k_channels" not in inspect.signature(stock).parameters:
-
-        def __init__(self, *args, k_channels=None, v_channels=None, **kwargs):
-            stock(self, *args, **kwargs)
-
-        DotProductAttention.__init__ = __init__

@@ -5,7 +5,6 @@ import contextlib
 import inspect
 from unittest import mock
 
-import pytest
 import torch
 import torch.distributed as dist
 
@@ -90,8 +89,3 @@ def whole_tensors(ranks):
                 assert place.isnan().all() or torch.equal(place, data), f"copies of {key} differ"
                 place.copy_(data)
     return wholes
-
-
-def assert_same_run(run, expected, tolerance=1e-4):
-    for figure in ("losses", "grad_norms"):
-        assert run[figure] == pytest.approx(expected[figure], abs=tolerance), figure

@@ -7,7 +7,8 @@ import pytest
 from tests.support.checkpoints import BY_BUCKET, BY_MODEL, Resumable, assert_same, carry_on
 from tests.support.gpt import Job, checkpoint_metadata
 from tests.support.ranks import compared_with, on_npu, on_reference
-from tests.support.tp_2d import assert_same_run, fresh, job_2d, shards_of, train_each, whole_tensors
+from tests.support.runs import assert_same_run
+from tests.support.tp_2d import fresh, job_2d, shards_of, train_each, whole_tensors
 
 # Gated, with biases and LayerNorm: every kind of shard at once.
 MODEL = {"normalization": "LayerNorm", "add_bias_linear": True, "num_query_groups": 4}

@@ -9,7 +9,8 @@ from tests.support.gpt import Job, Trainer
 from tests.support.pretrain import LLAMA, PLAIN, pretrain
 from tests.support.rank import device
 from tests.support.ranks import RankFailure, on_npu, on_reference
-from tests.support.tp_2d import assert_same_run, job_2d, train_each
+from tests.support.runs import assert_same_run
+from tests.support.tp_2d import job_2d, train_each
 
 pytestmark = pytest.mark.slow
 

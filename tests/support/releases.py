@@ -1,0 +1,22 @@
+"""Versions, read without the adapter, since the ranks of the stock reference import this too."""
+
+import importlib.util
+import re
+from pathlib import Path
+
+from tests.support import ranks
+
+
+def release_of(version):
+    """(0, 16) for "0.16" or "0.16.1"."""
+    major, minor, *_ = version.split(".")
+    return int(major), int(minor)
+
+
+def installed_version(training=False):
+    """That of the Megatron which ranks will import, found without importing it."""
+    beside = training and ranks.training_path()
+    spec = importlib.util.find_spec("megatron")
+    roots = [beside / "megatron"] if beside else spec.submodule_search_locations
+    info = next(p for root in roots if (p := Path(root, "core", "package_info.py")).exists())
+    return ".".join(re.findall(r"^(?:MAJOR|MINOR|PATCH) = (\d+)", info.read_text(), re.MULTILINE))
