@@ -34,4 +34,4 @@ bench: setup
 	$(PY) -m benchmarks
 
 docs: setup
-	$(PY) ci/patches_page.py > docs/patches.md
+	$(PY) ci/pages.py
