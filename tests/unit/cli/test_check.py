@@ -2,7 +2,6 @@ import ast
 import json
 import os
 import pkgutil
-import socket
 import subprocess
 import sys
 import textwrap
@@ -12,6 +11,7 @@ import pytest
 
 from npu_adapter.patching.catalogue import built_in_patches
 from tests.support.command import npu_adapter
+from tests.support.ports import free_port
 from tests.support.ranks import ROOT, clean_env, on_npu
 
 OPS = ROOT / "npu_adapter/ops"
@@ -215,9 +215,7 @@ def test_only_takes_groups_and_patches_and_brings_what_a_check_follows():
 
 
 def torchrun(folder, *arguments, **env):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    port = free_port()
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     command += ["--master-addr=127.0.0.1", f"--master-port={port}", "-m", "npu_adapter", "check"]
     command += ["--emulate", "--json", *arguments]
