@@ -12,6 +12,7 @@ import argparse
 import copy
 import os
 import sys
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -62,7 +63,7 @@ def train_unsharded(model: torch.nn.Module, steps: int) -> list[float]:
     return losses
 
 
-def compare(steps: int, **sizes: int) -> list[tuple[float, float]]:
+def compare(steps: int, **sizes: Any) -> list[tuple[float, float]]:
     """Return each step's sharded and unsharded loss on rank 0, and nothing on the others."""
     mesh = parallel.build_mesh(**sizes)
     if BATCH % parallel.data_share(mesh)[1]:

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed._shard.sharded_tensor import Shard, ShardedTensor
 from torch.distributed.tensor import DTensor
 
+from npu_adapter import torch_compat
 from npu_adapter.checkpoint import names
 from npu_adapter.checkpoint.pieces import Piece, pieces_of, summed, with_local, without_partial
 from npu_adapter.errors import AdapterError, UnsupportedError
@@ -197,7 +197,7 @@ def _name(prefix: str, path: Path) -> str:
 def _is_stored_as_tensor(name: str, value: Any) -> bool:
     if not isinstance(value, Tensor) or name.endswith("_extra_state"):
         return False
-    return isinstance(value, DTensor | ShardedTensor) or value.numel() > 0
+    return isinstance(value, DTensor) or torch_compat.is_sharded_tensor(value) or value.numel() > 0
 
 
 def _children(value: Any, path: Path) -> Mapping[Any, Any] | None:
@@ -260,12 +260,9 @@ def _restore_tensor(loaded: Any, like: Tensor, path: Path) -> Tensor:
 def _with_memory(like: Tensor, memory: Callable[[Tensor], Tensor]) -> Tensor:
     """A tensor in the layout of `like`. Its partial sums were stored complete."""
     if isinstance(like, DTensor):
-        return with_local(like, memory(like._local_tensor), without_partial(like))
-    if isinstance(like, ShardedTensor):
-        shards = [Shard(memory(shard.tensor), shard.metadata) for shard in like.local_shards()]
-        return ShardedTensor._init_from_local_shards_and_global_metadata(
-            shards, like.metadata(), like._process_group
-        )
+        return with_local(like, memory(torch_compat.local_shard(like)), without_partial(like))
+    if torch_compat.is_sharded_tensor(like):
+        return torch_compat.map_shards(memory, like)
     return memory(like)
 
 

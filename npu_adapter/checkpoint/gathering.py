@@ -8,10 +8,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed._shard.sharded_tensor import ShardedTensor
 from torch.distributed.tensor import DTensor
-from torch.utils._pytree import tree_map_only
 
+from npu_adapter import torch_compat
 from npu_adapter.checkpoint.pieces import pieces_of, summed
 from npu_adapter.errors import UnsupportedError
 
@@ -22,7 +21,7 @@ def to_cpu(value: Any) -> Any:
     All those ranks call this. Dicts, lists and tuples are converted one tensor at a time, and
     other objects are returned as they are.
     """
-    return tree_map_only(Tensor, _whole_on_host, value)
+    return torch_compat.map_only(Tensor, _whole_on_host, value)
 
 
 def _whole_on_host(tensor: Tensor) -> Tensor:
@@ -37,9 +36,9 @@ def _whole_on_host(tensor: Tensor) -> Tensor:
         assert isinstance(tensor, DTensor)
         split = [axis for axis, p in enumerate(tensor.placements) if not p.is_replicate()]
         return _gather(tensor, [mesh.get_group(axis) for axis in split], mesh.device_type)
-    if isinstance(tensor, ShardedTensor):
-        group = tensor._process_group or dist.group.WORLD
-        return _gather(tensor, [group], dist.distributed_c10d._get_object_coll_device(group))
+    if torch_compat.is_sharded_tensor(tensor):
+        group = torch_compat.group_of_shards(tensor)
+        return _gather(tensor, [group], torch_compat.collective_device(group))
     return tensor.detach().to("cpu", copy=True)
 
 

@@ -11,7 +11,7 @@ _VOCABULARY = re.compile(
     r"(^|\.)(word_embeddings|output_layer|embed_tokens|lm_head)\.(weight|bias)(\.|$)"
 )
 # Megatron stores a layer's norms as TransformerEngine does: inside the linear that follows.
-_FUSED_NORMS = {
+FUSED_NORMS = {
     "input_layernorm.": "self_attention.linear_qkv.",
     "pre_mlp_layernorm.": "mlp.linear_fc1.",
 }
@@ -60,7 +60,7 @@ def stored_names(kinds: Mapping[str, Any], fold_layers: bool) -> dict[str, Store
 
 
 def _with_fused_norm(member: str, members: Collection[str]) -> str:
-    for norm, linear in _FUSED_NORMS.items():
+    for norm, linear in FUSED_NORMS.items():
         is_parameter = member.startswith((f"{norm}weight", f"{norm}bias"))
         if is_parameter and any(other.startswith(linear) for other in members):
             return f"{linear}layer_norm_{member.removeprefix(norm)}"

@@ -8,10 +8,9 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
-from torch.distributed._shard.sharded_tensor import ShardedTensor
 from torch.distributed.tensor import DTensor, Replicate
-from torch.distributed.tensor._dtensor_spec import DTensorSpec
 
+from npu_adapter import torch_compat
 from npu_adapter.errors import UnsupportedError
 
 
@@ -30,7 +29,7 @@ def pieces_of(tensor: Tensor) -> list[Piece]:
     """A DTensor must have no partial placement: see `summed`."""
     if isinstance(tensor, DTensor):
         pieces = _pieces_of_dtensor(tensor)
-    elif isinstance(tensor, ShardedTensor):
+    elif torch_compat.is_sharded_tensor(tensor):
         shards = tensor.local_shards()
         pieces = [Piece(s.tensor.detach(), tuple(s.metadata.shard_offsets)) for s in shards]
     else:
@@ -42,7 +41,7 @@ def summed(tensor: Tensor) -> Tensor:
     """Carry out a DTensor's pending reductions. Its shards stay shards."""
     if not isinstance(tensor, DTensor) or not any(p.is_partial() for p in tensor.placements):
         return tensor
-    local = tensor._local_tensor.detach().to(tensor.device_mesh.device_type)
+    local = torch_compat.local_shard(tensor).detach().to(tensor.device_mesh.device_type)
     on_device = with_local(tensor, local, tensor.placements)
     return on_device.redistribute(placements=without_partial(tensor))
 
@@ -52,16 +51,16 @@ def without_partial(tensor: DTensor) -> list[Any]:
 
 
 def with_local(like: DTensor, local: Tensor, placements: Sequence[Any]) -> DTensor:
-    """Unlike ``DTensor.from_local``, this leaves an offloaded shard on the host."""
-    spec = DTensorSpec(like.device_mesh, tuple(placements), like._spec.tensor_meta)
-    return DTensor(local, spec, requires_grad=False)
+    return torch_compat.dtensor_around(
+        local, like.device_mesh, placements, like.shape, like.stride()
+    )
 
 
 def _pieces_of_dtensor(tensor: DTensor) -> list[Piece]:
     coordinate = tensor.device_mesh.get_coordinate()
     if coordinate is None:
         return []
-    local = tensor._local_tensor.detach()
+    local = torch_compat.local_shard(tensor).detach()
     splits = list(zip(tensor.placements, tensor.device_mesh.shape, coordinate, strict=True))
     held = [
         _held_indices(range(size), [s for s in splits if getattr(s[0], "dim", None) == axis])

@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 from npu_adapter.cli import inventory
 from npu_adapter.errors import AdapterError
 from npu_adapter.patching import releases
-from npu_adapter.patching.host import check_pair
+from npu_adapter.patching.host import check_pair, version_numbers
 
 # From Ascend's own compatibility table: the CANN that each torch_npu was released with.
 _CANN_FOR = {
@@ -170,7 +170,7 @@ def from_error(message: str) -> Finding:
 
 
 def _minor(version: str) -> tuple[int, ...]:
-    return tuple(map(int, re.findall(r"\d+", version)[:2]))
+    return version_numbers(version)[:2]
 
 
 def _is_ascending(text: str) -> bool:

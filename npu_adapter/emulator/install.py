@@ -21,13 +21,24 @@ from npu_adapter.emulator.release import IS_2_10
 
 # Their CPU kernels touch only sizes, strides and storages.
 _UNCHANGED = [
-    *("as_strided", "view", "_reshape_alias", "unfold", "view_as_real", "view_as_complex"),
-    *("resize_", "is_set_to", "set_.source_Tensor", "set_.source_Storage"),
+    "as_strided",
+    "view",
+    "_reshape_alias",
+    "unfold",
+    "view_as_real",
+    "view_as_complex",
+    "resize_",
+    "is_set_to",
+    "set_.source_Tensor",
+    "set_.source_Storage",
     "set_.source_Storage_storage_offset",
 ]
 # Single kernels on a card, which torch would otherwise decompose or refuse.
 _WHOLE = [
-    *("convolution", "convolution_backward", "_chunk_cat", "_chunk_cat.out"),
+    "convolution",
+    "convolution_backward",
+    "_chunk_cat",
+    "_chunk_cat.out",
     "split_with_sizes_copy.out",
 ]
 

@@ -26,9 +26,15 @@ _EXTENSION = build.Extension(
     name="npu_emulator_runtime",
     sources=Path(__file__).parent / "csrc",
     flags=(
-        *("-std=c++20", "-O1", "-DNDEBUG", "-fvisibility=hidden", "-s"),
+        "-std=c++20",
+        "-O1",
+        "-DNDEBUG",
+        "-fvisibility=hidden",
+        "-s",
         f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
-        *("-lc10", "-ltorch_cpu", "-ltorch_python"),
+        "-lc10",
+        "-ltorch_cpu",
+        "-ltorch_python",
     ),
     built_against=f"{torch.__version__} {torch.version.git_version} {torch.version.cuda}",
 )

@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from npu_adapter import torch_compat
+
 Function = Callable[..., Any]
 
 _CUDA = re.compile(r"cuda(:\d+)?")
@@ -49,14 +51,9 @@ def with_npu_device(function: Function) -> Function:
 
 def torch_factory(function: Function) -> Function:
     """Wrap a factory of the torch module, and keep it known to torch's own machinery."""
-    from torch.jit._builtins import _register_builtin
-    from torch.utils._device import _device_constructors
-
-    # `with torch.device(...)` caches the factories by identity, and must get the originals.
-    _device_constructors()
     forwarded = with_npu_device(function)
     forwarded.__qualname__ = function.__name__
-    _register_builtin(forwarded, f"aten::{function.__name__}")
+    torch_compat.register_factory(forwarded, function.__name__)
     return forwarded
 
 

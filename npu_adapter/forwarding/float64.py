@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from npu_adapter import torch_compat
 from npu_adapter.errors import UnsupportedError
 from npu_adapter.patching.in_call import bind
 
@@ -91,6 +92,4 @@ def _reduced(tensor: torch.Tensor, call: Arguments) -> torch.Tensor:
 
 
 def _finished(result: torch.Tensor) -> Any:
-    future: Any = torch.futures.Future()
-    future.set_result([result])
-    return torch._C._distributed_c10d._create_work_from_future(future)  # type: ignore[attr-defined]
+    return torch_compat.finished_work([result])

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch.distributed.tensor import DTensor
 
+from npu_adapter import torch_compat
 from npu_adapter.mcore.optimizer import torch_state
 from npu_adapter.patching.in_call import bind, swapped
 
@@ -49,7 +50,7 @@ def weights_and_masters(original: Method, self: Any) -> tuple[list[Any], ...]:
 
 
 def _local_shards(tensors: Iterable[Any]) -> list[Any]:
-    return [t._local_tensor if isinstance(t, DTensor) else t for t in tensors]
+    return [torch_compat.local_shard(t) if isinstance(t, DTensor) else t for t in tensors]
 
 
 def load_checkpoint(original: Method, ddp_model: Any, optimizer: Any, *args: Any, **kw: Any) -> Any:

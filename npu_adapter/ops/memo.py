@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from npu_adapter import torch_compat
+
 T = TypeVar("T")
 
 _MOST_PER_TENSOR = 8
@@ -43,4 +45,4 @@ def derived(
 
 def _identity(tensor: Tensor) -> Hashable:
     place = id(tensor.untyped_storage()), tensor.storage_offset(), tensor.stride()
-    return place, tensor.shape, tensor.dtype, tensor._version
+    return place, tensor.shape, tensor.dtype, torch_compat.version_counter(tensor)

@@ -6,6 +6,8 @@ from typing import Any
 
 from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint_contexts
 
+from npu_adapter import torch_compat
+
 # By name, since torch_npu's operators exist only once it is imported, and vary with its release.
 _KEPT = frozenset(
     {
@@ -52,6 +54,6 @@ def selective_checkpoint_context() -> tuple[Any, Any]:
 
 
 def _drops_out(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    names = (argument.name for argument in op._schema.arguments)
+    names = torch_compat.argument_names(op)
     given = {**dict(zip(names, args, strict=False)), **kwargs}
     return given.get("dropout_p", 0) > 0 or given.get("keep_prob", 1) < 1

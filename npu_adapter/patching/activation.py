@@ -5,10 +5,11 @@ from __future__ import annotations
 import importlib.util
 import logging
 import os
+import re
 import sys
 from typing import Any
 
-from npu_adapter import log
+from npu_adapter import log, python_compat
 from npu_adapter.errors import AdapterError
 from npu_adapter.patching import import_hook, neighbours
 from npu_adapter.patching.catalogue import built_in_patches
@@ -30,12 +31,18 @@ def activate() -> Registry:
 
 def started_as_command() -> bool:
     """Tell whether this process is ``npu-adapter`` or ``python -m npu_adapter``."""
-    frame = sys._getframe()
-    while frame.f_back is not None:
-        frame = frame.f_back
-    if frame.f_code.co_name == "_run_module_as_main":
-        return frame.f_locals.get("mod_name") == "npu_adapter"
-    return os.path.basename(frame.f_code.co_filename) == "npu-adapter"
+    arguments = iter(sys.orig_argv[1:])
+    for argument in arguments:
+        # The interpreter's options that take a value. Each may be joined to it, as in -Bmname.
+        if option := re.fullmatch(r"-[a-zA-Z]*?([cmWX])(.*)", argument, re.DOTALL):
+            value = option[2] or next(arguments, "")
+            if option[1] in "cm":
+                return (option[1], value) == ("m", "npu_adapter")
+        elif argument == "--check-hash-based-pycs":
+            next(arguments, "")
+        elif argument == "-" or not argument.startswith("-"):
+            return os.path.basename(argument) == "npu-adapter"
+    return False
 
 
 def _build() -> Registry:
@@ -91,14 +98,8 @@ def _received_by_child() -> _ImportAdapter:
 
 
 def _follow_into_spawned_processes() -> None:
-    """Activate in children too, even where their main module does not import the adapter.
-
-    A child inherits this dictionary, and unpickles it before the function that it is to run.
-    """
-    import multiprocessing
-
-    config = multiprocessing.current_process()._config  # type: ignore[attr-defined]
-    config["npu_adapter"] = _ImportAdapter()
+    """Activate in children too, even where their main module does not import the adapter."""
+    python_compat.inherited_by_children()["npu_adapter"] = _ImportAdapter()
 
 
 def _announce(registry: Registry, settings: Settings) -> None:

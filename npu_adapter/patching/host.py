@@ -25,17 +25,18 @@ def why_no_npu() -> str | None:
 
 def check_pair(torch_version: str, torch_npu_version: str) -> None:
     """Each torch_npu is built for the torch of the same major and minor number."""
-    torch, torch_npu = _numbers(torch_version), _numbers(torch_npu_version)
+    torch, torch_npu = version_numbers(torch_version), version_numbers(torch_npu_version)
     if torch[:2] != torch_npu[:2]:
         raise AdapterError(
             f"torch_npu {torch_npu_version} does not work with torch {torch_version}. Install a "
-            f"matching pair: torch_npu=={'.'.join(torch[:2])}.* for this torch, or "
-            f"torch=={'.'.join(torch_npu)} for this torch_npu."
+            f"matching pair: torch_npu=={'.'.join(map(str, torch[:2]))}.* for this torch, or "
+            f"torch=={'.'.join(map(str, torch_npu))} for this torch_npu."
         )
 
 
-def _numbers(version: str) -> list[str]:
-    return re.findall(r"\d+", version)[:3]
+def version_numbers(version: str) -> tuple[int, ...]:
+    """The first three numbers of a version such as ``2.10.0.post4`` or ``8.3.RC1``."""
+    return tuple(map(int, re.findall(r"\d+", version)[:3]))
 
 
 def _explain_failure(error: Exception) -> AdapterError:

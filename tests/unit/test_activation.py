@@ -188,3 +188,23 @@ def test_patches_fit_the_copy_that_comes_first_on_the_path():
     ((seen, imported, found),) = on_npu(imported_copy, training=True)
     assert imported.startswith(seen)
     assert found["device_lookup"] == "applied"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ("-m npu_adapter doctor", True),
+        ("-X dev -Wignore -Bmnpu_adapter", True),
+        ("--check-hash-based-pycs never -u /venv/bin/npu-adapter run a.py", True),
+        ("train.py -m npu_adapter", False),
+        ("-m torch.distributed.run -m npu_adapter", False),
+        ("-c pass npu-adapter", False),
+        ("- npu-adapter", False),
+        ("", False),
+    ],
+)
+def test_the_command_is_told_from_a_script(monkeypatch, arguments, expected):
+    from npu_adapter.patching.activation import started_as_command
+
+    monkeypatch.setattr(sys, "orig_argv", ["python", *arguments.split()])
+    assert started_as_command() == expected

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from npu_adapter.errors import UnsupportedError
 from npu_adapter.mcore.attention import choice
+from npu_adapter.mcore.attention.dot_product import AttentionAcrossRanks
 from npu_adapter.ops.attention import Options, Packing, attention
 from npu_adapter.parallel.context import masks
 from npu_adapter.parallel.context.dropout import own_dropout_stream
@@ -32,8 +33,8 @@ def init(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> 
         choice.check_config(config)
         # With the attention patch off these are missing, and Megatron itself refuses.
         requested, groups = (getattr(self, n, None) for n in ("cp_comm_type", "pg_collection"))
-        causal = self.attn_mask_type.name == "causal"
-        self.across_ranks = AcrossRanks(config, requested, groups, causal)
+        across_ranks: AttentionAcrossRanks = AcrossRanks(config, requested, groups)
+        self.across_ranks = across_ranks
 
 
 @dataclass
@@ -43,7 +44,6 @@ class AcrossRanks:
     config: Any
     requested: str | None
     groups: Any
-    mask_replaces_causality: bool
 
     def __post_init__(self) -> None:
         wanted, found = self.config.context_parallel_size, self._group().size()
@@ -56,15 +56,20 @@ class AcrossRanks:
             self._hierarchy()
 
     def __call__(
-        self, query: Tensor, key: Tensor, value: Tensor, options: Options, packed: Any
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        options: Options,
+        packed: Any,
+        *,
+        mask_replaces_causality: bool,
     ) -> Tensor:
         group = getattr(packed, "cp_group", None) or self._group()
         if group.size() == 1 or getattr(packed, "local_cp_size", None) == 1:
-            has_rows = options.mask is not None and options.mask.shape[-2] > 1
-            causal = options.causal and not (has_rows and self.mask_replaces_causality)
-            return attention(query, key, value, replace(options, causal=causal))
+            return attention(query, key, value, options)
         ends = _checked_ends(query, key, options, group.size())
-        options = masks.with_own_rows(options, query, key, group, self.mask_replaces_causality)
+        options = masks.with_own_rows(options, query, key, group, mask_replaces_causality)
         algorithm = choice.choose(self.config, self.requested, group.size())
         with own_dropout_stream(group.rank()) if options.dropout else contextlib.nullcontext():
             if algorithm == choice.RING:

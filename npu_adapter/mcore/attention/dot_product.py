@@ -3,9 +3,7 @@
 Two attributes of a module, or of a subclass, change what `forward` does:
 
 ``across_ranks``
-    A function ``(query, key, value, options, packed_seq_params) -> output`` that is called in
-    place of `npu_adapter.ops.attention.attention`. Context parallelism sets it. The tensors hold
-    this rank's tokens, while ``options`` describes the whole sequences.
+    An `AttentionAcrossRanks`, which context parallelism sets.
 ``mask_type_decides``
     Read masks as TransformerEngine does: the ``causal`` and ``no_mask`` types ignore them.
 """
@@ -16,7 +14,7 @@ import contextlib
 import copy
 from collections.abc import Callable
 from itertools import pairwise
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -30,6 +28,25 @@ from npu_adapter.patching.in_call import bind
 
 _CAUSAL_TYPES = ("causal", "padding_causal", "causal_bottom_right")
 _UNFUSED_BACKENDS = ("unfused", "local")
+
+
+class AttentionAcrossRanks(Protocol):
+    """Called in place of `npu_adapter.ops.attention.attention`."""
+
+    def __call__(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        options: Options,
+        packed: Any,
+        *,
+        mask_replaces_causality: bool,
+    ) -> Tensor:
+        """The tensors hold this rank's tokens, while `options` describes the whole sequences.
+
+        With `mask_replaces_causality`, `options` is not causal, but its mask may well be.
+        """
 
 
 def init(
@@ -70,12 +87,19 @@ def forward(
 ) -> Tensor:
     packing = packing_of(packed_seq_params)
     mask_type = (attn_mask_type or self.attn_mask_type).name
-    causal, mask = _read_mask(self, mask_type, attention_mask, packing, len(query))
+    across_ranks: AttentionAcrossRanks | None = getattr(self, "across_ranks", None)
+    mask = _read_mask(self, mask_type, attention_mask, packing)
+    replaced = _mask_replaces_causality(mask_type, mask)
+    causal = mask_type in _CAUSAL_TYPES and not replaced
     options = _options(
         self, query.device, causal=causal, mask=mask, packing=packing, bias=attention_bias
     )
-    across_ranks = getattr(self, "across_ranks", None)
     if across_ranks is None:
+        if replaced and options.fused:
+            warn_once(
+                "attention was given a full mask and must read all of it. If it is only causal, "
+                "attention_mask=None (--no-create-attention-mask-in-dataloader) is faster"
+            )
         _refuse_split_sequences(self.config, packed_seq_params)
         if _backend(self.config) == "local" and _megatron_supports(self, query, value, options):
             check(query, key, value, options)
@@ -84,7 +108,9 @@ def forward(
         if across_ranks is None:
             output = attention(query, key, value, options)
         else:
-            output = across_ranks(query, key, value, options, packed_seq_params)
+            output = across_ranks(
+                query, key, value, options, packed_seq_params, mask_replaces_causality=replaced
+            )
     return output if packing else output.flatten(2)
 
 
@@ -152,30 +178,21 @@ def _read_offsets(offsets: tuple[Tensor, ...]) -> Packing:
     return Packing(tuple(rows[0][1:]), tuple(rows[1][1:]), query_lengths, key_lengths)
 
 
-def _read_mask(
-    module: Any, mask_type: str, mask: Any, packing: Packing | None, queries: int
-) -> tuple[bool, Tensor | None]:
-    """Return whether attention is causal, and the mask that applies on top of that."""
-    causal = mask_type in _CAUSAL_TYPES
+def _read_mask(module: Any, mask_type: str, mask: Any, packing: Packing | None) -> Tensor | None:
+    """Return the mask that applies, if any."""
     type_decides = getattr(module, "mask_type_decides", False)
     if packing or (type_decides and mask_type in ("causal", "causal_bottom_right", "no_mask")):
-        return causal, None
+        return None
     if isinstance(mask, tuple | list) and len(mask) == 2:
         mask = mask[1]  # Cross-attention's padding of queries and keys. Only the second matters.
-    if mask is None:
-        return causal, None
-    if not isinstance(mask, Tensor):
+    if mask is not None and not isinstance(mask, Tensor):
         raise ValueError(f"The attention mask must be a bool tensor, not {type(mask).__name__}.")
-    whole = getattr(module, "across_ranks", None) is None
-    if mask_type == "causal" and whole and mask.dim() > 1 and mask.shape[-2] == queries > 1:
-        # As in Megatron's own attention, a mask with a row for each query replaces causality.
-        if _backend(module.config) not in _UNFUSED_BACKENDS:
-            warn_once(
-                "attention was given a full mask and must read all of it. If it is only causal, "
-                "attention_mask=None (--no-create-attention-mask-in-dataloader) is faster"
-            )
-        return False, mask
-    return causal, mask
+    return mask
+
+
+def _mask_replaces_causality(mask_type: str, mask: Tensor | None) -> bool:
+    """As in Megatron's own attention, a mask with a row for each query does."""
+    return mask_type == "causal" and mask is not None and mask.dim() > 1 and mask.shape[-2] > 1
 
 
 def _backend(config: Any) -> str:

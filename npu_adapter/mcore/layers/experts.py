@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from npu_adapter.errors import UnsupportedError
 from npu_adapter.mcore.layers.extra_state import KEY, ExtraState
+from npu_adapter.mcore.layers.initialization import initialize_shard, remember_marks, restore_marks
 from npu_adapter.mcore.layers.placement import placement
 from npu_adapter.ops.grouped_matmul import grouped_matmul
 
@@ -46,10 +47,10 @@ class _GroupedLinear(ExtraState, nn.Module):
             )
         self.config, self.num_gemms = config, num_gemms
         self.use_bias, self.skip_bias_add = bias, skip_bias_add
-        self._groups = pg_collection
+        self._groups, self._init_method = pg_collection, init_method
         self._tp_group = self._group("expt_tp", parallel_state.get_expert_tensor_parallel_group)
         for expert in range(num_gemms):
-            weight = self._new_weight(output_size, input_size, init_method)
+            weight = self._new_weight(output_size, input_size)
             self.register_parameter(f"weight{expert}", weight)
         for expert in range(num_gemms if bias else 0):
             zeros = nn.Parameter(weight.new_zeros(len(weight)))
@@ -63,24 +64,31 @@ class _GroupedLinear(ExtraState, nn.Module):
         for parameter in self.parameters():
             # Megatron reduces the gradients of unmarked parameters over the dense replicas.
             vars(parameter)["allreduce"] = is_dense_layout
+        remember_marks(self)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        for weight in self._each("weight"):
+            initialize_shard(
+                weight,
+                self.config,
+                self._init_method,
+                self._tp_group,
+                self.split_dim,
+                is_expert=True,
+            )
+        for bias in self._each("bias") if self.use_bias else ():
+            nn.init.zeros_(bias)
+        restore_marks(self)
 
     def _group(self, name: str, default: Callable[[], Any]) -> Any:
         return getattr(self._groups, name, None) or default()
 
-    def _new_weight(self, rows: int, columns: int, init: Callable[[Tensor], Any]) -> nn.Parameter:
-        config, dim, ranks = self.config, self.split_dim, self._tp_group.size()
+    def _new_weight(self, rows: int, columns: int) -> nn.Parameter:
         shape = [rows, columns]
-        shape[dim] = divide(shape[dim], ranks)
-        weight = nn.Parameter(torch.empty(shape, **placement(config)))
-        if not config.perform_initialization:
-            layers.set_tensor_model_parallel_attributes(weight, True, dim, 1)
-        elif config.use_cpu_initialization:
-            share = {"rank": self._tp_group.rank(), "world_size": ranks}
-            layers._initialize_affine_weight_cpu(
-                weight, rows, columns, shape[dim], dim, init, params_dtype=weight.dtype, **share
-            )
-        else:
-            layers._initialize_affine_weight_gpu(weight, init, dim, is_expert=True)
+        shape[self.split_dim] = divide(shape[self.split_dim], self._tp_group.size())
+        weight = nn.Parameter(torch.empty(shape, **placement(self.config)))
+        layers.set_tensor_model_parallel_attributes(weight, True, self.split_dim, 1)
         return weight
 
     def _each(self, name: str) -> list[Tensor]:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from npu_adapter.errors import UnsupportedError
+from npu_adapter.mcore.layers.initialization import remember_marks, restore_marks
 from npu_adapter.mcore.tp_2d.norm import LayerNorm2D, RMSNorm2D
 from npu_adapter.ops.norm import layer_norm, rms_norm
 
@@ -29,6 +30,7 @@ def build_norm(config: Any, hidden_size: int, eps: float, **placement: Any) -> n
     for parameter in norm.parameters():
         # Megatron sums the gradients of marked parameters over the tensor-parallel group.
         parameter.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
+    remember_marks(norm)
     return norm
 
 
@@ -46,6 +48,7 @@ class _Norm(nn.Module):
         super().reset_parameters()  # type: ignore[misc]
         if self.zero_centered_gamma:
             nn.init.zeros_(self.weight)
+        restore_marks(self)
 
     def _for_next_layer(self, normed: Tensor) -> Tensor:
         """An fp32 residual stream ends here: the linear that follows takes the weights' dtype."""

@@ -13,15 +13,18 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from megatron.core import parallel_state
 from megatron.core.tensor_parallel import layers, random
 from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
 from torch import Tensor, nn
 
 from npu_adapter.errors import UnsupportedError
 from npu_adapter.mcore.layers.extra_state import ExtraState
+from npu_adapter.mcore.layers.initialization import initialize_shard, remember_marks, restore_marks
 from npu_adapter.mcore.layers.norm import build_norm
 from npu_adapter.mcore.layers.placement import placement
 from npu_adapter.patching.in_call import swapped
+from npu_adapter.torch_compat import parameter_slots
 
 
 class _Split(ExtraState):
@@ -31,6 +34,8 @@ class _Split(ExtraState):
     _axis: int
     weight: Any
     bias: Any
+    config: Any
+    is_expert: bool
 
     def __init__(self, input_size: int, output_size: int, **options: Any) -> None:
         config = options.pop("config")
@@ -47,12 +52,33 @@ class _Split(ExtraState):
             )
         self.out_features, self.in_features = self.weight.shape
         self.tp_size = input_size * output_size // self.weight.numel()
+        self._init_method, self._stride = options["init_method"], options.get("stride", 1)
         # Megatron marks a weight only while it initialises it, and loaders turn that off.
         if not hasattr(self.weight, "tensor_model_parallel"):
-            stride = options.get("stride", 1)
-            layers.set_tensor_model_parallel_attributes(self.weight, True, self._axis, stride)
+            layers.set_tensor_model_parallel_attributes(self.weight, True, self._axis, self._stride)
             if self.use_bias:
                 nn.init.zeros_(self.bias)
+        remember_marks(self)  # type: ignore[arg-type]
+
+    def reset_parameters(self) -> None:
+        # Megatron 0.12's linears hold no group.
+        group = getattr(self, "tp_group", None) or (
+            parallel_state.get_expert_tensor_parallel_group()
+            if self.is_expert
+            else parallel_state.get_tensor_model_parallel_group()
+        )
+        initialize_shard(
+            self.weight,
+            self.config,
+            self._init_method,
+            group,
+            self._axis,
+            stride=self._stride,
+            is_expert=self.is_expert,
+        )
+        if self.use_bias:
+            nn.init.zeros_(self.bias)
+        restore_marks(self)  # type: ignore[arg-type]
 
     @property
     def parallel_mode(self) -> str | None:
@@ -76,7 +102,7 @@ class TELayerNormColumnParallelLinear(_Split, layers.ColumnParallelLinear):
     """A norm and then a column-parallel linear. The norm's parameters are ``layer_norm_*``."""
 
     _mode, _axis = "column", 0
-    _norm: nn.Module
+    _norm: Any
     return_layernorm_output = False
 
     def __init__(self, input_size: int, output_size: int, *, config: Any, **options: Any) -> None:
@@ -87,17 +113,26 @@ class TELayerNormColumnParallelLinear(_Split, layers.ColumnParallelLinear):
         # Not a child: its parameters would be listed under a second name.
         object.__setattr__(self, "_norm", norm)
         # The norm's come first: the distributed optimizer saves its state in this order.
-        linear = dict(self._parameters)
-        self._parameters.clear()
-        self._parameters.update(
+        slots = parameter_slots(self)
+        linear = dict(slots)
+        slots.clear()
+        slots.update(
             layer_norm_weight=norm.weight, layer_norm_bias=getattr(norm, "bias", None), **linear
         )
 
-    def forward(self, x: Tensor) -> tuple[Any, Tensor | None]:
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        self._current_norm().reset_parameters()
+
+    def _current_norm(self) -> Any:
         # FSDP and load_state_dict(assign=True) put other parameters in place of ours.
-        for name in self._norm._parameters:
-            self._norm._parameters[name] = getattr(self, f"layer_norm_{name}")
-        normed = self._norm(x)
+        slots = parameter_slots(self._norm)
+        for name in slots:
+            slots[name] = getattr(self, f"layer_norm_{name}")
+        return self._norm
+
+    def forward(self, x: Tensor) -> tuple[Any, Tensor | None]:
+        normed = self._current_norm()(x)
         output, bias = super().forward(normed)
         if not self.return_layernorm_output:
             return output, bias
@@ -138,9 +173,7 @@ class TELinear(ExtraState, nn.Module, metaclass=ABCMeta):
         self.config, self.skip_bias_add, self.use_bias = config, skip_bias_add, bias
         self.in_features, self.out_features = input_size, output_size
         weight = torch.empty(output_size, input_size, **placement(config))
-        if config.perform_initialization:
-            with _same_on_every_rank(weight.device.type):
-                init_method(weight)
+        self._init_method = init_method
         self.weight = nn.Parameter(weight)
         self.bias = nn.Parameter(weight.new_zeros(output_size)) if bias else None
         for parameter in self.parameters():
@@ -150,6 +183,19 @@ class TELinear(ExtraState, nn.Module, metaclass=ABCMeta):
                 tensor_model_parallel=False,
                 sequence_parallel=config.sequence_parallel,
             )
+        remember_marks(self)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        if self.config.perform_initialization and not self.weight.is_meta:
+            on_host = self.config.use_cpu_initialization
+            weight = torch.empty_like(self.weight, device="cpu" if on_host else None)
+            with _same_on_every_rank(weight.device.type):
+                self._init_method(weight)
+            self.weight.detach().copy_(weight)
+        if self.bias is not None:
+            nn.init.zeros_(self.bias)
+        restore_marks(self)
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
         added, returned = (None, self.bias) if self.skip_bias_add else (self.bias, None)

@@ -13,6 +13,7 @@ import torch
 
 from npu_adapter.mcore.optimizer import groups, torch_state
 from npu_adapter.mcore.optimizer.atomic_load import all_or_nothing, refuse
+from npu_adapter.patching.in_call import swapped
 
 Method = Callable[..., Any]
 
@@ -104,11 +105,10 @@ def _set_groups(inner: Any, settings: list[groups.Group]) -> None:
 def _steps_preserved(inner: Any) -> Iterator[None]:
     """Keep upstream from giving all parameters one step tensor and equal groups one setting."""
     steps = [(state, state["step"]) for state in inner.state.values()]
-    inner.load_state_dict = lambda state_dict: None
     try:
-        yield
+        with swapped(inner, load_state_dict=lambda state_dict: None):
+            yield
     finally:
-        del inner.load_state_dict
         for state, step in steps:
             state["step"] = step
 
@@ -158,7 +158,7 @@ def scatter_parameter_state(original: Method, self: Any, state_dict: Any, **kwar
         return original(self, state_dict, **kwargs)
     torch_state.allocate(self.optimizer)
     if not kwargs.get("update_legacy_format"):
-        _agree(self, lambda: _gathered_state_fault(self, state_dict))
+        _refuse_on_all_ranks(self, lambda: _gathered_state_fault(self, state_dict))
     with all_or_nothing():
         return original(self, state_dict, **kwargs)
 
@@ -167,12 +167,12 @@ def load_parameter_state(original: Method, self: Any, filename: Any, **kwargs: A
     """Serves the chained optimizer too, whose members share one file."""
     for member in getattr(self, "chained_optimizers", [self]):
         if hasattr(member, "load_parameter_state_from_dp_zero") and _is_plain(member):
-            _agree(member, lambda: _file_fault(filename))
+            _refuse_on_all_ranks(member, lambda: _file_fault(filename))
     with all_or_nothing():
         return original(self, filename, **kwargs)
 
 
-def _agree(optimizer: Any, find_fault: Callable[[], str | None]) -> None:
+def _refuse_on_all_ranks(optimizer: Any, find_fault: Callable[[], str | None]) -> None:
     """Only the first data-parallel rank reads gathered state. The others would wait for it."""
     group = optimizer.data_parallel_group_gloo
     if group is None:

@@ -14,23 +14,24 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from npu_adapter.checkpoint.names import FUSED_NORMS
 from npu_adapter.log import warn_once
 from npu_adapter.mcore.layers.extra_state import KEY as EXTRA_STATE
 from npu_adapter.mcore.optimizer.atomic_load import refuse
 
 Method = Callable[..., Any]
 
-# A norm of the local spec, and its place inside a linear of the TransformerEngine spec.
-_NORMS = [
-    ("input_layernorm.", "self_attention.linear_qkv.layer_norm_"),
-    ("pre_mlp_layernorm.", "mlp.linear_fc1.layer_norm_"),
-    ("self_attention.q_layernorm.", "self_attention.linear_q_up_proj.layer_norm_"),
-    ("self_attention.kv_layernorm.", "self_attention.linear_kv_up_proj.layer_norm_"),
-]
+# Each norm of the local spec, and the linear of the TransformerEngine spec that holds it.
+_NORMS = {
+    **FUSED_NORMS,
+    # Multi-latent attention's, which the local spec stores under their own names.
+    "self_attention.q_layernorm.": "self_attention.linear_q_up_proj.",
+    "self_attention.kv_layernorm.": "self_attention.linear_kv_up_proj.",
+}
 _RENAMES = [
     *(
         (rf"\b{re.escape(one)}(weight|bias)$", rf"{other}\1")
-        for pair in _NORMS
+        for pair in ((norm, f"{linear}layer_norm_") for norm, linear in _NORMS.items())
         for one, other in (pair, pair[::-1])
     ),
     # Experts one by one, and grouped. Their sharded keys agree, but not their plain ones.

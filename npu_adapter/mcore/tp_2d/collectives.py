@@ -2,52 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from npu_adapter.mcore.tp_2d.grid import Axis, Grid
-
-#: Waits for a collective and returns its result, which cannot be reached any other way.
-Pending = Callable[[], Tensor]
+from npu_adapter.parallel import collectives
+from npu_adapter.parallel.collectives import Pending
 
 
 def start_gather(part: Tensor, axis: Axis, dim: int) -> Pending:
-    """Concatenate the members' tensors along `dim`."""
-    if axis.size == 1:
-        return lambda: part
-    dim %= part.dim()
-    parts = part.new_empty(axis.size, *part.shape)
-    work: Any = dist.all_gather_into_tensor(
-        parts.flatten(0, 1), part.contiguous(), group=axis.group, async_op=True
-    )
-
-    def result() -> Tensor:
-        work.wait()
-        return parts.movedim(0, dim).flatten(dim, dim + 1)
-
-    return result
+    # An axis of one rank needs no group, and asking for one would create it.
+    return (lambda: part) if axis.size == 1 else collectives.start_gather(part, axis.group, dim)
 
 
 def start_reduce_scatter(whole: Tensor, axis: Axis, dim: int) -> Pending:
-    """Sum the members' tensors, and give each its slice of `dim`."""
     if axis.size == 1:
         return lambda: whole
-    dim %= whole.dim()
-    parts = whole.unflatten(dim, (axis.size, -1)).movedim(dim, 0).contiguous()
-    part = parts.new_empty(parts.shape[1:])
-    work: Any = dist.reduce_scatter_tensor(
-        part, parts.flatten(0, 1), group=axis.group, async_op=True
-    )
-
-    def result() -> Tensor:
-        work.wait()
-        return part
-
-    return result
+    return collectives.start_reduce_scatter(whole, axis.group, dim)
 
 
 def reduce_scatter(whole: Tensor, axis: Axis, dim: int) -> Tensor:

@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import sys
 import weakref
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 import torch.distributed as dist
-from torch.distributed import distributed_c10d
 
+from npu_adapter import torch_compat
 from npu_adapter.errors import UnsupportedError
 
 _MINDSPEED_STATE = (
@@ -120,12 +117,13 @@ def _group_of(whole: Any, members: range) -> Any:
     for group in [*_mindspeed_groups(), whole]:
         if dist.get_process_group_ranks(group) == ranks:
             return group
-    options = getattr(whole._get_backend(torch.device("npu")), "options", None)
     name = f"{whole.group_name}_2d_{members.start}_{members.stop}_{members.step}"
-    with _next_group_named(name):
+    # torch names such a group after the number of groups that each member already belongs to.
+    # Where those differ, the members wait for each other under different names for ever.
+    with torch_compat.new_groups_named(name):
         return parallel_state.create_group(
             ranks,
-            timeout=getattr(options, "_timeout", None),
+            timeout=torch_compat.timeout_of(whole, "npu"),
             backend=dist.get_backend(whole),
             use_local_synchronization=True,
             group_desc="TENSOR_MODEL_PARALLEL_2D_GROUP",
@@ -137,15 +135,3 @@ def _mindspeed_groups() -> list[Any]:
     getters = [getattr(module, name, None) for module in modules for name in _MINDSPEED_GETTERS]
     groups = [get(check_initialized=False) for get in getters if get]
     return [group for group in groups if group is not None]
-
-
-@contextlib.contextmanager
-def _next_group_named(name: str) -> Iterator[None]:
-    # torch names such a group after the number of groups that each member already belongs to.
-    # Where those differ, the members wait for each other under different names for ever.
-    original = distributed_c10d._process_group_name
-    vars(distributed_c10d)["_process_group_name"] = lambda *_, **__: name
-    try:
-        yield
-    finally:
-        distributed_c10d._process_group_name = original

@@ -23,6 +23,7 @@ from torch.autograd.function import once_differentiable
 
 from npu_adapter.errors import UnsupportedError
 from npu_adapter.mcore.layers.extra_state import KEY, ExtraState
+from npu_adapter.mcore.layers.initialization import remember_marks, restore_marks
 from npu_adapter.mcore.layers.norm import build_norm
 from npu_adapter.mcore.layers.placement import placement
 from npu_adapter.mcore.tp_2d.collectives import (
@@ -63,6 +64,7 @@ class _Linear2D(ExtraState, Sharded2D):
         self.config = config = getattr(config, "model_config", config)
         self.input_size, self.output_size = input_size, output_size
         self.skip_bias_add = skip_bias_add
+        self._init_method, self._stride = init_method, stride
         grid = grid_of(config)
         _require_same_ranks(tp_group, grid.whole)
         self.gather_axis, self.reduce_axis = (getattr(grid, name) for name in self.axes)
@@ -77,14 +79,25 @@ class _Linear2D(ExtraState, Sharded2D):
         weight = torch.empty(
             output_size // rows.size, input_size // columns.size, **placement(config)
         )
-        if config.perform_initialization and not weight.is_meta:
-            self._initialize(weight, init_method, stride)
         self.add_shard("weight", weight, Layout((rows, columns)), stride)
         if bias:
             zeros = torch.zeros(len(weight), **placement(config))
             self.add_shard("bias", zeros, Layout((rows,), copies=columns), stride)
         else:
             self.register_parameter("bias", None)
+        remember_marks(self)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        if self.config.perform_initialization and not self.weight.is_meta:
+            self._initialize(self.weight.detach(), self._init_method, self._stride)
+        for name, parameter in self.named_parameters(recurse=False):
+            if name != "weight":
+                is_one = (
+                    name == "layer_norm_weight" and not self.config.layernorm_zero_centered_gamma
+                )
+                nn.init.constant_(parameter, is_one)
+        restore_marks(self)
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
         if self.has_norm:

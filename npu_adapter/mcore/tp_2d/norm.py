@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from npu_adapter.errors import UnsupportedError
+from npu_adapter.mcore.layers.initialization import remember_marks, restore_marks
 from npu_adapter.mcore.tp_2d.collectives import start_gather
 from npu_adapter.mcore.tp_2d.grid import Axis, grid_of, require_multiple
 from npu_adapter.mcore.tp_2d.shards import Layout, Sharded2D
@@ -36,10 +37,12 @@ class _Norm2D(Sharded2D):
             # Where MindSpeed builds the other layers, it sums over x what has this mark.
             setattr(getattr(self, name), "2d_tp", True)
         self.reset_parameters()
+        remember_marks(self)
 
     def reset_parameters(self) -> None:
         for name, parameter in self.named_parameters():
             nn.init.constant_(parameter, name == "weight" and not self.zero_centered_gamma)
+        restore_marks(self)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.normalize(x, *(getattr(self, name) for name in self.parameter_names))
@@ -73,6 +76,7 @@ class RMSNorm2D(_Norm2D):
         super().__init__(config, hidden_size, eps, **placement)
         # Megatron's optimizer groups parameters by this mark.
         self.weight.is_rmsnorm_weight = True  # type: ignore[attr-defined]
+        remember_marks(self)
 
 
 class _Normalize(torch.autograd.Function):

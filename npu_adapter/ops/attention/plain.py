@@ -40,15 +40,16 @@ def backward(
 ) -> tuple[Tensor, ...]:
     """The gradients of one block, given the output and log-sum-exp over all blocks."""
     query, key, value = leaves = [operand.detach().requires_grad_() for operand in operands]
-    pull = (grad.to(lse.dtype) * output.to(lse.dtype)).sum(-1, keepdim=True)
+    # FlashAttention's name for each row's sum of output times gradient.
+    delta = (grad.to(lse.dtype) * output.to(lse.dtype)).sum(-1, keepdim=True)
     with torch.enable_grad():
         total = lse.new_zeros(())
-        sequences = _sequences(options, [query, grad, lse.unsqueeze(-1), pull], [key, value])
-        for (q, dy, row_lse, row_pull, k, v), keep in zip(sequences, kept, strict=True):
+        sequences = _sequences(options, [query, grad, lse.unsqueeze(-1), delta], [key, value])
+        for (q, dy, row_lse, row_delta, k, v), keep in zip(sequences, kept, strict=True):
             weights = _weights(_scores(q, k, options), row_lse.permute(1, 2, 0, 3))
             # The second term is what the softmax's denominator would contribute.
             total = total + (_mix(weights, keep, v, options) * dy).sum()
-            total = total - (weights * row_pull.permute(1, 2, 0, 3)).sum()
+            total = total - (weights * row_delta.permute(1, 2, 0, 3)).sum()
         return torch.autograd.grad(total, leaves)
 
 

@@ -47,7 +47,7 @@ class AllToAll:
             )
 
     def wait(self) -> tuple[Tensor, ...]:
-        """Return the traded tensors. Their gradients travel back in one all-to-all as well."""
+        """Return the exchanged tensors. Their gradients travel back in one all-to-all as well."""
         if self._work is None:
             raise AdapterError("this attention call has been finished already. Start another.")
         return _Arrival.apply(self, *self._tensors)
@@ -82,9 +82,9 @@ class AllToAll:
 
 class _Arrival(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, trade: AllToAll, *_: Tensor) -> tuple[Tensor, ...]:
-        ctx.way_back = trade.orders, trade.group, not trade.split_heads
-        return trade._read()
+    def forward(ctx: Any, exchange: AllToAll, *_: Tensor) -> tuple[Tensor, ...]:
+        ctx.way_back = exchange.orders, exchange.group, not exchange.split_heads
+        return exchange._read()
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:

@@ -15,11 +15,12 @@ from npu_adapter.parallel.context.order import Order, zigzag
 
 
 def with_own_rows(
-    options: Options, query: Tensor, key: Tensor, group: dist.ProcessGroup, replaces_causality: bool
+    options: Options, query: Tensor, key: Tensor, group: dist.ProcessGroup, may_be_causal: bool
 ) -> Options:
     """Return the options with a mask ``[b, n, rows of this rank or 1, all keys]``, or with none.
 
-    Megatron's loader supplies the causal mask by default. That one is recognised and dropped.
+    Megatron's loader supplies the causal mask by default. With `may_be_causal`, that one is
+    recognised, and gives way to causal attention.
     """
     if (given := options.mask) is None:
         return options
@@ -40,11 +41,11 @@ def with_own_rows(
     if mask.shape[2] != queries:
         whole = mask
         mask = derived(whole, ("own rows", group), lambda: whole.index_select(2, rows))
-    if not (options.causal and replaces_causality):
-        return replace(options, mask=mask)
-    if derived(mask, ("only causal", group), lambda: _only_causal(mask, rows, group)):
-        return replace(options, mask=None)
-    return replace(options, mask=mask, causal=False)
+    if may_be_causal and derived(
+        mask, ("only causal", group), lambda: _only_causal(mask, rows, group)
+    ):
+        return replace(options, mask=None, causal=True)
+    return replace(options, mask=mask)
 
 
 def gather_rows(mask: Tensor, group: dist.ProcessGroup, order: Order) -> Tensor:

@@ -138,5 +138,5 @@ def _merge(merged: Tensor, lse: Tensor, call: Call, output: Tensor, block_lse: T
 
 
 def _sink_gradient(sink: Tensor, grad: Tensor, output: Tensor, lse: Tensor) -> Tensor:
-    pull = (grad.to(lse.dtype) * output).sum(-1)
-    return -((sink - lse).exp() * pull).flatten(0, -2).sum(0).to(sink.dtype)
+    delta = (grad.to(lse.dtype) * output).sum(-1)
+    return -((sink - lse).exp() * delta).flatten(0, -2).sum(0).to(sink.dtype)

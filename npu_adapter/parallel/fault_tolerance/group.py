@@ -7,13 +7,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
-from unittest import mock
 
 import torch
 import torch.distributed as dist
 
+from npu_adapter import torch_compat
 from npu_adapter.errors import UnsupportedError
 from npu_adapter.parallel.fault_tolerance.extra import require_torchft
+from npu_adapter.patching.in_call import swapped
 
 require_torchft()
 
@@ -56,18 +57,14 @@ class ProcessGroupHCCL(ProcessGroupWrapper):
         from torch_npu._C._distributed_c10d import ProcessGroupHCCL as Backend
 
         options = Backend.Options()
-        options._timeout = self._timeout
+        torch_compat.set_timeout(options, self._timeout)
         options.group_id = f"torchft_{self._quorum_id}_{self._group_rank}"
         # torch_npu takes a group without ranks for the job's default group.
         options.global_ranks_in_group = self._global_ranks or list(range(world_size))
         # Read once, by this group alone. Otherwise a watchdog ends the process on any failure.
-        with mock.patch.dict(os.environ, TORCH_HCCL_BLOCKING_WAIT="1"):
+        with swapped(os.environ, TORCH_HCCL_BLOCKING_WAIT="1"):
             self._backend = Backend(store, rank, world_size, options)
-        group = dist.ProcessGroup(store, rank, world_size)
-        group._set_default_backend(dist.ProcessGroup.BackendType.CUSTOM)
-        group._register_backend(
-            torch.device("npu"), dist.ProcessGroup.BackendType.CUSTOM, self._backend
-        )
+        group = torch_compat.group_around(self._backend, "npu", store, rank, world_size)
         self._error = None
         return group
 

@@ -8,9 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
-from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
-from torch.utils._pytree import tree_map_only
 
+from npu_adapter import torch_compat
 from npu_adapter.errors import UnsupportedError
 
 _SHARD = "shard_of_dtensor"
@@ -27,7 +26,7 @@ class ReplicaState:
     def state_dict(self) -> dict[str, Any]:
         state = {"model": self._model.state_dict(), "optimizer": self._optimizer.state_dict()}
         others = {name: other.state_dict() for name, other in self._others.items()}
-        return {**tree_map_only(DTensor, _packed, state), "others": others}
+        return {**torch_compat.map_only(DTensor, _packed, state), "others": others}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         own, theirs = self._model.state_dict(), state["model"]
@@ -47,7 +46,7 @@ class ReplicaState:
 
 def _packed(tensor: DTensor) -> dict[str, Any]:
     return {
-        _SHARD: tensor._local_tensor.detach(),
+        _SHARD: torch_compat.local_shard(tensor).detach(),
         "placements": tensor.placements,
         "shape": tuple(tensor.shape),
         "stride": tensor.stride(),
@@ -61,10 +60,10 @@ def _unpacked(value: Any, neighbour: Tensor, name: str) -> Any:
         return value
     if not isinstance(neighbour, DTensor) or tuple(neighbour.device_mesh.shape) != value["mesh"]:
         raise _unlike(name)
-    local = value[_SHARD].to(neighbour._local_tensor.device)
-    meta = TensorMeta(torch.Size(value["shape"]), value["stride"], local.dtype)
-    spec = DTensorSpec(neighbour.device_mesh, value["placements"], meta)
-    return DTensor(local, spec, requires_grad=False)
+    local = value[_SHARD].to(torch_compat.local_shard(neighbour).device)
+    return torch_compat.dtensor_around(
+        local, neighbour.device_mesh, value["placements"], value["shape"], value["stride"]
+    )
 
 
 def _unlike(name: str) -> UnsupportedError:

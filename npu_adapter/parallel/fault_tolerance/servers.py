@@ -9,7 +9,6 @@ from contextlib import contextmanager
 from datetime import timedelta
 from http.server import ThreadingHTTPServer
 from typing import Any
-from unittest import mock
 from urllib.parse import urlsplit
 
 import torch.distributed as dist
@@ -17,6 +16,7 @@ import torchft.manager
 from torchft.checkpointing import HTTPTransport, http_transport
 
 from npu_adapter.errors import AdapterError
+from npu_adapter.patching.in_call import swapped
 
 
 def start_manager(
@@ -96,7 +96,7 @@ def _manager_bound_to(host: str | None) -> Iterator[None]:
             bind = f"{_in_url(_resolve(host)[1])}:{bind.rpartition(':')[2]}"
         return stock(bind=bind, **options)
 
-    with mock.patch.object(torchft.manager, "ManagerServer", server):
+    with swapped(torchft.manager, ManagerServer=server):
         yield
 
 
@@ -114,7 +114,7 @@ class _Transport(HTTPTransport):
             def __init__(self, _: Any, handler: Any) -> None:
                 super().__init__((address, 0), handler)
 
-        with mock.patch.object(http_transport, "_IPv6HTTPServer", Server):
+        with swapped(http_transport, _IPv6HTTPServer=Server):
             super().__init__(timeout, num_chunks=0)
 
     def address(self) -> str:

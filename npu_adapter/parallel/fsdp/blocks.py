@@ -13,6 +13,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from npu_adapter import torch_compat
 from npu_adapter.errors import UnsupportedError
 from npu_adapter.parallel.selective_checkpoint import selective_checkpoint_context
 
@@ -89,7 +90,7 @@ def compile_block(block: nn.Module, backend: Backend) -> None:
         # Nothing is compiled before the first call, so that is where a backend fails.
         try:
             return compiled(*args, **kwargs)
-        except torch._dynamo.exc.BackendCompilerFailed as error:
+        except torch_compat.compiler_failure() as error:
             raise UnsupportedError(
                 f"compile_backend={backend!r} failed on {type(block).__name__}: "
                 f"{error.inner_exception!r}. On an NPU, 'inductor' needs the Triton-Ascend "

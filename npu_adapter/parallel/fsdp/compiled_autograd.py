@@ -12,9 +12,9 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch._dynamo.compiled_autograd import _enable
 from torch.distributed.fsdp import FSDPModule
 
+from npu_adapter import torch_compat
 from npu_adapter.parallel.fsdp.blocks import Backend, check_backend
 
 # Not in the closure below, which torch caches and may reuse for another model.
@@ -37,7 +37,7 @@ def compiled_backward(model: nn.Module, backend: Backend) -> Iterator[None]:
 
     _models.append(model)
     try:
-        with _enable(compiler, dynamic=False):
+        with torch_compat.compiled_autograd(compiler):
             yield
     finally:
         _models.pop()
@@ -47,6 +47,4 @@ def compiled_backward(model: nn.Module, backend: Backend) -> Iterator[None]:
 def _finish_reductions() -> None:
     for module in (module for model in _models for module in model.modules()):
         if isinstance(module, FSDPModule):
-            state = module._get_fsdp_state()
-            if state._state_ctx.post_backward_final_callback_queued:
-                state._root_post_backward_final_callback()
+            torch_compat.finish_backward(module)

@@ -18,7 +18,7 @@ from npu_adapter.parallel.context.distributed_attention import DistributedAttent
 _IGNORED_LABEL = -100
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
 # SDPA would drop these, or apply them to the wrong heads.
-_UNSERVED_ARGUMENTS = ("softcap", "s_aux", "position_bias")
+_UNSUPPORTED_ARGUMENTS = ("softcap", "s_aux", "position_bias")
 
 
 def is_model(model: nn.Module) -> bool:
@@ -88,7 +88,7 @@ def attention_over(model: Any, group: dist.ProcessGroup) -> Iterator[None]:
     distributed = DistributedAttention(local, group)
 
     def attention(module: nn.Module, *tensors: Any, **options: Any) -> tuple[Tensor, None]:
-        if unserved := [name for name in _UNSERVED_ARGUMENTS if options.get(name) is not None]:
+        if unserved := [name for name in _UNSUPPORTED_ARGUMENTS if options.get(name) is not None]:
             raise UnsupportedError(
                 f"attention with {unserved[0]} cannot be context parallel. Build the mesh with "
                 "context=1."

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from npu_adapter.errors import AdapterError, UnsupportedError
+from npu_adapter.torch_compat import concatenate_meshes, flatten_mesh
 
 # Outermost first: neighbouring ranks, which share a host, get the busiest dimension.
 DIMENSIONS = ("pp", "dp_replicate", "dp_shard", "cp", "tp")
@@ -72,9 +73,9 @@ def sizes_of(mesh: DeviceMesh) -> dict[str, int]:
 def parameter_mesh(mesh: DeviceMesh) -> DeviceMesh:
     """The mesh for ``fully_shard``. Ranks that split a sequence also split the parameters."""
     sizes = sizes_of(mesh)
-    shards = mesh["dp_shard"] if sizes["cp"] == 1 else mesh["dp_shard", "cp"]._flatten()
+    shards = mesh["dp_shard"] if sizes["cp"] == 1 else flatten_mesh(mesh["dp_shard", "cp"])
     if sizes["dp_replicate"] == 1:
         return shards
     if sizes["cp"] == 1:
         return mesh["dp_replicate", "dp_shard"]
-    return DeviceMesh._concatenate([mesh["dp_replicate"], shards])
+    return concatenate_meshes(mesh["dp_replicate"], shards)

@@ -25,8 +25,13 @@ _APPLIES_TO: dict[str, type[nn.Module]] = {
 _OLDER_NAMES = {"colwise_rep": "colwise_gather_output", "rowwise_rep": "rowwise_split_input"}
 _SPLITS_ROWS = ("colwise", "colwise_gather_output", "embedding_rowwise")
 _HEAD_COUNTS = (
-    *("num_heads", "num_attention_heads", "n_heads", "n_head"),
-    *("num_key_value_heads", "num_kv_heads", "n_kv_heads"),
+    "num_heads",
+    "num_attention_heads",
+    "n_heads",
+    "n_head",
+    "num_key_value_heads",
+    "num_kv_heads",
+    "n_kv_heads",
 )
 
 

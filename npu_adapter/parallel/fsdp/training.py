@@ -6,12 +6,12 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import parallel
 
 from npu_adapter.errors import UnsupportedError
+from npu_adapter.parallel.context import order
 from npu_adapter.parallel.context.distributed_attention import DistributedAttention
 from npu_adapter.parallel.fsdp import hugging_face
 from npu_adapter.parallel.fsdp.blocks import Backend
@@ -102,5 +102,7 @@ def _own_part(tensor: Tensor, mesh: DeviceMesh, zigzag: bool) -> Tensor:
             f"context parallelism cannot cut {tensor.shape[1]} tokens into {count} equal parts. "
             f"Pad the sequence to a multiple of {count}."
         )
-    chunks = tensor.chunk(count, dim=1)
-    return torch.cat([chunks[rank], chunks[-1 - rank]], 1) if zigzag else chunks[rank].contiguous()
+    if not zigzag:
+        return tensor.chunk(count, dim=1)[rank].contiguous()
+    positions = order.zigzag((tensor.shape[1],), mesh.size(), tensor.device).positions
+    return tensor.index_select(1, positions.chunk(mesh.size())[rank])

@@ -1,0 +1,51 @@
+"""What a layer's constructor and its ``reset_parameters`` share.
+
+Megatron-FSDP materialises a module that was born on the meta device with ``to_empty``, which makes
+new parameters without their attributes, and then calls ``reset_parameters``.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+
+
+def remember_marks(module: nn.Module) -> None:
+    """Marks are the attributes, such as ``allreduce``, that Megatron reads from a parameter."""
+    parameters = module.named_parameters(recurse=False)
+    vars(module)["_marks"] = {name: dict(vars(parameter)) for name, parameter in parameters}
+
+
+def restore_marks(module: nn.Module) -> None:
+    for name, marks in vars(module).get("_marks", {}).items():
+        for mark, value in marks.items():
+            vars(getattr(module, name)).setdefault(mark, value)
+
+
+def initialize_shard(
+    weight: Tensor,
+    config: Any,
+    init_method: Callable[[Tensor], Any],
+    group: Any,
+    dim: int,
+    *,
+    stride: int = 1,
+    is_expert: bool,
+) -> None:
+    """Draw this rank's part of a weight that `group` splits along `dim`, as Megatron does."""
+    from megatron.core.tensor_parallel import layers
+
+    if weight.is_meta or not config.perform_initialization:
+        return
+    unmarked = weight.detach()  # Megatron refuses to mark a tensor twice.
+    if not config.use_cpu_initialization:
+        layers._initialize_affine_weight_gpu(unmarked, init_method, dim, is_expert=is_expert)
+        return
+    whole = list(weight.shape)
+    whole[dim] *= group.size()
+    share = {"rank": group.rank(), "world_size": group.size()}
+    layers._initialize_affine_weight_cpu(
+        unmarked, *whole, weight.shape[dim], dim, init_method, stride, **share
+    )

@@ -1,0 +1,291 @@
+"""The private parts of torch and CPython: each still does its job, and all uses are gathered."""
+
+import argparse
+import ast
+import functools
+import inspect
+import multiprocessing
+import sys
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from tests.support.ranks import ROOT, on_npu
+
+PACKAGE = ROOT / "npu_adapter"
+GATHERED = [PACKAGE / "torch_compat.py", PACKAGE / "python_compat.py"]
+# The emulator is a device backend. The acceptance test makes the calls that Megatron makes.
+EXEMPT = [PACKAGE / "emulator", PACKAGE / "acceptance", PACKAGE / "mcore/options/hooks.py"]
+# Documented, for all their underscores.
+PUBLIC = ("_foreach_", "_exit", "_load_from_state_dict")
+
+
+def is_private(name):
+    return name.startswith("_") and not name.endswith("__") and not name.startswith(PUBLIC)
+
+
+@functools.cache
+def known_private_names():
+    """Those of torch's main classes, and those that are gathered already."""
+    from torch.distributed.fsdp import FSDPModule
+    from torch.distributed.tensor import DeviceMesh, DTensor
+
+    owners = DTensor, DeviceMesh, FSDPModule, dist.ProcessGroup, torch.nn.Module()
+    nodes = [node for path in GATHERED for node in ast.walk(ast.parse(path.read_text()))]
+    gathered = [node.attr for node in nodes if isinstance(node, ast.Attribute)]
+    # torch_npu has a _C and a _distributed_c10d too. torch's are found through their import.
+    names = {*gathered, *(name for owner in owners for name in dir(owner))}
+    return set(filter(is_private, names)) - {"_C", "_distributed_c10d"}
+
+
+def private_uses(source):
+    nodes = list(ast.walk(ast.parse(source)))
+    theirs, found = set(), []
+    for node in (node for node in nodes if isinstance(node, ast.Import | ast.ImportFrom)):
+        for alias in node.names:
+            parts = [*filter(None, getattr(node, "module", "").split(".")), *alias.name.split(".")]
+            if parts[0] == "torch" or parts[0] in sys.stdlib_module_names:
+                theirs.add(alias.asname or alias.name.partition(".")[0])
+                found += filter(is_private, parts)
+    for node in nodes:
+        if isinstance(node, ast.Attribute):
+            owner, name = ast.unparse(node.value), node.attr
+        elif isinstance(node, ast.Call) and ast.unparse(node.func) in ("getattr", "setattr"):
+            owner, name = ast.unparse(node.args[0]), str(getattr(node.args[1], "value", ""))
+        else:
+            continue
+        is_known = owner != "self" and name in known_private_names()
+        if is_private(name) and (is_known or owner.partition(".")[0] in theirs):
+            found.append(name)
+    return found
+
+
+def test_no_other_module_uses_a_private_part():
+    files = [*PACKAGE.rglob("*.py"), *ROOT.glob("patches/*.py"), ROOT / "npu_adapter_verl.py"]
+    files = [f for f in files if not any(map(f.is_relative_to, GATHERED + EXEMPT))]
+    uses = {str(f.relative_to(ROOT)): private_uses(f.read_text(encoding="utf-8")) for f in files}
+    assert not {file: names for file, names in uses.items() if names}, "move them to *_compat.py"
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "from torch.utils._pytree import tree_map",
+        "import torch.distributed as d; d._anything()",
+        "import sys; sys._getframe()",
+        "tensor._local_tensor",
+        "getattr(module, '_forward_hooks')",
+    ],
+)
+def test_the_search_finds(source):
+    assert private_uses(source)
+
+
+def mesh_of_all():
+    return dist.init_device_mesh("npu", (1, 1, 2), mesh_dim_names=("a", "b", "c"))
+
+
+def check_version_counter(compat):
+    tensor = torch.zeros(1)
+    before = compat.version_counter(tensor)
+    tensor.view(1).add_(1)
+    assert compat.version_counter(tensor) > before
+
+
+def check_argument_names(compat):
+    assert compat.argument_names(torch.ops.aten.mm.default) == ["self", "mat2"]
+
+
+def check_map_only(compat):
+    assert compat.map_only(int, str, {"a": [1, (2, None)]}) == {"a": ["1", ("2", None)]}
+
+
+def check_parameter_slots(compat):
+    linear, other = torch.nn.Linear(1, 1), torch.nn.Parameter(torch.ones(1))
+    compat.parameter_slots(linear)["bias"] = other
+    assert linear.bias is other
+
+
+def check_register_factory(compat):
+    # Activation has registered its wrapper of torch.ones.
+    assert inspect.isfunction(torch.ones)
+    with torch.device("meta"):
+        assert torch.ones(1).is_meta
+
+    def scripted():
+        return torch.ones(2)
+
+    assert "aten::ones" in str(torch.jit.script(scripted).graph)
+
+
+def check_finished_work(compat):
+    work = compat.finished_work([torch.ones(1)])
+    work.wait()
+    assert work.get_future().value() == [torch.ones(1)]
+
+
+def check_timeout_of(compat):
+    timeout = timedelta(seconds=77)
+    assert compat.timeout_of(dist.new_group(timeout=timeout), "npu") == timeout
+
+
+def check_set_timeout(compat):
+    options = dist.ProcessGroupGloo._Options()
+    compat.set_timeout(options, timedelta(seconds=77))
+    assert type(options)._timeout.fget(options) == timedelta(seconds=77)
+
+
+def check_group_around(compat):
+    backend = dist.new_group(backend="gloo")._get_backend(torch.device("cpu"))
+    group = compat.group_around(backend, "cpu", dist.HashStore(), dist.get_rank(), 2)
+    group.allreduce([total := torch.ones(1)]).wait()
+    assert total.item() == 2
+
+
+def check_new_groups_named(compat):
+    with compat.new_groups_named("chosen"):
+        assert dist.new_group([0, 1], use_local_synchronization=True).group_name == "chosen"
+    assert dist.new_group().group_name != "chosen"
+
+
+def check_collective_device(compat):
+    assert compat.collective_device(dist.new_group(backend="gloo")) == "cpu"
+    assert compat.collective_device(dist.group.WORLD) == "npu"
+
+
+def check_flatten_mesh(compat):
+    assert compat.flatten_mesh(mesh_of_all()["b", "c"]).mesh.tolist() == [0, 1]
+
+
+def check_concatenate_meshes(compat):
+    mesh = mesh_of_all()
+    assert compat.concatenate_meshes(mesh["a"], mesh["c"]).mesh.tolist() == [[0, 1]]
+
+
+def check_dtensor_around(compat):
+    from torch.distributed.tensor import Shard
+
+    mesh, local = mesh_of_all()["c"], torch.full((2,), float(dist.get_rank()))
+    on_host = compat.dtensor_around(local, mesh, [Shard(0)], (4,), (1,))
+    assert on_host.to_local().device.type == "cpu"
+    whole = compat.dtensor_around(local.npu(), mesh, [Shard(0)], (4,), (1,)).full_tensor()
+    assert whole.tolist() == [0, 0, 1, 1]
+
+
+def check_local_shard(compat):
+    from torch.distributed.tensor import DTensor
+
+    local = torch.ones(2, device="npu")
+    tensor = DTensor.from_local(local, mesh_of_all()["c"]).requires_grad_()
+    assert compat.local_shard(tensor).data_ptr() == local.data_ptr()
+    assert compat.local_shard(tensor).grad_fn is None
+
+
+def sharded_ones(group):
+    from torch.distributed._shard import sharded_tensor, sharding_spec
+
+    spec = sharding_spec.ChunkShardingSpec(0, ["rank:0/cpu", "rank:1/cpu"])
+    return sharded_tensor.ones(spec, 4, process_group=group)
+
+
+def check_is_sharded_tensor(compat):
+    assert compat.is_sharded_tensor(sharded_ones(dist.new_group(backend="gloo")))
+    assert not compat.is_sharded_tensor(torch.ones(1))
+
+
+def check_group_of_shards(compat):
+    group = dist.new_group(backend="gloo")
+    assert compat.group_of_shards(sharded_ones(group)) is group
+
+
+def check_map_shards(compat):
+    negated = compat.map_shards(torch.neg, sharded_ones(dist.new_group(backend="gloo")))
+    assert (negated.size(), negated.local_tensor().tolist()) == ((4,), [-1, -1])
+
+
+def check_compiler_failure(compat):
+    with pytest.raises(compat.compiler_failure()) as failure:
+        torch.compile(lambda x: x + 1, backend=lambda *_: 1 / 0)(torch.ones(1))
+    assert isinstance(failure.value.inner_exception, ZeroDivisionError)
+
+
+def check_compiled_autograd(compat):
+    graphs, x = [], torch.ones(1, requires_grad=True)
+
+    def compiler(graph):
+        graphs.append(graph)
+        return torch.compile(graph, backend="eager")
+
+    with compat.compiled_autograd(compiler):
+        (x * 3).backward()
+    assert (len(graphs), x.grad.item()) == (1, 3)
+
+
+def check_finish_backward(compat):
+    from unittest import mock
+
+    from torch.distributed.fsdp import fully_shard
+
+    model = fully_shard(torch.nn.Linear(2, 2, device="npu"), mesh=mesh_of_all()["c"])
+    # As under compiled autograd, the callback is dropped.
+    with mock.patch.object(torch.autograd.Variable, "_execution_engine") as engine:
+        engine.run_backward = torch._C._ImperativeEngine().run_backward
+        model(torch.full((1, 2), float(dist.get_rank()), device="npu")).sum().backward()
+    assert engine.queue_callback.called
+    compat.finish_backward(model)
+    assert model.weight.grad.full_tensor().tolist() == [[0.5, 0.5]] * 2
+
+
+def functions_of(path):
+    return [n.name for n in ast.parse(path.read_text()).body if isinstance(n, ast.FunctionDef)]
+
+
+def run_checks(names):
+    import traceback
+
+    from npu_adapter import torch_compat
+
+    failures = {}
+    for name in names:
+        try:
+            globals()[f"check_{name}"](torch_compat)
+        except (Exception, pytest.fail.Exception):
+            failures[name] = traceback.format_exc()
+    return failures
+
+
+@functools.cache
+def failures_by_rank():
+    return on_npu(run_checks, functions_of(GATHERED[0]), world=2)
+
+
+@pytest.mark.parametrize("name", functions_of(GATHERED[0]))
+def test_torch(name):
+    for failures in failures_by_rank():
+        assert name not in failures, failures[name]
+
+
+def test_python_has_a_test_for_each():
+    assert all(f"test_{name}" in globals() for name in functions_of(GATHERED[1]))
+
+
+def test_inherited_by_children():
+    """test_activation.py starts a real child."""
+    from npu_adapter.python_compat import inherited_by_children
+
+    inherited_by_children()["probe"] = "handed down"
+    try:
+        child = multiprocessing.get_context("spawn").Process()
+    finally:
+        del inherited_by_children()["probe"]
+    assert "handed down" in repr(vars(child))
+
+
+def test_has_option():
+    from npu_adapter.python_compat import has_option
+
+    parser = argparse.ArgumentParser()
+    parser.add_argument_group().add_argument("--first", "--alias")
+    assert [has_option(parser, name) for name in ("--alias", "--fir")] == [True, False]
