@@ -1,0 +1,99 @@
+"""Records what a commit promises, in tests/promises/releases/COMMIT.
+
+    .venv/bin/python -m tests.promises.record COMMIT
+
+Run it once for each release, and commit the folder. The commit's own code does the writing, in an
+environment that borrows this one's packages. Never record a release again to make a test pass.
+"""
+
+import json
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tarfile
+import tempfile
+from pathlib import Path
+
+from tests.promises import checkpoints, layers, surface
+from tests.support.ranks import ROOT, clean_env, on_npu
+
+HERE = Path(__file__).parent
+
+
+def record(commit):
+    def run(*command, **options):
+        return subprocess.run(command, check=True, stdout=subprocess.PIPE, **options).stdout
+
+    name = run("git", "rev-parse", "--short=7", f"{commit}^{{commit}}", cwd=ROOT, text=True).strip()
+    with tempfile.TemporaryDirectory() as scratch:
+        tree, venv = Path(scratch), Path(scratch, ".venv")
+        run("tar", "-x", "-C", tree, input=run("git", "archive", name, cwd=ROOT))
+        (tree / "tests/promises").mkdir(exist_ok=True)
+        for source in HERE.glob("*.py"):
+            shutil.copy(source, tree / "tests/promises")
+        run(sys.executable, "-m", "venv", "--without-pip", venv)
+        borrowed = [path for path in sys.path if path.endswith("site-packages")]
+        site = sysconfig.get_path("purelib", vars={"base": venv})
+        Path(site, "borrowed.pth").write_text("\n".join(borrowed))
+        (venv / "megatron-training").symlink_to(Path(sys.prefix, "megatron-training"))
+        python, inside = venv / "bin/python", {"cwd": tree, "env": clean_env()}
+        offline = "--no-deps", "--no-build-isolation", "--ignore-installed"
+        run(python, "-m", "pip", "install", *offline, "--editable", ".", **inside)
+        write = "import sys; from tests.promises.record import write; write(sys.argv[1])"
+        run(python, "-c", write, tree / "recorded", **inside)
+        shutil.copytree(tree / "recorded", HERE / "releases" / name, dirs_exist_ok=True)
+
+
+def write(output):
+    """Runs in the tree of the commit."""
+    output, saved = Path(output), ROOT / "saved"
+    output.mkdir()
+    saved.mkdir()
+    facts = surface.read(only_ours=True)
+    facts["megatron"] = {
+        kind: on_npu(_megatron, init=False, training=kind == "training")[0]
+        for kind in ("core", "training")
+    }
+    on_npu(layers.write, saved, world=2)
+    expected = {case: checkpoints.run(case, saved, resume=False) for case in checkpoints.CASES}
+    (saved / "expected.json").write_text(json.dumps(expected))
+    facts["checkpoints"] = list(expected)
+    (output / "surface.json").write_text(_one_entry_a_line(facts))
+    _pack(saved, output / "saved.tar.xz")
+
+
+def _megatron():
+    from megatron.core import package_info
+
+    return f"{package_info.MAJOR}.{package_info.MINOR}"
+
+
+def _one_entry_a_line(facts):
+    def section(value):
+        if not isinstance(value, dict):
+            return json.dumps(value)
+        lines = (f"  {json.dumps(key)}: {json.dumps(entry)}" for key, entry in value.items())
+        return "{\n" + ",\n".join(lines) + "\n }"
+
+    return "{\n" + ",\n".join(f' "{key}": {section(v)}' for key, v in facts.items()) + "\n}\n"
+
+
+def _pack(folder, archive):
+    # A pickled Path is stored part by part, so the tree is known by its name.
+    local = [ROOT.name, *(f"{p}/" for p in (Path.home(), sys.base_prefix, tempfile.gettempdir()))]
+    with tarfile.open(archive, "w:xz") as tar:
+        for path in sorted(path for path in folder.rglob("*") if path.is_file()):
+            content = path.read_bytes()
+            assert not [p for p in local if p.encode() in content], f"{path} holds a path"
+            # A bare entry has no owner and no time.
+            entry = tarfile.TarInfo(str(path.relative_to(folder)))
+            entry.size = len(content)
+            with path.open("rb") as file:
+                tar.addfile(entry, file)
+
+
+if __name__ == "__main__":
+    if len(sys.argv) != 2:
+        sys.exit(__doc__)
+    record(sys.argv[1])
