@@ -18,6 +18,7 @@ COMMANDS = {
     "scan": "find what is CUDA-specific in a script or package, without running it",
     "check": "test a card: the kernels, the RNG, collectives, a training step and a resume",
     "run": "run an unedited script under the adapter, or dry-run it on the emulator",
+    "exec": "run any command, with the adapter in every Python process that it starts",
 }
 EXIT_CODES = "exit status: 0 all is well, 1 problems were found, 2 the command could not be done"
 

@@ -1,0 +1,100 @@
+"""Imports the adapter just before a process first imports torch, Megatron or a framework.
+
+Every Python process under ``npu-adapter exec`` runs this as it starts, so it does no work yet, and
+imports next to nothing.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+from importlib.machinery import ModuleSpec, PathFinder
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+#: These, and every package whose source a patch rewrites. A test checks the catalogue.
+ADAPTED = {"torch", "torch_npu", "megatron", "mcore_bridge", "swift", "verl"}
+
+
+def _is_adapted(name: str) -> bool:
+    translated = os.environ.get("NPU_ADAPTER_TRANSLATE", "").replace("-", "_")
+    for separator in ",;\uff0c'\"":
+        translated = translated.replace(separator, " ")
+    return name in ADAPTED or name in translated.split()
+
+
+def _emulating() -> bool:
+    value = os.environ.get("NPU_ADAPTER_EMULATE", "").strip(" '\"").lower()
+    return value in ("1", "true", "on", "yes", "y")
+
+
+class _Finder:
+    busy = False
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        if self.busy or "npu_adapter" in sys.modules or not _is_adapted(name):
+            return None
+        spec = self._ask_the_others(name, path, target)
+        if spec is None and name == "torch_npu" and _emulating():
+            # The emulator will supply it, and libraries remember the answer to this question.
+            spec = ModuleSpec(name, None, is_package=True)
+        if spec is not None:
+            # Not activated here: many programs look for torch, and then never import it.
+            spec.loader = _Loader(spec.loader)
+        return spec
+
+    def _ask_the_others(self, name: str, path: Any, target: Any) -> Any:
+        self.busy = True
+        try:
+            finders = [finder for finder in sys.meta_path if hasattr(finder, "find_spec")]
+            return next(filter(None, (f.find_spec(name, path, target) for f in finders)), None)
+        finally:
+            self.busy = False
+
+
+class _Loader:
+    def __init__(self, inner: Any) -> None:
+        self._inner = inner
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__dict__.get("_inner"), name)
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: Any) -> None:
+        """Start the import again, with the adapter first. Python takes what is in sys.modules."""
+        sys.modules.pop(module.__name__, None)
+        _import_the_adapter()
+        __import__(module.__name__)
+
+
+def _import_the_adapter() -> None:
+    try:
+        __import__("npu_adapter")
+    except ModuleNotFoundError as error:
+        if error.name != "npu_adapter":
+            raise
+        # Not an ImportError, which the program would take for a missing torch.
+        raise RuntimeError(
+            f"npu-adapter exec started {sys.executable}, in which npu_adapter is not installed. "
+            "Install it there."
+        ) from None
+
+
+def _run_the_shadowed_one() -> None:
+    here = os.path.dirname(os.path.abspath(__file__))
+    folders = [os.path.abspath(folder) for folder in sys.path]
+    spec = PathFinder.find_spec("sitecustomize", folders[folders.index(here) + 1 :])
+    if spec is not None and spec.loader is not None:
+        from importlib.util import module_from_spec
+
+        module = sys.modules["sitecustomize"] = module_from_spec(spec)
+        spec.loader.exec_module(module)
+
+
+if __name__ == "sitecustomize":
+    sys.meta_path.insert(0, _Finder())
+    _run_the_shadowed_one()
