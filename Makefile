@@ -4,7 +4,7 @@ TEXT_OPTION = $${TEXT:+--text "$$TEXT"}
 # Two processes, or one on a host with NPUs. The tests of a file share ranks and references.
 PYTEST := $(PY) -m pytest -n auto --dist loadfile
 
-.PHONY: setup demo test test-slow lint test-contract test-matrix bench docs
+.PHONY: setup demo test test-slow lint test-contract test-frameworks test-matrix bench docs
 
 setup:
 	@ci/setup
@@ -26,6 +26,9 @@ test-slow: setup
 
 test-contract: setup
 	ci/contract
+
+test-frameworks:
+	ci/frameworks
 
 test-matrix: setup
 	ci/matrix --parity --update

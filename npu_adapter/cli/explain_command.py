@@ -33,8 +33,10 @@ def execute(args: argparse.Namespace) -> int:
         [
             ("State here", patch["state"] + reason),
             ("Switch", patch["switch"]),
+            *(("Supports", releases) for releases in [patch["framework"]] if releases),
             *(("Needs", needed) for needed in patch["needs"]),
             *(("Translates", package) for package in patch["translates"]),
+            *(("Stands in for", package) for package in patch["stand_ins"]),
             *(("" if i else "Replaces", target) for i, target in enumerate(targets)),
         ]
     )

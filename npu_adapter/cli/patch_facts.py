@@ -22,6 +22,8 @@ def describe(patch: Patch) -> dict[str, Any]:
         "switch": f"{DISABLE if patch.default else ENABLE}={patch.name}",
         "needs": list(patch.needs),
         "translates": list(patch.translates),
+        "framework": patch.framework.releases if patch.framework else None,
+        "stand_ins": [stand_in.package for stand_in in patch.stand_ins],
         "targets": [{"path": t.path, "releases": _releases(t)} for t in patch.all_targets],
     }
 

@@ -56,13 +56,13 @@ class _Loader:
         self._registry.after_module(module, self._name)
 
     def _translated_code(self) -> CodeType | None:
-        if isinstance(self._inner, ExtensionFileLoader) or not self._registry.translates(
-            self._name
-        ):
+        devices = self._registry.translates(self._name)
+        stand_ins = self._registry.stand_ins(self._name)
+        if isinstance(self._inner, ExtensionFileLoader) or not (devices or stand_ins):
             return None
         from npu_adapter.translation.loading import load_translated
 
-        return load_translated(self._inner, self._name, self._origin)
+        return load_translated(self._inner, self._name, self._origin, stand_ins, devices)
 
 
 def install(registry: Registry) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Protocol
 
+from npu_adapter.patching.frameworks import Framework
 from npu_adapter.patching.releases import Release, parse_release
 
 
@@ -93,6 +94,22 @@ class Option(Protocol):
     def hooks(self) -> Sequence[Hook]: ...
 
 
+@dataclass(frozen=True)
+class StandIn:
+    """What some modules get when they import a package that is absent. No other code sees it.
+
+    Attributes:
+        package: The absent package's import name.
+        provider: ``"module:function"`` that returns the stand-in. See `translation.stand_ins`.
+        seen_by: The packages or modules that get it, whether or not they are translated.
+    """
+
+    package: str
+    provider: str
+    _: KW_ONLY
+    seen_by: Sequence[str]
+
+
 @dataclass(frozen=True, eq=False)
 class Patch:
     """A named set of targets, applied wholly or not at all.
@@ -113,6 +130,8 @@ class Patch:
         operators: The NPU operators that it launches, such as ``"npu_swiglu"``.
         feature: ``"module:name"`` of functions that run only when its feature is in use. For a
             patch whose targets other jobs pass through, and that has no operator to show for it.
+        framework: The framework that it integrates, and waits for.
+        stand_ins: Private stand-ins for packages that the framework cannot do without.
     """
 
     name: str
@@ -127,6 +146,8 @@ class Patch:
     options: Sequence[Option] = ()
     operators: Sequence[str] = ()
     feature: Sequence[str] = ()
+    framework: Framework | None = None
+    stand_ins: Sequence[StandIn] = ()
 
     def __post_init__(self) -> None:
         if not self.name.isidentifier() or self.name != self.name.lower() or self.name == "all":
@@ -138,8 +159,13 @@ class Patch:
             raise ValueError(
                 f"Patch {self.name}: give 'needs', 'after' and 'translates' as lists of names."
             )
-        if not self.all_targets and not self.translates:
+        if not self.all_targets and not self.rewrites:
             raise ValueError(f"Patch {self.name} does nothing: give it a target.")
+
+    @functools.cached_property
+    def rewrites(self) -> tuple[str, ...]:
+        """The packages whose source it changes as they are imported."""
+        return (*self.translates, *(name for s in self.stand_ins for name in s.seen_by))
 
     @functools.cached_property
     def all_targets(self) -> tuple[Target, ...]:

@@ -12,6 +12,7 @@ from npu_adapter.errors import AdapterError, ConflictError, DriftError, Settings
 from npu_adapter.log import logger, warn_once
 from npu_adapter.patching import neighbours, releases
 from npu_adapter.patching.attributes import Attributes, MisfitError, conflict
+from npu_adapter.patching.frameworks import Framework
 from npu_adapter.patching.patch import Option, Patch, Target
 from npu_adapter.settings import DISABLE, USER_PREFIX, Settings, normalise_name, suggestion
 
@@ -31,6 +32,12 @@ class _Entry:
     state: State
     reason: str = ""
     targets: list[Target] = field(default_factory=list)
+    #: The framework that is yet to be imported. Until then the patch takes no part in anything.
+    awaits: Framework | None = None
+
+    @classmethod
+    def pending(cls, patch: Patch) -> _Entry:
+        return cls(patch, "pending", targets=list(patch.all_targets), awaits=patch.framework)
 
     @property
     def is_on(self) -> bool:
@@ -59,7 +66,7 @@ class Registry:
     def start(self) -> None:
         """Apply what targets modules that are already loaded, such as torch."""
         try:
-            for entry in self._on():
+            for entry in self._on() + self._waiting():
                 self._catch_up(entry)
         except AdapterError:
             for name in self._entries:
@@ -72,7 +79,7 @@ class Registry:
             return
         if neighbour.replaces is None and self.megatron:
             raise neighbour.too_late()
-        for entry in self._on():
+        for entry in self._on() + self._waiting():
             if neighbour.replaces is None or entry.patch.name in neighbour.replaces:
                 try:
                     self._attributes.restore(entry.patch.name)
@@ -138,14 +145,18 @@ class Registry:
             if entry.patch.name in (neighbour.replaces or ()):
                 raise ConflictError(f"Cannot apply {name}: {neighbour.reason}. Leave it off.")
         self._check_can_join(entry.patch)
-        fresh = _Entry(entry.patch, "pending", targets=list(entry.patch.all_targets))
+        fresh = _Entry.pending(entry.patch)
         self._catch_up(fresh)
         self._entries[entry.patch.name] = fresh
 
     def target_modules(self, name: str) -> list[str]:
         """The modules that a patch is to be applied to, in the Megatron that was imported."""
         entry = self._find(name)
-        return list(dict.fromkeys(target.module for target in entry.targets)) if entry.is_on else []
+        framework = entry.patch.framework
+        if not entry.is_on or (framework and not framework.installed_version()):
+            return []
+        first = [framework.module] if framework else []
+        return list(dict.fromkeys([*first, *(target.module for target in entry.targets)]))
 
     def options(self) -> list[tuple[str, Option]]:
         """The options of the patches that are on, each with its patch's name."""
@@ -158,6 +169,8 @@ class Registry:
             is_within(module, "megatron")
             or module in neighbours.NEIGHBOURS
             or self.translates(module)
+            or bool(self.stand_ins(module))
+            or any(entry.awaits and entry.awaits.module == module for entry in self._waiting())
             or any(target.module == module for entry in self._on() for target in entry.targets)
         )
 
@@ -167,11 +180,25 @@ class Registry:
             packages += self.settings.translate
         return any(is_within(module, package) for package in packages)
 
+    def stand_ins(self, module: str) -> dict[str, str]:
+        """The providers of the stand-ins that a module sees, by package."""
+        return {
+            stand_in.package: stand_in.provider
+            for entry in self._on()
+            for stand_in in entry.patch.stand_ins
+            if any(is_within(module, package) for package in stand_in.seen_by)
+        }
+
     def before_module(self, module: str) -> None:
         if module in neighbours.NEIGHBOURS:
             self.defer_to(neighbours.NEIGHBOURS[module])
-        if not module.startswith("megatron."):
-            return
+        if module.startswith("megatron."):
+            self._before_megatron_module()
+        for entry in self._waiting():
+            if entry.awaits and entry.awaits.module == module:
+                self._catch_up(entry)
+
+    def _before_megatron_module(self) -> None:
         # Megatron guards many imports with a broad except, which must not swallow a failure.
         if self._failure:
             raise self._failure
@@ -201,7 +228,10 @@ class Registry:
     # Internals.
 
     def _on(self) -> list[_Entry]:
-        return [entry for entry in self._entries.values() if entry.is_on]
+        return [entry for entry in self._entries.values() if entry.is_on and not entry.awaits]
+
+    def _waiting(self) -> list[_Entry]:
+        return [entry for entry in self._entries.values() if entry.awaits and entry.is_on]
 
     def _find(self, name: str) -> _Entry:
         name = normalise_name(name)
@@ -225,11 +255,13 @@ class Registry:
             return _Entry(patch, "disabled", why_off)
         if self.idle:
             return _Entry(patch, "skipped", self.idle)
-        return _Entry(patch, "pending", targets=list(patch.all_targets))
+        return _Entry.pending(patch)
 
     def _reason(self, entry: _Entry) -> str:
+        if entry.state == "pending" and entry.awaits:
+            return f"waiting for the import of {entry.awaits.distribution}"
         if entry.state == "pending":
-            modules = {*entry.patch.translates, *(target.module for target in entry.targets)}
+            modules = {*entry.patch.rewrites, *(target.module for target in entry.targets)}
             return f"waiting for the import of {' or '.join(sorted(modules))}"
         return entry.patch.reason if entry.state == "applied" else entry.reason
 
@@ -253,7 +285,8 @@ class Registry:
                     raise conflict(entry.patch.name, patch.name, ours)
 
     def _refuse_translation_switch(self, patch: Patch) -> None:
-        if patch.translates:
+        is_yet_to_come = patch.framework and patch.framework.module not in sys.modules
+        if patch.rewrites and not is_yet_to_come:
             raise SettingsError(
                 f"{patch.name} changes source as it is imported, so it cannot be switched in a "
                 "running process. Set NPU_ADAPTER_ENABLE or NPU_ADAPTER_DISABLE before the start."
@@ -282,11 +315,29 @@ class Registry:
                     raise self._drift(entry, target, "its module does not exist")
             kept.append(target)
         entry.targets = kept
-        if not kept and not entry.patch.translates:
+        if not kept and not entry.patch.rewrites:
             entry.state = "skipped"
             entry.reason = f"Megatron {self.megatron.version} as installed has nothing for it to do"
 
+    def _meet_framework(self, entry: _Entry, framework: Framework) -> None:
+        patch = entry.patch
+        # Asked now, since the framework's source is rewritten before any target is applied.
+        if patch.decline and (reason := patch.decline()):
+            entry.state, entry.reason = "skipped", reason
+            return
+        framework.check_version(patch.name)
+        self._check_can_join(patch)
+        for target in entry.targets:
+            is_its_own = is_within(target.module, framework.package) and not _in_megatron(target)
+            if is_its_own and not framework.ships(target.module):
+                raise self._drift(entry, target, "its module does not exist")
+        entry.state, entry.awaits = "applied", None
+
     def _catch_up(self, entry: _Entry) -> None:
+        if entry.awaits:
+            if entry.awaits.module not in sys.modules:
+                return
+            self._meet_framework(entry, entry.awaits)
         if self.megatron:
             self._narrow_to_release(entry)
         for name in dict.fromkeys(target.module for target in entry.targets):
@@ -296,7 +347,7 @@ class Registry:
     def _apply_to(self, entry: _Entry, module: ModuleType, name: str) -> None:
         patch = entry.patch
         targets = [target for target in entry.targets if target.module == name]
-        if not targets and not any(is_within(name, package) for package in patch.translates):
+        if not targets and not any(is_within(name, package) for package in patch.rewrites):
             return
         if entry.state == "pending" and patch.decline and (reason := patch.decline()):
             entry.state, entry.reason = "skipped", reason
@@ -317,6 +368,8 @@ class Registry:
     def _drift(self, entry: _Entry, target: Target, problem: str) -> AdapterError:
         name = entry.patch.name
         where = f" of {self.megatron}" if _in_megatron(target) else ""
+        if framework := entry.patch.framework:
+            problem += f" (the patch supports {framework.releases})"
         error = DriftError(
             f"The patch {name} does not fit {target.path}{where}: {problem}. Use a release that "
             f"the patch was written for, or run without it: {DISABLE}={name}."

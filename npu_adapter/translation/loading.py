@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import ast
+from collections.abc import Mapping
 from types import CodeType
 from typing import Any
 
 from npu_adapter.errors import UnsupportedError
-from npu_adapter.translation import cache, exemptions
+from npu_adapter.translation import cache, exemptions, stand_in_imports
 
 _IMPORTS = exemptions.NVIDIA_PACKAGES | exemptions.UNDECLARED_PACKAGES
 _CLUES = (
@@ -18,27 +19,46 @@ _CLUES = (
 )
 
 
-def load_translated(loader: Any, module: str, path: str) -> CodeType | None:
-    """Return the module's translated code, or None if its own loader may run it as it is."""
+def load_translated(
+    loader: Any,
+    module: str,
+    path: str,
+    stand_ins: Mapping[str, str] | None = None,
+    devices: bool = True,
+) -> CodeType | None:
+    """Return the module's translated code, or None if its own loader may run it as it is.
+
+    `stand_ins` has their providers by package. Without `devices`, only they are bound.
+    """
     if not path.endswith(".py") or not hasattr(loader, "get_data"):
         raise UnsupportedError(
             f"Cannot translate {module}: its source is not available at {path}. Install the "
             "package with its .py files."
         )
     source: bytes = loader.get_data(path)
-    if not any(clue in source for clue in _CLUES):
+    stand_ins = stand_in_imports.needed_by(source, stand_ins or {})
+    if not stand_ins and not (devices and any(clue in source for clue in _CLUES)):
         return None
-    return translated_code(source, path, module)
+    return translated_code(source, path, module, stand_ins, devices)
 
 
-def translated_code(source: bytes, path: str, module: str) -> CodeType:
+def translated_code(
+    source: bytes,
+    path: str,
+    module: str,
+    stand_ins: Mapping[str, str] | None = None,
+    devices: bool = True,
+) -> CodeType:
     leave = exemptions.rules_left_in(module)
 
     def build() -> CodeType:
         from npu_adapter.translation.rewrite import translate
 
         tree = ast.parse(source, path)
-        translate(tree, leave)
+        if stand_ins:
+            stand_in_imports.bind_stand_ins(tree, stand_ins)
+        if devices:
+            translate(tree, leave)
         return compile(tree, path, "exec", dont_inherit=True)
 
-    return cache.cached_code(path, repr(leave).encode() + source, build)
+    return cache.cached_code(path, repr((leave, stand_ins or {}, devices)).encode() + source, build)

@@ -52,6 +52,8 @@ class Calls:
         reached = self._patches_reached(registry)
         for record in registry.status():
             patch = registry._entries[record.name].patch
+            if patch.framework and record.state != "applied":
+                continue
             is_for_megatron = any(t.module.startswith("megatron.") for t in patch.all_targets)
             if record.state == "skipped":
                 outcomes[patch.name] = f"skipped: {record.reason}"

@@ -1,0 +1,75 @@
+"""The frameworks that patches integrate, and whether the installed one is known to fit."""
+
+from __future__ import annotations
+
+import importlib.util
+import re
+from dataclasses import KW_ONLY, dataclass
+from pathlib import Path
+
+from npu_adapter.errors import DriftError
+from npu_adapter.log import warn_once
+from npu_adapter.patching.releases import parse_release
+from npu_adapter.settings import DISABLE
+
+
+@dataclass(frozen=True)
+class Framework:
+    """What a patch integrates. The patch does nothing until `module` is imported.
+
+    Attributes:
+        module: The part of the framework that uses Megatron, such as ``"swift.megatron"``.
+        distribution: Its name for pip.
+        oldest: The first release that the patch is known to fit, as ``"major.minor"``.
+        newest: The last one.
+    """
+
+    module: str
+    distribution: str
+    _: KW_ONLY
+    oldest: str
+    newest: str
+
+    @property
+    def package(self) -> str:
+        return self.module.partition(".")[0]
+
+    @property
+    def releases(self) -> str:
+        span = self.oldest if self.oldest == self.newest else f"{self.oldest} to {self.newest}"
+        return f"{self.distribution} {span}"
+
+    def installed_version(self) -> str | None:
+        from importlib import metadata
+
+        try:
+            return metadata.version(self.distribution)
+        except metadata.PackageNotFoundError:
+            return None
+
+    def check_version(self, patch: str) -> None:
+        version = self.installed_version()
+        numbers = re.match(r"\d+\.\d+", version or "")
+        known = f"the patch {patch} supports {self.releases}"
+        if not numbers:
+            warn_once(
+                f"cannot tell the version of {self.distribution}, since pip has not installed it; "
+                f"{known}. It will run if the patch still fits."
+            )
+        elif parse_release(numbers[0]) < parse_release(self.oldest):
+            raise DriftError(
+                f"{self.distribution} {version} is too old: {known}. Install such a release, or "
+                f"run without the patch: {DISABLE}={patch}."
+            )
+        elif parse_release(numbers[0]) > parse_release(self.newest):
+            warn_once(
+                f"{self.distribution} {version} is newer than npu_adapter knows: {known}. "
+                "It will run if the patch still fits."
+            )
+
+    def ships(self, module: str) -> bool:
+        """Tell whether the framework's package holds a module, without importing that."""
+        spec = importlib.util.find_spec(self.package)
+        roots = spec.submodule_search_locations if spec else None
+        paths = [Path(root, *module.split(".")[1:]) for root in roots or ()]
+        return any(path.is_dir() or path.with_suffix(".py").is_file() for path in paths)
