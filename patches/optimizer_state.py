@@ -55,6 +55,7 @@ PATCH = Patch(
             f"{_DISTRIBUTED}.load_parameter_state_from_dp_zero",
             around("npu_adapter.mcore.optimizer.distributed:scatter_parameter_state"),
             parameters=[*_LOAD, ...],
+            shared=True,
         ),
         Target(
             f"{_DISTRIBUTED}.load_parameter_state",
@@ -74,6 +75,7 @@ PATCH = Patch(
                 f"{_BASE}{owner}.load_state_dict",
                 around("npu_adapter.mcore.optimizer.replicated:load_state_dict"),
                 parameters=_LOAD,
+                shared=True,
             )
             for owner in ("FP32Optimizer", "Float16OptimizerWithFloat16Params")
         ),

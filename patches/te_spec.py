@@ -23,6 +23,7 @@ _LAYERS = [
     "npu_adapter.mcore.layers.te_linear:TERowParallelLinear",
     "npu_adapter.mcore.layers.te_linear:TELayerNormColumnParallelLinear",
     "npu_adapter.mcore.attention.te_attention:TEDotProductAttention",
+    "npu_adapter.mcore.layers.experts:TEGroupedLinear",
     "npu_adapter.mcore.layers.experts:TEColumnParallelGroupedLinear",
     "npu_adapter.mcore.layers.experts:TERowParallelGroupedLinear",
 ]

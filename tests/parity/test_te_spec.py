@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from tests.support import gpt, specs
+from tests.support.checkpoints import assert_same
 from tests.support.rank import device
 from tests.support.ranks import RankFailure, on_npu, on_reference
 
@@ -159,6 +160,111 @@ def test_the_layers_serve_weight_bridges_and_lora_wrappers():
     torch.testing.assert_close(normed, expected)
     torch.testing.assert_close(output, expected @ weights["weight"].t() + weights["bias"])
     assert whole.std() > 0.5 and torch.equal(whole, second[-1])
+
+
+def layer_options(**settings):
+    config = gpt.transformer_config(gpt.Job(tp=2, config=settings))
+    return {"config": config, "init_method": torch.nn.init.normal_, "bias": True}
+
+
+def grouped_surface():
+    from megatron.core.extensions import transformer_engine as te
+
+    gpt.start_megatron(tp=2)
+    options = {**layer_options(), "skip_bias_add": False, "is_expert": True}
+    layers = [
+        te.TEColumnParallelGroupedLinear(2, 6, 8, **options),
+        te.TERowParallelGroupedLinear(2, 6, 8, **options),
+        te.TEGroupedLinear(2, 6, 8, parallel_mode=None, **options),
+    ]
+    assert all(isinstance(layer, te.TEGroupedLinear) for layer in layers)
+    assert list(dict(layers[0].named_parameters())) == ["weight0", "bias0", "weight1", "bias1"]
+
+    whole = layers[2]
+    stacked = {"weight": torch.randn(2, 8, 6), "bias": torch.randn(2, 8)}
+    whole.load_state_dict(stacked)
+    x = torch.randn(5, 6)
+    expected = torch.cat(
+        [rows @ w.T + b for rows, w, b in zip(x.split([2, 3]), *stacked.values(), strict=True)]
+    )
+    torch.testing.assert_close(whole(x.to(device()), torch.tensor([2, 3]))[0].cpu(), expected)
+
+    # As mcore-bridge does.
+    te.TEGroupedLinear.sharded_state_dict = lambda self, metadata: self._sharded_state_dict_grouped(
+        None, "", (), metadata
+    )
+    saved = [layer.sharded_state_dict(metadata=gpt.checkpoint_metadata()) for layer in layers]
+    return [
+        (layer.in_features, layer.out_features, layer.output_size, shards["weight1"].global_shape)
+        for layer, shards in zip(layers, saved, strict=True)
+    ]
+
+
+def test_grouped_linears_have_transformer_engines_base_order_and_sizes():
+    shape = (2, 8, 6)
+    expected = [(6, 4, 8, shape), (3, 8, 8, shape), (6, 8, 8, shape)]
+    assert on_npu(grouped_surface, world=2)[0] == expected
+
+
+def with_gathered_norm_output():
+    from megatron.core.extensions import transformer_engine as te
+
+    gpt.start_megatron(tp=2)
+    options = layer_options(sequence_parallel=True)
+    fused = te.TELayerNormColumnParallelLinear(32, 8, skip_bias_add=True, **options)
+    fused.return_layernorm_output = fused.return_layernorm_output_gathered = True
+    rank = torch.distributed.get_rank()
+    whole, adapters = torch.randn(4, 1, 32), torch.randn(2, 4, 1, 32)
+    x = whole.chunk(2)[rank].to(device()).requires_grad_()
+    output, bias, normed = fused(x)
+    assert bias is fused.bias
+    (output.square().sum() + (normed * adapters[rank].to(device())).sum()).backward()
+
+    norm, linear = te.split_te_layernorm_column_parallel_linear(fused, fused.config)
+    torch.testing.assert_close(linear(norm(x))[0], output)
+    return whole, adapters, fused.weight, normed, x.grad, fused.weight.grad
+
+
+def test_the_gathered_norm_output_carries_every_ranks_gradient():
+    whole, adapters, weights, normed, *gradients = zip(
+        *on_npu(with_gathered_norm_output, world=2), strict=True
+    )
+    x, weight = whole[0].requires_grad_(), torch.cat(weights).detach().requires_grad_()
+    expected = torch.nn.functional.rms_norm(x, (32,), eps=1e-5)
+    ((expected @ weight.T).square().sum() + (expected * adapters[0]).sum()).backward()
+    torch.testing.assert_close(normed, (expected, expected))
+    for found, reference in zip(gradients, (x.grad, weight.grad), strict=True):
+        torch.testing.assert_close(torch.cat(found), reference, rtol=1e-4, atol=1e-4)
+
+
+def built_on(meta):
+    from megatron.core.extensions import transformer_engine as te
+
+    gpt.start_megatron(tp=2)
+    options = layer_options(init_model_with_meta_device=meta, sequence_parallel=True)
+    options["skip_bias_add"] = False
+    layers = torch.nn.ModuleList(
+        [
+            te.TELayerNormColumnParallelLinear(32, 8, **options),
+            *(te.TELinear(32, 8, parallel_mode=m, **options) for m in ("column", "row", None)),
+            te.TELinear(32, 8, parallel_mode="duplicated", is_expert=True, **options),
+            te.TERowParallelGroupedLinear(2, 32, 8, is_expert=True, **options),
+            te.TENorm(options["config"], 32),
+        ]
+    )
+    assert {parameter.is_meta for parameter in layers.parameters()} == {meta}
+    if meta:
+        # As Megatron-FSDP does. TransformerEngine's linears also leave the meta device unasked.
+        layers[1:].to_empty(device=device())
+        for layer in layers:
+            layer.reset_parameters()
+    return {name: (p.detach(), dict(vars(p))) for name, p in layers.named_parameters()}
+
+
+def test_layers_built_on_the_meta_device_get_the_same_values_and_marks():
+    expected = on_npu(built_on, False, world=2)
+    assert_same(list(on_npu(built_on, True, world=2)), list(expected))
+    assert [expected[0][f"{i}.weight"][0].shape for i in (1, 2, 3)] == [(4, 32), (8, 16), (8, 32)]
 
 
 def with_multi_token_prediction(spec):

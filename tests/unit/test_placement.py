@@ -9,6 +9,9 @@ import torch
 from tests.support import gpt
 from tests.support.ranks import on_npu
 
+# The TransformerEngine spec, and its layers with it, start at that release.
+pytestmark = pytest.mark.megatron(since="0.13")
+
 LINEARS = [
     "TEColumnParallelLinear",
     "TERowParallelLinear",

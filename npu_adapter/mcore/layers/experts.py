@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,17 +14,26 @@ from megatron.core.utils import divide
 from torch import Tensor, nn
 
 from npu_adapter.errors import UnsupportedError
-from npu_adapter.mcore.layers.extra_state import KEY, ExtraState
-from npu_adapter.mcore.layers.initialization import initialize_shard, remember_marks, restore_marks
+from npu_adapter.mcore.layers.extra_state import KEY
+from npu_adapter.mcore.layers.initialization import initialize_shard, remember_marks
 from npu_adapter.mcore.layers.placement import placement
+from npu_adapter.mcore.layers.te_base import InitMethod, LinearBase, is_reduced_as_dense
 from npu_adapter.ops.grouped_matmul import grouped_matmul
 
+_SPLIT_DIMS = {"column": 0, "row": 1, None: None}
 
-class _GroupedLinear(ExtraState, nn.Module):
-    """Holds `weight0`, `weight1`, ... The token dispatcher does all the communication."""
 
-    split_dim: int
+class TEGroupedLinear(LinearBase, nn.Module):
+    """Holds `weight0`, `bias0`, `weight1`, ... The token dispatcher does all the communication.
+
+    `input_size` and `output_size` are an expert's, `in_features` and `out_features` this rank's.
+    """
+
     saves_none = True
+    single_grouped_weight = single_grouped_bias = False
+    ub_overlap_ag = ub_overlap_rs = False
+    # As TransformerEngine, which is never told of a group whose traffic the dispatcher handles.
+    tp_size, sequence_parallel = 1, False
 
     def __init__(
         self,
@@ -32,10 +41,12 @@ class _GroupedLinear(ExtraState, nn.Module):
         input_size: int,
         output_size: int,
         *,
+        parallel_mode: str | None,
         config: Any,
-        init_method: Callable[[Tensor], Any],
+        init_method: InitMethod,
         bias: bool,
         skip_bias_add: bool,
+        tp_comm_buffer_name: str | None = None,
         pg_collection: Any = None,
         num_virtual_experts: int = 0,
         **te_hints: Any,
@@ -45,75 +56,127 @@ class _GroupedLinear(ExtraState, nn.Module):
             raise UnsupportedError(
                 "Virtual experts need NVIDIA's kernels. Turn off moe_virtual_expert_load_balance."
             )
-        self.config, self.num_gemms = config, num_gemms
+        if parallel_mode not in _SPLIT_DIMS:
+            raise ValueError(f"parallel_mode is {parallel_mode!r}. Choose 'column', 'row' or None.")
+        self.config, self.num_gemms, self.init_method = config, num_gemms, init_method
         self.use_bias, self.skip_bias_add = bias, skip_bias_add
-        self._groups, self._init_method = pg_collection, init_method
+        self.ub_name, self.params_dtype = tp_comm_buffer_name, config.params_dtype
+        self._pg_collection = pg_collection
         self._tp_group = self._group("expt_tp", parallel_state.get_expert_tensor_parallel_group)
-        for expert in range(num_gemms):
-            weight = self._new_weight(output_size, input_size)
-            self.register_parameter(f"weight{expert}", weight)
-        for expert in range(num_gemms if bias else 0):
-            zeros = nn.Parameter(weight.new_zeros(len(weight)))
-            if self.split_dim == 0:
-                layers.set_tensor_model_parallel_attributes(zeros, True, 0, 1)
-            self.register_parameter(f"bias{expert}", zeros)
-        is_dense_layout = (
-            config.expert_model_parallel_size == 1
-            and self._tp_group.size() == config.tensor_model_parallel_size
-        )
-        for parameter in self.parameters():
-            # Megatron reduces the gradients of unmarked parameters over the dense replicas.
-            vars(parameter)["allreduce"] = is_dense_layout
-        remember_marks(self)
-        self.reset_parameters()
+        self.is_expert, self.expert_parallel = True, config.expert_model_parallel_size > 1
+        self.explicit_expert_comm = self._tp_group.size() > 1 or self.expert_parallel
+        self.parallel_mode = None if self.explicit_expert_comm else parallel_mode
+        self.tp_group = None if self.explicit_expert_comm else self._tp_group
 
-    def reset_parameters(self) -> None:
-        for weight in self._each("weight"):
-            initialize_shard(
-                weight,
-                self.config,
-                self._init_method,
-                self._tp_group,
-                self.split_dim,
-                is_expert=True,
-            )
-        for bias in self._each("bias") if self.use_bias else ():
-            nn.init.zeros_(bias)
-        restore_marks(self)
+        self._split_dim = _SPLIT_DIMS[parallel_mode]
+        self.input_size, self.output_size = input_size, output_size
+        shape = [output_size, input_size]
+        if self._split_dim is not None:
+            shape[self._split_dim] = divide(shape[self._split_dim], self._tp_group.size())
+        self.out_features, self.in_features = shape
+        self._create_parameters()
+        remember_marks(self)
+        self._initialize()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "_groups" in state:  # Pickled by the first release.
+            self._pg_collection = state["_groups"]
+            self._split_dim = int(isinstance(self, TERowParallelGroupedLinear))
+            self.out_features, self.in_features = self._each("weight")[0].shape
 
     def _group(self, name: str, default: Callable[[], Any]) -> Any:
-        return getattr(self._groups, name, None) or default()
+        return getattr(self._pg_collection, name, None) or default()
 
-    def _new_weight(self, rows: int, columns: int) -> nn.Parameter:
-        shape = [rows, columns]
-        shape[self.split_dim] = divide(shape[self.split_dim], self._tp_group.size())
-        weight = nn.Parameter(torch.empty(shape, **placement(self.config)))
-        layers.set_tensor_model_parallel_attributes(weight, True, self.split_dim, 1)
-        return weight
+    def _create_parameters(self) -> None:
+        """In TransformerEngine's order, which is that of the distributed optimizer's state."""
+        dim, where = self._split_dim, placement(self.config)
+        for expert in range(self.num_gemms):
+            weight = nn.Parameter(torch.empty(self.out_features, self.in_features, **where))
+            layers.set_tensor_model_parallel_attributes(weight, dim is not None, dim or 0, 1)
+            self.register_parameter(f"weight{expert}", weight)
+            if self.use_bias:
+                bias = nn.Parameter(torch.empty(self.out_features, **where))
+                if dim == 0:
+                    layers.set_tensor_model_parallel_attributes(bias, True, 0, 1)
+                self.register_parameter(f"bias{expert}", bias)
+        is_dense = is_reduced_as_dense(self.config, self._tp_group.size())
+        for index, parameter in enumerate(self.parameters()):
+            vars(parameter)["allreduce"] = is_dense
+            if self.use_bias:
+                # By this the expert_order patch finds the parameters that change places.
+                vars(parameter)["grouped_index"] = index
 
-    def _each(self, name: str) -> list[Tensor]:
+    def _initialize(self) -> None:
+        for weight in self._each("weight"):
+            group, dim = (None, 0) if self._split_dim is None else (self._tp_group, self._split_dim)
+            initialize_shard(weight, self.config, self.init_method, group, dim, is_expert=True)
+        for bias in self._each("bias") if self.use_bias else ():
+            nn.init.zeros_(bias)
+
+    def _each(self, name: str) -> list[Any]:
         return [getattr(self, f"{name}{expert}") for expert in range(self.num_gemms)]
 
-    def forward(self, x: Tensor, m_splits: Sequence[int]) -> tuple[Tensor, list[Tensor] | None]:
+    def forward(
+        self, x: Tensor, m_splits: Sequence[int] | Tensor
+    ) -> tuple[Tensor, list[Tensor] | None]:
+        counts = m_splits.tolist() if isinstance(m_splits, Tensor) else m_splits
         rows = x.reshape(-1, x.shape[-1])
-        y = grouped_matmul(rows, [weight.mT for weight in self._each("weight")], m_splits)
-        if self.use_bias and not self.skip_bias_add:
-            expert_of_row = torch.repeat_interleave(torch.tensor(m_splits)).to(y.device)
+        y = grouped_matmul(rows, [weight.mT for weight in self._each("weight")], counts)
+        if self.apply_bias:
+            expert_of_row = torch.repeat_interleave(torch.tensor(counts)).to(y.device)
             y = y + torch.stack(self._each("bias")).to(y.dtype).index_select(0, expert_of_row)
-        biases = self._each("bias") if self.use_bias and self.skip_bias_add else None
-        return y.view(*x.shape[:-1], y.shape[-1]), biases
+        return y.view(*x.shape[:-1], y.shape[-1]), self._each("bias") if self.return_bias else None
 
-    def backward_dw(self) -> None:
-        """Megatron calls this for weight gradients that were put off. These never are."""
+    def extra_repr(self) -> str:
+        return (
+            f"num_gemms={self.num_gemms}, in_features={self.in_features}, "
+            f"out_features={self.out_features}, bias={self.use_bias}"
+        )
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
+        """With moe_single_grouped_weight, a GPU job saves all experts as one tensor."""
+        for key in (f"{prefix}weight", f"{prefix}bias"):
+            if key in state and f"{key}0" not in state:
+                parts = self._split_grouped_checkpoint_tensor(state.pop(key), key)
+                state.update({f"{key}{expert}": part for expert, part in enumerate(parts)})
+        super()._load_from_state_dict(state, prefix, *args)
+
+    def _split_grouped_checkpoint_tensor(self, tensor: Tensor, key: str) -> list[Tensor]:
+        """Megatron's optimizer calls this too, when it reloads its master weights."""
+        shape = self._each("bias" if key.endswith("bias") else "weight")[0].shape
+        if tensor.shape not in ((self.num_gemms, *shape), (self.num_gemms * shape[0], *shape[1:])):
+            raise ValueError(
+                f"{key} has the shape {list(tensor.shape)}, which is not that of "
+                f"{self.num_gemms} experts of {list(shape)}."
+            )
+        return list(tensor.reshape(self.num_gemms, *shape).unbind())
 
     def sharded_state_dict(
         self, prefix: str = "", sharded_offsets: tuple[Any, ...] = (), metadata: Any = None
     ) -> dict[str, Any]:
-        """Store each expert as a slice of one tensor, under the keys that SequentialMLP uses."""
+        axes = {}
+        for expert in range(self.num_gemms if self._split_dim is not None else 0):
+            axes[f"{expert}.weight"] = self._split_dim
+            if self._split_dim == 0:
+                axes[f"{expert}.bias"] = 0
+        return self._sharded_state_dict_grouped(axes, prefix, sharded_offsets, metadata)
+
+    def _sharded_state_dict_grouped(
+        self,
+        tp_axis_map: Mapping[str, Any] | None,
+        prefix: str = "",
+        sharded_offsets: tuple[Any, ...] = (),
+        metadata: Any = None,
+    ) -> dict[str, Any]:
+        """Store each expert as a slice of one tensor, under the keys that SequentialMLP uses.
+
+        `tp_axis_map` gives the axis along which, say, "0.weight" is split.
+        """
         experts = self._group("ep", parallel_state.get_expert_model_parallel_group)
         replica = self._group("expt_dp", parallel_state.get_expert_data_parallel_group).rank()
-        axes = {"weight": 0, "bias": 0} if self.split_dim == 0 else {"weight": 1}
         names = ["weight", "bias"] if self.use_bias else ["weight"]
+        split = tp_axis_map or {}
         state = {}
         for local in range(self.num_gemms):
             index = experts.rank() * self.num_gemms + local
@@ -122,6 +185,7 @@ class _GroupedLinear(ExtraState, nn.Module):
             if (metadata or {}).get("singleton_local_shards"):
                 offsets, key_prefix = sharded_offsets, f"{index}.{prefix}"
             own = {name: getattr(self, f"{name}{local}") for name in names}
+            axes = {name: split[key] for name in names if (key := f"{local}.{name}") in split}
             shards = self._shard({**own, KEY: self.get_extra_state()}, axes, offsets, metadata)
             replace_prefix_for_sharding(shards, "", key_prefix)
             for name, shard in shards.items():
@@ -137,9 +201,16 @@ class _GroupedLinear(ExtraState, nn.Module):
         return make_sharded_tensors_for_checkpoint(state, "", axes, offsets)
 
 
-class TEColumnParallelGroupedLinear(_GroupedLinear):
-    split_dim = 0
+class TEColumnParallelGroupedLinear(TEGroupedLinear):
+    # Its own, since mcore-bridge replaces that of the base with one that splits nothing.
+    sharded_state_dict = TEGroupedLinear.sharded_state_dict
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, parallel_mode="column", **kwargs)
 
 
-class TERowParallelGroupedLinear(_GroupedLinear):
-    split_dim = 1
+class TERowParallelGroupedLinear(TEGroupedLinear):
+    sharded_state_dict = TEGroupedLinear.sharded_state_dict
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, parallel_mode="row", **kwargs)

@@ -19,9 +19,18 @@ def remember_marks(module: nn.Module) -> None:
 
 
 def restore_marks(module: nn.Module) -> None:
-    for name, marks in vars(module).get("_marks", {}).items():
-        for mark, value in marks.items():
-            vars(getattr(module, name)).setdefault(mark, value)
+    for name, parameter in module.named_parameters(recurse=False):
+        for mark, value in vars(module).get("_marks", {}).get(name, {}).items():
+            vars(parameter).setdefault(mark, value)
+
+
+class KeepsMarks:
+    """Restores them also where a loader follows ``to_empty``. Put it before the module."""
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        module = super()._apply(*args, **kwargs)  # type: ignore[misc]
+        restore_marks(module)
+        return module
 
 
 def initialize_shard(
@@ -43,9 +52,10 @@ def initialize_shard(
     if not config.use_cpu_initialization:
         layers._initialize_affine_weight_gpu(unmarked, init_method, dim, is_expert=is_expert)
         return
+    rank, ranks = (group.rank(), group.size()) if group else (0, 1)
     whole = list(weight.shape)
-    whole[dim] *= group.size()
-    share = {"rank": group.rank(), "world_size": group.size()}
+    whole[dim] *= ranks
+    share = {"rank": rank, "world_size": ranks}
     layers._initialize_affine_weight_cpu(
         unmarked, *whole, weight.shape[dim], dim, init_method, stride, **share
     )

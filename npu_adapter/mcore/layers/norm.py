@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from npu_adapter.errors import UnsupportedError
-from npu_adapter.mcore.layers.initialization import remember_marks, restore_marks
+from npu_adapter.mcore.layers.initialization import KeepsMarks, remember_marks, restore_marks
 from npu_adapter.mcore.tp_2d.norm import LayerNorm2D, RMSNorm2D
 from npu_adapter.ops.norm import layer_norm, rms_norm
 
@@ -34,7 +34,7 @@ def build_norm(config: Any, hidden_size: int, eps: float, **placement: Any) -> n
     return norm
 
 
-class _Norm(nn.Module):
+class _Norm(KeepsMarks, nn.Module):
     weight: nn.Parameter
     eps: Any
     returns_residual = False

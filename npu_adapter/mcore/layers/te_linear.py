@@ -9,39 +9,48 @@ from __future__ import annotations
 import contextlib
 from abc import ABCMeta
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from megatron.core import parallel_state
-from megatron.core.tensor_parallel import layers, random
+from megatron.core.tensor_parallel import layers, mappings, random
 from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
+from megatron.core.utils import get_pg_rank
 from torch import Tensor, nn
 
 from npu_adapter.errors import UnsupportedError
-from npu_adapter.mcore.layers.extra_state import ExtraState
-from npu_adapter.mcore.layers.initialization import initialize_shard, remember_marks, restore_marks
+from npu_adapter.mcore.layers.initialization import initialize_shard, remember_marks
 from npu_adapter.mcore.layers.norm import build_norm
 from npu_adapter.mcore.layers.placement import placement
+from npu_adapter.mcore.layers.te_base import InitMethod, LinearBase, is_reduced_as_dense
 from npu_adapter.patching.in_call import swapped
 from npu_adapter.torch_compat import parameter_slots
 
 
-class _Split(ExtraState):
-    """What TransformerEngine's tensor-parallel linears have beyond Megatron's."""
+class _Dense(LinearBase):
+    weight_names, bias_names = ("weight",), ("bias",)
+
+
+class _Split(_Dense):
+    """What TransformerEngine's tensor-parallel linears have beyond Megatron's.
+
+    `input_size` and `output_size` are the layer's, `in_features` and `out_features` this rank's.
+    """
 
     _mode: str
     _axis: int
     weight: Any
     bias: Any
-    config: Any
+    tp_group: Any
     is_expert: bool
 
     def __init__(self, input_size: int, output_size: int, **options: Any) -> None:
         config = options.pop("config")
         with _created_as_placed(config):
             super().__init__(input_size, output_size, config=config, **options)  # type: ignore[call-arg]
-        self.use_bias = self.bias is not None
+        self.use_bias, self.init_method = self.bias is not None, options["init_method"]
+        self.stride, self.ub_name = options.get("stride", 1), options.get("tp_comm_buffer_name")
         # With defer_embedding_wgrad_compute, Megatron's linear stores its input here, although
         # only the output layer's is ever used.
         self.embedding_activation_buffer: deque[Tensor] = deque(maxlen=0)
@@ -52,33 +61,23 @@ class _Split(ExtraState):
             )
         self.out_features, self.in_features = self.weight.shape
         self.tp_size = input_size * output_size // self.weight.numel()
-        self._init_method, self._stride = options["init_method"], options.get("stride", 1)
+        self.tp_rank = get_pg_rank(self.tp_group)
+        self._tp_group = self.tp_group
         # Megatron marks a weight only while it initialises it, and loaders turn that off.
         if not hasattr(self.weight, "tensor_model_parallel"):
-            layers.set_tensor_model_parallel_attributes(self.weight, True, self._axis, self._stride)
-            if self.use_bias:
-                nn.init.zeros_(self.bias)
+            layers.set_tensor_model_parallel_attributes(self.weight, True, self._axis, self.stride)
+        if self.use_bias and not config.perform_initialization:
+            nn.init.zeros_(self.bias)
         remember_marks(self)  # type: ignore[arg-type]
 
-    def reset_parameters(self) -> None:
-        # Megatron 0.12's linears hold no group.
-        group = getattr(self, "tp_group", None) or (
-            parallel_state.get_expert_tensor_parallel_group()
-            if self.is_expert
-            else parallel_state.get_tensor_model_parallel_group()
-        )
-        initialize_shard(
-            self.weight,
-            self.config,
-            self._init_method,
-            group,
-            self._axis,
-            stride=self._stride,
-            is_expert=self.is_expert,
-        )
+    def _initialize(self) -> None:
+        how = self.config, self.init_method, self.tp_group, self._axis
+        initialize_shard(self.weight, *how, stride=self.stride, is_expert=self.is_expert)
         if self.use_bias:
             nn.init.zeros_(self.bias)
-        restore_marks(self)  # type: ignore[arg-type]
+
+    def set_tensor_parallel_group(self, tp_group: Any) -> None:
+        self.tp_group = self._tp_group = tp_group
 
     @property
     def parallel_mode(self) -> str | None:
@@ -97,13 +96,18 @@ class TEColumnParallelLinear(_Split, layers.ColumnParallelLinear):
 class TERowParallelLinear(_Split, layers.RowParallelLinear):
     _mode, _axis = "row", 1
 
+    def __init__(self, input_size: int, output_size: int, **options: Any) -> None:
+        super().__init__(input_size, output_size, **options)
+        # Where the caller communicates, Megatron's insists on this, even without a bias to add.
+        self.skip_bias_add = self.skip_bias_add or not self.use_bias
+
 
 class TELayerNormColumnParallelLinear(_Split, layers.ColumnParallelLinear):
     """A norm and then a column-parallel linear. The norm's parameters are ``layer_norm_*``."""
 
     _mode, _axis = "column", 0
     _norm: Any
-    return_layernorm_output = False
+    return_layernorm_output = return_layernorm_output_gathered = False
 
     def __init__(self, input_size: int, output_size: int, *, config: Any, **options: Any) -> None:
         super().__init__(input_size, output_size, config=config, **options)
@@ -119,36 +123,57 @@ class TELayerNormColumnParallelLinear(_Split, layers.ColumnParallelLinear):
         slots.update(
             layer_norm_weight=norm.weight, layer_norm_bias=getattr(norm, "bias", None), **linear
         )
+        remember_marks(self)
 
-    def reset_parameters(self) -> None:
-        super().reset_parameters()
-        self._current_norm().reset_parameters()
-
-    def _current_norm(self) -> Any:
-        # FSDP and load_state_dict(assign=True) put other parameters in place of ours.
+    def _live_norm(self) -> Any:
+        """FSDP and load_state_dict(assign=True) put other parameters in place of ours."""
         slots = parameter_slots(self._norm)
         for name in slots:
             slots[name] = getattr(self, f"layer_norm_{name}")
+        vars(self._norm).update(eps=self.eps, zero_centered_gamma=self.zero_centered_gamma)
         return self._norm
 
-    def forward(self, x: Tensor) -> tuple[Any, Tensor | None]:
-        normed = self._current_norm()(x)
-        output, bias = super().forward(normed)
+    def _initialize(self) -> None:
+        super()._initialize()
+        self._live_norm().reset_parameters()
+
+    def forward(self, x: Tensor) -> tuple[Any, ...]:
+        normed = self._live_norm()(x)
+        is_scattered = self.sequence_parallel and not self.explicit_expert_comm
+        if self.return_layernorm_output and self.return_layernorm_output_gathered and is_scattered:
+            # One gather serves the linear and the caller. Each rank's gradient is a partial sum.
+            normed = mappings.gather_from_sequence_parallel_region(
+                normed, tensor_parallel_output_grad=True, group=self.tp_group
+            )
+            with swapped(self, explicit_expert_comm=True):
+                output, bias = super().forward(normed)
+        else:
+            output, bias = super().forward(normed)
         if not self.return_layernorm_output:
             return output, bias
-        if bias is not None:
-            raise UnsupportedError(
-                "return_layernorm_output has no place for a bias that is returned apart. "
-                "Build the layer with skip_bias_add=False, or without a bias."
-            )
-        return (output, normed), None
+        # The two forms that Megatron's extension returns.
+        return ((output, normed), None) if bias is None else (output, bias, normed)
 
 
-class TELinear(ExtraState, nn.Module, metaclass=ABCMeta):
+class _ByParallelMode(ABCMeta):
+    def __call__(cls, *args: Any, **options: Any) -> Any:
+        """``TELinear(parallel_mode="column")`` builds a TEColumnParallelLinear."""
+        mode = options.get("parallel_mode")
+        if cls is not TELinear or mode not in ("column", "row"):
+            return super().__call__(*args, **options)
+        for name in ("parallel_mode", "symmetric_ar_type"):
+            options.pop(name, None)
+        if mode == "column":
+            return TEColumnParallelLinear(*args, gather_output=False, **options)
+        options.pop("skip_weight_param_allocation", None)
+        return TERowParallelLinear(*args, input_is_parallel=True, **options)
+
+
+class TELinear(_Dense, nn.Module, metaclass=_ByParallelMode):
     """A linear of which every tensor-parallel rank holds the whole."""
 
-    parallel_mode = None
-    tp_size = 1
+    parallel_mode = tp_group = None
+    tp_size, sequence_parallel = 1, False
     _tp_group: Any = None
 
     def __init__(
@@ -158,44 +183,46 @@ class TELinear(ExtraState, nn.Module, metaclass=ABCMeta):
         *,
         parallel_mode: str | None,
         config: Any,
-        init_method: Callable[[Tensor], Any],
+        init_method: InitMethod,
         bias: bool,
         skip_bias_add: bool,
         is_expert: bool = False,
         **_: Any,  # Names of communication buffers, and groups that only a split layer needs.
     ) -> None:
-        if parallel_mode not in ("duplicated", None) or is_expert:
+        if parallel_mode not in ("duplicated", None):
             raise UnsupportedError(
-                "TELinear supports only parallel_mode='duplicated', outside experts. "
-                "Use TEColumnParallelLinear or TERowParallelLinear."
+                f"{type(self).__name__} does not support parallel_mode={parallel_mode!r}. "
+                "Derive it from TEColumnParallelLinear or TERowParallelLinear."
             )
         super().__init__()
         self.config, self.skip_bias_add, self.use_bias = config, skip_bias_add, bias
+        self.init_method, self.is_expert = init_method, is_expert
+        self.expert_parallel = config.expert_model_parallel_size > 1
         self.in_features, self.out_features = input_size, output_size
-        weight = torch.empty(output_size, input_size, **placement(config))
-        self._init_method = init_method
-        self.weight = nn.Parameter(weight)
-        self.bias = nn.Parameter(weight.new_zeros(output_size)) if bias else None
+        self.weight = nn.Parameter(torch.empty(output_size, input_size, **placement(config)))
+        self.bias = nn.Parameter(self.weight.new_empty(output_size)) if bias else None
+        self._initialize()
+        is_dense = not is_expert or is_reduced_as_dense(
+            config, parallel_state.get_expert_tensor_parallel_world_size()
+        )
         for parameter in self.parameters():
             # With a share of the sequence each, ranks must sum their gradients.
             vars(parameter).update(
-                allreduce=True,
+                allreduce=is_dense,
                 tensor_model_parallel=False,
-                sequence_parallel=config.sequence_parallel,
+                sequence_parallel=config.sequence_parallel and not is_expert,
             )
         remember_marks(self)
-        self.reset_parameters()
 
-    def reset_parameters(self) -> None:
+    def _initialize(self) -> None:
         if self.config.perform_initialization and not self.weight.is_meta:
             on_host = self.config.use_cpu_initialization
             weight = torch.empty_like(self.weight, device="cpu" if on_host else None)
-            with _same_on_every_rank(weight.device.type):
-                self._init_method(weight)
+            with _same_on_every_replica(weight.device.type, self.is_expert):
+                self.init_method(weight)
             self.weight.detach().copy_(weight)
         if self.bias is not None:
             nn.init.zeros_(self.bias)
-        restore_marks(self)
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
         added, returned = (None, self.bias) if self.skip_bias_add else (self.bias, None)
@@ -220,9 +247,6 @@ class TELinear(ExtraState, nn.Module, metaclass=ABCMeta):
         state = self.state_dict(keep_vars=True)
         return make_sharded_tensors_for_checkpoint(state, prefix, None, sharded_offsets, **groups)
 
-    def backward_dw(self) -> None:
-        """Nothing is left to do: the weight's gradient is never delayed."""
-
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}"
 
@@ -244,8 +268,10 @@ def _created_as_placed(config: Any) -> Iterator[None]:
         yield
 
 
-def _same_on_every_rank(device: str) -> contextlib.AbstractContextManager[Any]:
+def _same_on_every_replica(device: str, is_expert: bool) -> contextlib.AbstractContextManager[Any]:
     tracker = random.get_cuda_rng_tracker()
     if device != "npu" or not tracker.is_initialized():
         return contextlib.nullcontext()
+    if is_expert:
+        return tracker.fork(random.get_expert_parallel_rng_tracker_name())
     return tracker.fork(random.get_data_parallel_rng_tracker_name())

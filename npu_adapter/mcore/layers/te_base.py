@@ -1,0 +1,70 @@
+"""What all of TransformerEngine's linears have in common, and other packages read."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from npu_adapter.mcore.layers.extra_state import ExtraState
+from npu_adapter.mcore.layers.initialization import KeepsMarks
+
+InitMethod = Callable[[Tensor], Any]
+
+
+class LinearBase(KeepsMarks, ExtraState):
+    """Put it before the module among the base classes."""
+
+    config: Any
+    use_bias: bool
+    skip_bias_add: bool
+
+    # FP8, user buffers and delayed weight gradients are refused at start, so these never change.
+    fp8 = fp8_calibration = primary_weights_in_fp8 = False
+    ub_overlap_ag_fprop = ub_overlap_ag_dgrad = ub_overlap_rs_fprop = ub_overlap_rs_dgrad = False
+    ub_bulk_dgrad = ub_bulk_wgrad = False
+    delay_wgrad_compute = save_original_input = False
+    symmetric_ar_type = None
+    # These steer a cache of FP8 weights.
+    is_first_microbatch = True
+    disable_parameter_transpose_cache = False
+    ub_name: str | None = None
+
+    @property
+    def return_bias(self) -> bool:
+        return self.use_bias and self.skip_bias_add
+
+    te_return_bias = return_bias
+
+    @property
+    def apply_bias(self) -> bool:
+        return self.use_bias and not self.skip_bias_add
+
+    @property
+    def fuse_wgrad_accumulation(self) -> bool:
+        return self.config.gradient_accumulation_fusion
+
+    def need_backward_dw(self) -> bool:
+        return False
+
+    def backward_dw(self) -> None:
+        """Megatron calls this for weight gradients that were put off. These never are."""
+
+    def reset_parameters(self, defer_init: bool = False) -> None:
+        """Draw the first values. Parameters on the meta device move to the NPU for it."""
+        if not defer_init:
+            self._apply(lambda t: torch.empty_like(t, device="npu") if t.is_meta else t)
+            self._initialize()
+
+    def _initialize(self) -> None:
+        raise NotImplementedError
+
+
+def is_reduced_as_dense(config: Any, expert_tp_size: int) -> bool:
+    """An expert's `allreduce` mark: whether its replicas are those of the dense layers."""
+    return (
+        config.expert_model_parallel_size == 1
+        and expert_tp_size == config.tensor_model_parallel_size
+    )
