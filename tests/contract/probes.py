@@ -174,6 +174,30 @@ PROBES = {
         torch.accelerator.memory_allocated()
         npu.memory_allocated("cuda")
     """,
+    "an Ascend script's preamble": """
+        npu.set_compile_mode(jit_compile=False), npu.set_option({}), npu.is_initialized()
+        npu.set_option("jitCompile")
+        setattr(npu.config, "allow_internal_format", False), npu.is_initialized()
+        npu.config.allow_internal_format
+        npu.matmul.allow_hf32, npu.conv.allow_hf32
+        setattr(npu.matmul, "allow_hf32", True), npu.matmul.allow_hf32
+        npu.is_jit_compile_false(), npu.is_initialized()
+        npu.get_soc_version()
+    """,
+    "transfer_to_npu": """
+        __import__("torch_npu.contrib.transfer_to_npu") and torch.cuda.is_available()
+        torch.cuda.set_device("cuda:1"), torch.cuda.current_device(), torch.cuda.device_count()
+        (x := torch.ones(2).cuda()).device, x.is_cuda, torch.ones(2).to("cuda:2").device
+        torch.empty(1, device="cuda").device, x.new_empty(1, device=torch.device("cuda:3")).device
+        torch.asarray([1], device="cuda").is_npu
+        torch.nn.Linear(1, 1).cuda().weight.device, torch.nn.Linear(1, 1).to("cuda").bias.device
+        torch.Generator("cuda").device, len(torch.cuda.default_generators)
+        torch.cuda.get_device_capability(), torch.cuda.DoubleTensor.dtype, torch.jit.script(len)
+        inside(torch.autocast("cuda"), npu.is_autocast_enabled)
+        inside(torch.device("cpu"), lambda: torch.empty(1).device)
+        reloaded(torch.ones(1), map_location="cuda:2").device
+        join("nccl"), dist.get_backend(), dist.get_backend(dist.new_group(backend="nccl"))
+    """,
     "ranges": """
         npu.mstx.range_push(msg="step")
         npu.mstx.range_push(message="step")

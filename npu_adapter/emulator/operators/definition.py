@@ -48,7 +48,8 @@ def define(
     and fake tensors, where the kernel itself cannot. Without ``gradient``, backward leaves
     ``.grad`` at None, as the real library does.
     """
-    name = _npu.define(schema)
+    _npu.define(schema)
+    name = schema.partition("(")[0]
     op = _find(torch.ops.npu, name)
     _npu.impl(name, _on_device(op, kernel, count=True), "PrivateUse1")
     _npu.impl(name, _with_defaults(op, shapes or kernel), "Meta")

@@ -3,11 +3,13 @@
 import torch
 
 from . import amp as amp
+from . import utils as utils
 from ._autocast import *  # noqa: F403
 from ._current_stream import *  # noqa: F403
 from ._device import *  # noqa: F403
 from ._graphs import *  # noqa: F403
 from ._mstx import *  # noqa: F403
+from ._options import *  # noqa: F403
 from ._typed_tensors import *  # noqa: F403
 from .memory import *  # noqa: F403
 from .random import *  # noqa: F403

@@ -29,6 +29,7 @@ __all__ = [
     "get_device_capability",
     "get_device_name",
     "get_device_properties",
+    "get_soc_version",
     "init",
     "is_available",
     "is_bf16_supported",
@@ -192,6 +193,11 @@ def _valid_index(device: Any) -> int:
 def get_device_name(device_name: Any = None) -> str:
     _valid_index(device_name)
     return _CHIP
+
+
+def get_soc_version() -> int:
+    _lazy_init()
+    return 220  # The number of _CHIP.
 
 
 def get_device_properties(device_name: Any = None) -> _NPUDeviceProperties:

@@ -32,6 +32,10 @@ def empty_cache() -> None:
     """There is no cache."""
 
 
+def _set_allocator_settings(settings: str) -> None:
+    """There is no cache to tune."""
+
+
 def memory_stats(device: Any = None) -> OrderedDict[str, Any]:
     if not is_initialized():
         return OrderedDict()

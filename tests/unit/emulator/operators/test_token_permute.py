@@ -11,9 +11,22 @@ def test_input_outside_the_limits_raises():
     permute, unpermute = torch.ops.npu.npu_moe_token_permute, torch.ops.npu.npu_moe_token_unpermute
     tokens, experts = ones(4, 8, dtype=torch.bfloat16), ones(4, 1, dtype=torch.int64)
     calls = {
-        "bfloat16 only": lambda: permute(tokens.float(), experts),
+        "does not support torch.int32": lambda: permute(tokens.int(), experts),
         "padded_mode": lambda: permute(tokens, experts, padded_mode=True),
+        "at most 512": lambda: permute(tokens, experts.expand(4, 513)),
         "must be int32": lambda: unpermute(tokens, experts[:, 0]),
-        "the tokens' dtype": lambda: unpermute(tokens, experts[:, 0].int(), ones(4, 1)),
     }
     assert_each_raises(calls)
+
+
+@pytest.mark.emulated
+def test_dropped_rows_count_as_zeros_in_every_dtype():
+    experts = torch.tensor([[2, 0], [1, 2], [0, 1]], device="npu")
+    for dtype in (torch.float16, torch.bfloat16, torch.float32):
+        tokens, probs = ones(3, 2, dtype=dtype).requires_grad_(), ones(3, 2).requires_grad_()
+        rows, index = torch.ops.npu.npu_moe_token_permute(tokens, experts, num_out_tokens=4)
+        restored = torch.ops.npu.npu_moe_token_unpermute(rows, index, probs)
+        restored.sum().backward()
+        assert (len(rows), restored.dtype) == (4, dtype)
+        assert restored.tolist() == tokens.grad.tolist() == [[1, 1], [1, 1], [2, 2]]
+        assert probs.grad.tolist() == [[0, 2], [2, 0], [2, 2]]

@@ -1,0 +1,6 @@
+__all__ = ["get_cann_version"]
+
+
+def get_cann_version(module: str = "CANN") -> str:
+    """The release whose source the emulator follows."""
+    return "9.0.0"

@@ -1,0 +1,5 @@
+from ..npu import utils
+
+
+def get_cann_version() -> str:
+    return utils.get_cann_version()
