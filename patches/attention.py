@@ -34,6 +34,12 @@ PATCH = Patch(
                 "packed_seq_params",
             ],
         ),
+        Target(
+            "megatron.core.transformer.attention:Attention._adjust_key_value_for_inference",
+            around("npu_adapter.mcore.attention.kv_cache:adjust_key_value"),
+            parameters=["self", "inference_context", "query", "key", "value", ...],
+            shared=True,
+        ),
     ],
     operators=["npu_fusion_attention", "npu_fusion_attention_grad"],
 )

@@ -9,17 +9,29 @@ from npu_adapter.mcore.options.declarations import Accepts
 from npu_adapter.patching.patch import Patch, Target
 from npu_adapter.patching.wrap import around
 
+_MODULE = "megatron.core.models.common.embeddings.rope_utils"
+
 PATCH = Patch(
     "rope",
     "Runs rotary embedding on npu_rotary_mul, and accepts apply_rope_fusion.",
     [
         Target(
-            "megatron.core.models.common.embeddings.rope_utils:apply_rotary_pos_emb",
+            f"{_MODULE}:apply_rotary_pos_emb",
             around("npu_adapter.mcore.layers.rope:apply_rotary_pos_emb"),
             parameters=["t", "freqs", "config", "cu_seqlens", "mscale", ...],
-        )
+        ),
+        Target(
+            f"{_MODULE}:_apply_rotary_pos_emb_bshd",
+            around("npu_adapter.mcore.layers.rope:apply_bshd"),
+            parameters=["t", "freqs", "rotary_interleaved", ...],
+        ),
+        Target(
+            f"{_MODULE}:_apply_rotary_pos_emb_thd",
+            around("npu_adapter.mcore.layers.rope:apply_thd"),
+            parameters=["t", "cu_seqlens", "freqs", "rotary_interleaved", ...],
+        ),
     ],
-    # MLA answers the flag with Triton kernels. Without it, MLA calls the function above.
+    # MLA answers the flag with Triton kernels. Without it, MLA calls the functions above.
     options=[Accepts("apply_rope_fusion", stays_off_with="multi_latent_attention")],
     operators=["npu_rotary_mul", "npu_rotary_mul_backward"],
 )

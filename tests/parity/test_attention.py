@@ -174,6 +174,37 @@ def test_padded_and_packed_batches_match_each_sequence_alone():
     assert all(error.startswith("ValueError: The attention mask") for error in errors), errors
 
 
+def in_chunks(spec, window):
+    from megatron.core.inference.contexts import StaticInferenceContext
+    from megatron.core.models.gpt import GPTModel
+
+    from tests.support.gpt import fill_weights
+
+    trainer = Trainer.__new__(Trainer)
+    trainer.job = Job(spec=spec, config={"window_size": window})
+    trainer.config = transformer_config(trainer.job)
+    gpt = GPTModel(trainer.config, trainer.layer_spec(), 64, 8, position_embedding_type="rope")
+    fill_weights(gpt.to(device()).eval())
+    tokens, context, logits = tokens_of_lengths_5_and_8(), StaticInferenceContext(2, 8), []
+    getattr(context, "config", context).materialize_only_last_token_logits = False
+    for chunk in tokens.split([3, 1, 4], 1):
+        logits.append(
+            gpt(chunk, chunk, None, inference_context=context, runtime_gather_output=True)
+        )
+        context.sequence_len_offset += chunk.shape[1]
+    return distance([torch.cat(logits, 1)], [gpt(tokens, tokens, None)])
+
+
+@torch.no_grad()
+def errors_in_chunks():
+    start_megatron()
+    return [in_chunks(spec, window) for spec in ("local", "te") for window in (None, (2, 0))]
+
+
+def test_several_new_tokens_on_a_kv_cache_do_not_see_the_future():
+    assert max(on_npu(errors_in_chunks)[0]) < 1e-5
+
+
 def transformer_engine_habits():
     from megatron.core.transformer.enums import AttnMaskType
 

@@ -50,6 +50,20 @@ CASES = {
     "packed, longest given": {**PACKED, "angles": (12, 1, 1, 8), "max_seqlen": 8, "since": "0.20"},
     "packed, rank 0 of 2": {**SPLIT, "rank": 0, "since": "0.13"},
     "packed, rank 1 of 2": {**SPLIT, "rank": 1, "since": "0.13"},
+    "packed, fusion off": {**PACKED, "fusion": False},
+    "packed and latent, fusion off": {**PACKED, "fusion": False, "latent": True, "mscale": 0.75},
+    "rank 1 of 2, fusion off": {**SPLIT, "rank": 1, "fusion": False, "since": "0.13"},
+    "interleaved, fusion off": {"interleaved": True, "fusion": False},
+    "a framework's angles for this rank's tokens": {
+        **SPLIT,
+        "angles": (6, 1, 1, 8),
+        "rank": 1,
+        "fusion": False,
+        "replaced": "thd",
+        "since": "0.13",
+    },
+    "a framework's scale, packed": {**PACKED, "fusion": False, "replaced": "bshd"},
+    "fusion passes a framework's function by": {**PACKED, "replaced": "bshd", "passed_by": True},
     "outside: wide heads": {"shape": (2, 1, 1, 896), "angles": (2, 1, 1, 896)},
     "outside: many heads": {"shape": (6, 2, 500, 8), "interleaved": True},
     "outside: interleaved for each sample": {"angles": (6, 2, 1, 8), "interleaved": True},
@@ -57,12 +71,28 @@ CASES = {
 }
 
 
-def run_case(dtype, **case):
+def run_case(dtype, replaced=None, passed_by=False, **case):
+    """`replaced` names the inner function that is replaced, in the ways that mcore-bridge does."""
+    from megatron.core.models.common.embeddings import rope_utils
+
+    bshd = rope_utils._apply_rotary_pos_emb_bshd
+    replacements = {
+        "thd": lambda t, cu_seqlens, freqs, **_: bshd(t.unsqueeze(1), freqs).squeeze(1),
+        "bshd": lambda t, freqs, **_: bshd(t, freqs, mscale=0.5),
+    }
+    with pytest.MonkeyPatch.context() as patch:
+        if replaced and (on_npu_side() or not passed_by):
+            patch.setattr(rope_utils, f"_apply_rotary_pos_emb_{replaced}", replacements[replaced])
+        return rotated(dtype, **case)
+
+
+def rotated(dtype, fusion=True, **case):
     from megatron.core.models.common.embeddings.rope_utils import apply_rotary_pos_emb as apply
 
     torch.manual_seed(0)
     config = transformer_config(Job(config={"rotary_interleaved": case.get("interleaved", False)}))
-    config.apply_rope_fusion, config.multi_latent_attention = on_npu_side(), "latent" in case
+    config.apply_rope_fusion = fusion and on_npu_side()
+    config.multi_latent_attention = "latent" in case
     x = leaf(sample(*case.get("shape", (6, 2, 3, 8))), dtype)
     angles = leaf(sample(*case.get("angles", (6, 1, 1, 8))), case.get("angles_dtype", F32))
     known = inspect.signature(apply).parameters
@@ -116,6 +146,7 @@ def test_cos_and_sin_are_computed_once_for_all_layers_and_micro_batches():
 
 
 def latent_attention(rope_type):
+    from megatron.core.models.common.embeddings import rope_utils
     from megatron.core.models.gpt import GPTModel
     from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
     from megatron.core.transformer import MLATransformerConfig
@@ -144,14 +175,10 @@ def latent_attention(rope_type):
         return with_gradients(gpt(tokens, tokens, None), *gpt.parameters())
 
     ours, operators = operators_of(run)
-    from megatron.core.transformer import multi_latent_attention
-
-    stock = npu_adapter.original(
-        "megatron.core.models.common.embeddings.rope_utils:apply_rotary_pos_emb"
-    )
     config.attention_backend = AttnBackend.unfused
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(multi_latent_attention, "apply_rotary_pos_emb", stock)
+        name = "_apply_rotary_pos_emb_bshd"
+        patch.setattr(rope_utils, name, npu_adapter.original(f"{rope_utils.__name__}:{name}"))
         return distance(ours, run()), operators
 
 

@@ -91,6 +91,8 @@ def forward(
     mask = _read_mask(self, mask_type, attention_mask, packing)
     replaced = _mask_replaces_causality(mask_type, mask)
     causal = mask_type in _CAUSAL_TYPES and not replaced
+    if across_ranks is None and packing is None and len(query) == 1:
+        causal = False  # The last token has no future.
     options = _options(
         self, query.device, causal=causal, mask=mask, packing=packing, bias=attention_bias
     )

@@ -1,7 +1,12 @@
-"""Megatron's ``apply_rotary_pos_emb``, with cos and sin computed once for all layers."""
+"""Megatron's rotary embedding, with cos and sin computed once for all layers.
+
+The two innermost functions are replaced. A framework that lays out its angles in another way
+replaces them in turn, and its replacements run wherever they would on a GPU.
+"""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,24 +15,48 @@ from torch import Tensor
 
 from npu_adapter.ops.memo import derived
 from npu_adapter.ops.rope import rotate
-from npu_adapter.patching.in_call import signature_of
-
-_UPSTREAMS_DEFAULT = object()
+from npu_adapter.patching.in_call import bind
 
 
 def apply_rotary_pos_emb(
-    original: Callable[..., Any],
-    t: Tensor,
-    freqs: Tensor,
-    config: Any,
-    cu_seqlens: Tensor | None = None,
-    mscale: float = 1.0,
-    cp_group: Any = None,
-    mla_rotary_interleaved: Any = _UPSTREAMS_DEFAULT,
-    inverse: bool = False,
-    mla_output_remove_interleaving: bool = False,
-    max_seqlen: int | None = None,
+    original: Callable[..., Any], t: Tensor, freqs: Tensor, config: Any, *args: Any, **kwargs: Any
 ) -> Tensor:
+    """Serves ``apply_rope_fusion``, which on a GPU passes the innermost functions by."""
+    if not config.apply_rope_fusion:
+        return original(t, freqs, config, *args, **kwargs)
+    call = bind(original, (t, freqs, config, *args), kwargs).arguments
+    call["rotary_interleaved"] = config.rotary_interleaved
+    if call.get("mla_rotary_interleaved") is None:
+        call["mla_rotary_interleaved"] = config.multi_latent_attention
+    return _rotate(call, call["cu_seqlens"] is not None)
+
+
+def apply_bshd(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Tensor:
+    return _rotate(bind(original, args, kwargs).arguments, packed=False)
+
+
+def apply_thd(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Tensor:
+    call = bind(original, args, kwargs).arguments
+    unpacked = original.__globals__["_apply_rotary_pos_emb_bshd"]
+    if getattr(unpacked, "__wrapped__", None) is _stock_bshd():
+        return _rotate(call, packed=True)
+    (call["freqs"],) = _by_token(call, call["freqs"])
+    for name in ("cu_seqlens", "cp_group", "max_seqlen"):
+        call.pop(name, None)
+    return unpacked(call.pop("t").unsqueeze(1), call.pop("freqs"), **call).squeeze(1)
+
+
+@functools.cache
+def _stock_bshd() -> Any:
+    import npu_adapter
+
+    module = "megatron.core.models.common.embeddings.rope_utils"
+    return npu_adapter.original(f"{module}:_apply_rotary_pos_emb_bshd")
+
+
+def _rotate(call: dict[str, Any], packed: bool) -> Tensor:
+    """`call` has the arguments under Megatron's names. Older releases lack some."""
+    t, freqs, mscale = call["t"], call["freqs"], call["mscale"]
     width = freqs.shape[-1]
     if width % 2 or width > t.shape[-1]:
         raise ValueError(
@@ -36,21 +65,17 @@ def apply_rotary_pos_emb(
         )
     # The kernel takes factors up to 1 only, so a larger YaRN scale is applied after it.
     folded, remaining = (mscale, 1.0) if abs(mscale) <= 1 else (1.0, mscale)
-    cos, sin = _tables(freqs, t.dtype, folded, inverse)
-    if cu_seqlens is not None:
-        cos, sin = _by_token(cos, sin, cu_seqlens, len(t), cp_group, max_seqlen)
+    cos, sin = _tables(freqs, t.dtype, folded, call.get("inverse", False))
+    if packed:
+        cos, sin = _by_token(call, cos, sin)
     x = t.unsqueeze(1) if t.dim() == 3 and cos.dim() == 4 else t
     x, rest = (x, None) if width == x.shape[-1] else x.split([width, x.shape[-1] - width], -1)
-    if mla_rotary_interleaved is _UPSTREAMS_DEFAULT:
-        # None lets the config decide, as it did before 0.19 gave callers the choice.
-        choice = signature_of(original).parameters.get("mla_rotary_interleaved")
-        mla_rotary_interleaved = choice and choice.default
-    if mla_rotary_interleaved is None:
-        mla_rotary_interleaved = config.multi_latent_attention
-    if mla_rotary_interleaved:
+    if (latent := call.get("multi_latent_attention")) is None:
+        latent = call.get("mla_rotary_interleaved")
+    if latent:
         x = _transpose_last(x, width // 2, 2)
-    x = rotate(x, cos, sin, config.rotary_interleaved)
-    if mla_rotary_interleaved and mla_output_remove_interleaving:
+    x = rotate(x, cos, sin, call["rotary_interleaved"])
+    if latent and call.get("mla_output_remove_interleaving"):
         x = _transpose_last(x, 2, width // 2)
     if remaining != 1:
         x = x * remaining
@@ -71,22 +96,20 @@ def _tables(
     return derived(freqs, ("cos and sin", dtype, scale, inverse), compute)
 
 
-def _by_token(
-    cos: Tensor, sin: Tensor, cu_seqlens: Tensor, tokens: int, group: Any, longest: int | None
-) -> tuple[Tensor, Tensor]:
+def _by_token(call: dict[str, Any], *tables: Tensor) -> list[Tensor]:
     """The rows for this rank's packed tokens. The host never reads `cu_seqlens`."""
+    cu_seqlens, group = call["cu_seqlens"], call.get("cp_group")
     if group is None:
         from megatron.core import parallel_state
 
         group = parallel_state.get_context_parallel_group()
-    layout = (tokens, len(cos), longest, group.size(), group.rank())
+    layout = (len(call["t"]), len(tables[0]), call.get("max_seqlen"), group.size(), group.rank())
 
-    def gather() -> tuple[Tensor, Tensor]:
+    def gather() -> list[Tensor]:
         rows = derived(cu_seqlens, ("positions", layout), lambda: _positions(cu_seqlens, *layout))
-        rows = rows.to(cos.device)
-        return cos.index_select(0, rows), sin.index_select(0, rows)
+        return [table.index_select(0, rows.to(table.device)) for table in tables]
 
-    return derived(cu_seqlens, ("packed cos and sin", layout), gather, also=(cos, sin))
+    return derived(cu_seqlens, ("rows by token", layout), gather, also=tables)
 
 
 def _positions(
@@ -103,7 +126,7 @@ def _positions(
         length = offsets.index_select(0, sequence + 1) - start
         chunk = length // (2 * ranks)
         position += torch.where(position < chunk, rank * chunk, length - (rank + 2) * chunk)
-    # A table with a row for every token of the pack does not restart with each sequence.
+    # Megatron's own rule: a table with a row for every token of the pack does not restart.
     if longest is None:
         position += start * (offsets[-1] == rows)
     else:
