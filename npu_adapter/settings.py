@@ -8,6 +8,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from npu_adapter.errors import SettingsError
+from npu_adapter.log import warn_once
 
 ENABLE = "NPU_ADAPTER_ENABLE"
 DISABLE = "NPU_ADAPTER_DISABLE"
@@ -16,6 +17,16 @@ TRANSLATE = "NPU_ADAPTER_TRANSLATE"
 NEVER_TRANSLATED = ("torch", "torch_npu", "npu_adapter")
 # Users' own patches are registered after the variables are read, so only this prefix marks them.
 USER_PREFIX = "user_"
+
+VARIABLES = (
+    "NPU_ADAPTER",
+    "NPU_ADAPTER_CACHE",
+    "NPU_ADAPTER_EMULATE",
+    "NPU_ADAPTER_LOG",
+    DISABLE,
+    ENABLE,
+    TRANSLATE,
+)
 
 _YES = ("1", "true", "on", "yes", "y")
 _NO = ("0", "false", "off", "no", "n")
@@ -57,6 +68,7 @@ class Settings:
 def read_settings(environ: Mapping[str, str], patch_names: Collection[str]) -> Settings:
     if not read_flag(environ, "NPU_ADAPTER", default=True):
         return Settings(on=False)
+    _check_variable_names(environ)
     enable = _read_names(environ, ENABLE, patch_names)
     disable = _read_names(environ, DISABLE, patch_names)
     if both := sorted(enable & disable):
@@ -100,6 +112,21 @@ def suggestion(name: str, choices: Collection[str]) -> str:
     close = difflib.get_close_matches(name, choices, n=1)
     guess = f"Did you mean {close[0]}? " if close else ""
     return f"{guess}The choices are: {', '.join(sorted(choices))}."
+
+
+def _check_variable_names(environ: Mapping[str, str]) -> None:
+    """A misspelt switch would leave on what the user believes to be off."""
+    for variable in environ:
+        ours = re.fullmatch(r"NPU[-_]?ADAPT[EO]R[-_]?(.*)", variable.upper())
+        if not ours or variable in VARIABLES:
+            continue
+        import difflib
+
+        endings = {name.removeprefix("NPU_ADAPTER").lstrip("_"): name for name in VARIABLES}
+        begins_alike = [ending for ending in endings if ending and ours[1].startswith(ending)]
+        if close := begins_alike or difflib.get_close_matches(ours[1], endings, 1, 0.7):
+            raise SettingsError(f"{variable} is not a setting. Did you mean {endings[close[0]]}?")
+        warn_once(f"{variable} has no effect. The settings are: {', '.join(sorted(VARIABLES))}.")
 
 
 def _clean(text: str) -> str:

@@ -42,6 +42,13 @@ def parameter_slots(module: nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
+def factories() -> list[Callable[..., Any]]:
+    """The functions to which ``with torch.device(...)`` applies."""
+    from torch.utils._device import _device_constructors
+
+    return list(_device_constructors())
+
+
 def register_factory(wrapper: Callable[..., Any], name: str) -> None:
     """Call this before `wrapper` takes the place of the factory ``torch.<name>``."""
     from torch.jit._builtins import _register_builtin

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import ast
-import functools
-import importlib
 import re
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
+from npu_adapter.forwarding.questions import is_request
 from npu_adapter.translation.exemptions import NVIDIA_PACKAGES
-from npu_adapter.translation.rewrite import catches_import_error, is_cuda_string
+from npu_adapter.translation.rewrite import catches_import_error
+from npu_adapter.translation.strings import is_cuda_string
 
 Verdict = Literal["handled", "only under run", "not handled"]
 Ruling = tuple[Verdict, str]
@@ -105,19 +105,13 @@ def _imports(node: ast.AST, parents: dict[ast.AST, ast.AST], aliases: dict[str, 
     return uses
 
 
-@functools.cache
-def _forwarded() -> frozenset[str]:
-    targets = importlib.import_module("npu_adapter.patches.cuda_calls").PATCH.targets
-    return frozenset(target.attribute for target in targets if target.module == "torch.cuda")
-
-
 def _rule_on_name(name: str, is_called: bool) -> Ruling | None:
     if name.startswith("torch.cuda."):
         member = name.removeprefix("torch.cuda.")
         if _NO_COUNTERPART.match(member):
             return "not handled", "has no counterpart in torch_npu"
         # These reach the NPU through functions that are forwarded.
-        if member in _forwarded() or member.startswith("amp") or member in ("nvtx", "nvtx.range"):
+        if ("." not in member and is_request(member)) or member.startswith(("amp.", "nvtx.")):
             return "handled", "forwarded"
         return _TRANSLATED
     for pattern, note in _NVIDIA_ONLY.items():

@@ -1,29 +1,21 @@
-"""Starts a job's ranks on the emulator, and reports what they asked of the device."""
+"""Runs a job on the emulator, and reports what its ranks asked of the device."""
 
 from __future__ import annotations
 
 import contextlib
 import json
 import os
-import signal
-import socket
-import subprocess
 import sys
 import tempfile
-import time
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from npu_adapter.cli.output import format_bytes, print_json, print_table
+from npu_adapter.cli.ranks import REPORT, end_with_launcher, run_ranks
 from npu_adapter.patching.catalogue import built_in_patches
 from npu_adapter.settings import read_settings
-
-_REPORT = "_NPU_ADAPTER_REPORT"
-# A larger job is laid out as several nodes of this size.
-_CARDS_PER_NODE = 8
-_SECONDS_TO_STOP = 15
 
 
 def launch(job: list[str], ranks: int, as_json: bool) -> int:
@@ -31,69 +23,23 @@ def launch(job: list[str], ranks: int, as_json: bool) -> int:
     read_settings(os.environ, [patch.name for patch in built_in_patches()])
     with tempfile.TemporaryDirectory(prefix="npu-adapter-") as folder:
         files = [Path(folder, f"{rank}.json") for rank in range(ranks)]
-        failure = _run_ranks(job, files, output=sys.stderr if as_json else None)
+        failure = run_ranks(job, files, output=sys.stderr if as_json else None)
         reports = [json.loads(file.read_text()) for file in files if file.exists()]
     if as_json:
         print_json({"device": "emulated", "failure": failure, "ranks": reports})
     elif reports:
         _print_report(reports, failure)
     if failure:
-        print(f"npu-adapter: {failure}; its error is above.", file=sys.stderr)
+        print(f"npu-adapter: {failure}.", file=sys.stderr)
     return int(bool(failure))
-
-
-def _run_ranks(job: list[str], files: list[Path], output: Any) -> str | None:
-    """Return what went wrong, if anything. When one rank fails, the others are stopped."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    shared = {
-        "OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // len(files))),
-        **os.environ,
-        "TORCH_DEVICE_BACKEND_AUTOLOAD": "0",
-        "GLOO_SOCKET_IFNAME": "lo",
-        "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": str(port),
-        "WORLD_SIZE": str(len(files)),
-        "LOCAL_WORLD_SIZE": str(min(len(files), _CARDS_PER_NODE)),
-    }
-    command = [sys.executable, "-m", "npu_adapter", "run", "--", *job]
-    processes: list[subprocess.Popen[bytes]] = []
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        for rank, file in enumerate(files):
-            own = {"RANK": str(rank), "LOCAL_RANK": str(rank % _CARDS_PER_NODE), _REPORT: str(file)}
-            processes.append(subprocess.Popen(command, env={**shared, **own}, stdout=output))
-        while True:
-            statuses = [process.poll() for process in processes]
-            for rank, status in enumerate(statuses):
-                if status:
-                    return f"rank {rank} ended with status {status}"
-            if None not in statuses:
-                return None
-            time.sleep(0.05)
-    except KeyboardInterrupt:
-        return "the job was interrupted"
-    finally:
-        _stop(processes)
-
-
-def _stop(processes: list[subprocess.Popen[bytes]]) -> None:
-    for process in processes:
-        process.terminate()
-    deadline = time.monotonic() + _SECONDS_TO_STOP
-    for process in processes:
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            process.wait(max(0, deadline - time.monotonic()))
-        process.kill()
-        process.wait()
 
 
 @contextlib.contextmanager
 def reporting() -> Iterator[None]:
     """In a rank of a dry run, write its report when the script ends, however it ends."""
-    path, pid = os.environ.pop(_REPORT, None), os.getpid()
+    path, pid = os.environ.pop(REPORT, None), os.getpid()
     rank = int(os.environ["RANK"]) if path else 0
+    end_with_launcher()
     try:
         yield
     finally:

@@ -23,13 +23,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="print the report as JSON, and the job's output to stderr",
     )
+    parser.add_argument(
+        "-m", dest="is_module", action="store_true", help="SCRIPT is a module, as for python -m"
+    )
     # One argument, so that all that follows the script stays the script's, even "--".
     parser.add_argument("job", nargs=argparse.PARSER, metavar="SCRIPT", help="and its arguments")
 
 
 def execute(args: argparse.Namespace) -> int:
     path, *arguments = args.job[1:] if args.job[0] == "--" and args.job[1:] else args.job
-    if not os.path.isfile(path):
+    if args.is_module and not all(part.isidentifier() for part in path.split(".")):
+        _refuse(f"{path!r} is not a module's name. Leave out -m to run a file.")
+    if not args.is_module and not os.path.isfile(path):
         _refuse(f"there is no file {path!r}. Give the path of a Python script.")
     if not args.emulate and (args.ranks is not None or args.json):
         _refuse(
@@ -46,13 +51,15 @@ def execute(args: argparse.Namespace) -> int:
                 _refuse("NPU_ADAPTER=0 turns the emulator off too. Unset it for a dry run.")
             os.environ["NPU_ADAPTER_EMULATE"] = "1"
             if not launched:
-                return dry_run.launch([path, *arguments], args.ranks or 1, args.json)
-        script.prepare(path, arguments)
+                job = [*(["-m"] if args.is_module else []), "--", path, *arguments]
+                return dry_run.launch(job, args.ranks or 1, args.json)
+        script.prepare(path, arguments, args.is_module)
         activate()
+        spec = script.find_main(path) if args.is_module else None
     except AdapterError as error:
         _refuse(str(error))
     with dry_run.reporting():
-        script.run_as_main()
+        script.run_as_main(spec)
     return 0
 
 

@@ -6,11 +6,13 @@ import argparse
 import ast
 import importlib.util
 import os
+import stat
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, get_args
 
+from npu_adapter.cli import notebooks
 from npu_adapter.cli.cuda_uses import Verdict, find_uses
 from npu_adapter.cli.output import add_json_option, print_json, printable
 from npu_adapter.errors import AdapterError
@@ -36,18 +38,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(args: argparse.Namespace) -> int:
     unreadable: list[dict[str, Any]] = []
     files = [file for source in args.sources for file in _files(source, unreadable)]
-    translated = ("megatron", *read_packages(os.environ))
     findings = []
     for file in dict.fromkeys(files):
         try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                # As bytes, so that Python itself deals with a BOM, CRLF and a declared encoding.
-                uses = find_uses(ast.parse(file.read_bytes(), str(file)))
+            uses = find_uses(_read(file))
         except (OSError, SyntaxError, ValueError, RecursionError, MemoryError) as error:
             unreadable.append(_problem(file, error))
             continue
-        is_translated = any(_lies_in(file, package) for package in translated)
+        is_translated = _is_translated(file)
         for use in uses:
             if is_translated and use.verdict == "only under run":
                 use = use._replace(verdict="handled", note="translated")
@@ -64,8 +62,36 @@ def _problem(file: object, error: Exception) -> dict[str, Any]:
     return {"file": str(file), "line": line, "error": getattr(error, "msg", str(error))}
 
 
-def _lies_in(file: Path, package: str) -> bool:
-    return f"/{package.replace('.', '/')}/" in f"{file.absolute().with_suffix('')}/"
+def _is_translated(file: Path) -> bool:
+    """Whether the file is Megatron's own, or is what one of the named packages imports."""
+    file = file.resolve()
+    for folder in file.parents:
+        if folder.name == "megatron" and (folder / "core" / "package_info.py").is_file():
+            return True
+    for package in read_packages(os.environ):
+        installed = [path.resolve() for path in _locate(package)]
+        depth = package.count(".") + 1
+        # A checkout that is not on the path yet.
+        named = [
+            path
+            for path in (*file.parents, file.with_suffix(""))
+            if ".".join(path.parts[-depth:]) == package and not installed
+        ]
+        if named or any(map(file.is_relative_to, installed)):
+            return True
+    return False
+
+
+def _read(file: Path) -> ast.Module:
+    if not stat.S_ISREG(file.stat().st_mode):
+        raise OSError("it is not a regular file")
+    # As bytes, so that Python itself deals with a BOM, CRLF and a declared encoding.
+    content = file.read_bytes()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        if file.suffix == ".ipynb":
+            return notebooks.parse(content, str(file))
+        return ast.parse(content, str(file))
 
 
 def _files(source: str, unreadable: list[dict[str, Any]]) -> list[Path]:
@@ -97,16 +123,23 @@ def _walk(root: Path, unreadable: list[dict[str, Any]]) -> Iterator[Path]:
     if not root.is_dir():
         yield root
         return
+    seen = {root.resolve()}
     for folder, folders, names in os.walk(
-        root, onerror=lambda error: unreadable.append(_problem(error.filename, error))
+        root,
+        followlinks=True,
+        onerror=lambda error: unreadable.append(_problem(error.filename, error)),
     ):
         # Hidden folders and virtual environments hold other people's code.
-        folders[:] = sorted(
-            name
-            for name in folders
-            if not name.startswith(".") and not os.path.exists(Path(folder, name, "pyvenv.cfg"))
+        kept = []
+        for name in sorted(folders):
+            real = Path(folder, name).resolve()
+            if not (name.startswith(".") or real in seen or os.path.exists(real / "pyvenv.cfg")):
+                seen.add(real)
+                kept.append(name)
+        folders[:] = kept
+        yield from (
+            Path(folder, name) for name in sorted(names) if name.endswith((".py", ".ipynb"))
         )
-        yield from (Path(folder, name) for name in sorted(names) if name.endswith(".py"))
 
 
 def _print_report(
@@ -120,7 +153,7 @@ def _print_report(
             _print_section(_TITLES[verdict], "{what}: {note}", chosen)
     if unreadable:
         _print_section(
-            "Not scanned: mend these, or use the Python they are for", "{error}", unreadable
+            "Not scanned: fix these, or use the Python they are for", "{error}", unreadable
         )
         counts.append(f"{len(unreadable)} not scanned")
     print(f"{files} file{'s' * (files != 1)}: {', '.join(counts)}")

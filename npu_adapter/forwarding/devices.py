@@ -3,26 +3,17 @@
 from __future__ import annotations
 
 import functools
-import re
 from collections.abc import Callable
+from types import BuiltinFunctionType
 from typing import Any
 
 import torch
 
 from npu_adapter import torch_compat
+from npu_adapter.forwarding.questions import is_request
+from npu_adapter.translation.spellings import to_npu
 
 Function = Callable[..., Any]
-
-_CUDA = re.compile(r"cuda(:\d+)?")
-
-
-def to_npu(value: Any) -> Any:
-    """Return the NPU's spelling of a CUDA device, and anything else as it is."""
-    if isinstance(value, torch.device):
-        return torch.device("npu", value.index) if value.type == "cuda" else value
-    if isinstance(value, str) and _CUDA.fullmatch(value):
-        return "npu" + value[4:]
-    return value
 
 
 def with_npu_arguments(function: Function) -> Function:
@@ -52,8 +43,10 @@ def with_npu_device(function: Function) -> Function:
 def torch_factory(function: Function) -> Function:
     """Wrap a factory of the torch module, and keep it known to torch's own machinery."""
     forwarded = with_npu_device(function)
-    forwarded.__qualname__ = function.__name__
-    torch_compat.register_factory(forwarded, function.__name__)
+    if isinstance(function, BuiltinFunctionType):
+        # By its public name, so that it pickles.
+        forwarded.__module__, _, forwarded.__qualname__ = _public_name(function).rpartition(".")
+        torch_compat.register_factory(forwarded, function.__name__)
     return forwarded
 
 
@@ -96,12 +89,39 @@ def class_with_npu_arguments(base: type) -> type:
     return stand_in
 
 
-def on_torch_npu(name: str) -> Any:
-    """What ``torch.cuda.NAME`` is on an NPU, taking CUDA's spelling of devices too."""
+def on_torch_npu(path: str) -> Any:
+    """What ``torch.cuda:NAME`` is on an NPU, taking CUDA's spelling of devices too."""
     from npu_adapter.translation.cuda_namespace import cuda
 
+    name = path.partition(":")[2]
     counterpart = functools.reduce(getattr, name.split("."), cuda)
     if name.endswith("Tensor"):
         return counterpart
-    is_class = name[0].isupper() or name == "device"
+    is_class = isinstance(counterpart, type)
     return (class_with_npu_arguments if is_class else with_npu_arguments)(counterpart)
+
+
+def cuda_requests() -> list[str]:
+    """All of torch.cuda's interface that is a request, and that this torch_npu has."""
+    from npu_adapter.translation.cuda_namespace import cuda
+
+    names = [n for n in torch.cuda.__all__ if is_request(n) and callable(getattr(cuda, n, None))]
+    ranges = ["nvtx.range_push", "nvtx.range_pop", "nvtx.mark"]
+    return [f"torch.cuda:{name}" for name in (*names, *ranges)]
+
+
+def factories() -> list[str]:
+    """Those that ``with torch.device(...)`` knows, and those that it leaves to their arguments."""
+    known = [_public_name(function).removeprefix("torch.") for function in torch_compat.factories()]
+    alike = [name for name in dir(torch) if name.endswith("_like")]
+    return [f"torch:{name}" for name in sorted({*known, *alike, "normal", "from_file"})]
+
+
+def tensor_factories() -> list[str]:
+    return [f"torch:Tensor.{name}" for name in dir(torch.Tensor) if name.startswith("new_")]
+
+
+def _public_name(factory: Function) -> str:
+    if factory.__name__.startswith("fft_"):
+        return f"torch.fft.{factory.__name__.removeprefix('fft_')}"
+    return f"{factory.__module__}.{factory.__name__}"

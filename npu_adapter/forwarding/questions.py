@@ -10,7 +10,17 @@ from pathlib import Path
 from npu_adapter.log import warn_once
 
 _QUESTIONS = {"is_available", "device_count", "is_initialized"}
+# Queries, and what torch itself knows by identity or is NVIDIA's alone.
+_STAYS_CUDAS = re.compile(
+    r"(is|has)_\w+|device_count|get_(device_capability|arch_list|gencode_flags)"
+    r"|_\w+|\w+Storage|\w+Error|CUDA\w+|cuda\w+|\w*graph\w*|MemPool|default_generators"
+)
 _MAY_ASK = re.compile(rb"is_cuda|cuda\.(is_|device_count)|[\"']cuda")
+
+
+def is_request(member: str) -> bool:
+    """Whether a member of torch.cuda may be forwarded for the whole process."""
+    return member == "is_bf16_supported" or not _STAYS_CUDAS.fullmatch(member)
 
 
 def question_lines(tree: ast.AST) -> list[int]:
@@ -24,7 +34,7 @@ def warn_about_main_script() -> None:
     try:
         source = Path(path).read_bytes()
         lines = question_lines(ast.parse(source)) if _MAY_ASK.search(source) else []
-    except (OSError, SyntaxError, ValueError):
+    except (OSError, SyntaxError, ValueError, RecursionError):
         return  # An interactive, piped or frozen program has no source to read.
     if lines:
         warn_once(

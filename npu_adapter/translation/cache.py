@@ -21,7 +21,7 @@ from types import CodeType
 from npu_adapter.cache_folder import cache_folder
 
 _DIGEST_SIZE = hashlib.sha256().digest_size
-_TRANSLATOR = ("rewrite.py", "exemptions.py", "stand_in_imports.py")
+_TRANSLATOR = ("rewrite.py", "strings.py", "exemptions.py", "stand_in_imports.py")
 
 
 def cached_code(path: str, source: bytes, build: Callable[[], CodeType]) -> CodeType:

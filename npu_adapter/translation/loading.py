@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Mapping
+import contextlib
+import sys
+from collections.abc import Iterator, Mapping
 from types import CodeType
 from typing import Any
 
@@ -13,6 +15,7 @@ from npu_adapter.translation import cache, exemptions, stand_in_imports
 _IMPORTS = exemptions.NVIDIA_PACKAGES | exemptions.UNDECLARED_PACKAGES
 _CLUES = (
     b"cuda",
+    b"device",
     b"triton",
     b".compile",
     *(name.encode() for name in sorted(_IMPORTS | exemptions.TRITON_MODULES)),
@@ -54,11 +57,23 @@ def translated_code(
     def build() -> CodeType:
         from npu_adapter.translation.rewrite import translate
 
-        tree = ast.parse(source, path)
-        if stand_ins:
-            stand_in_imports.bind_stand_ins(tree, stand_ins)
-        if devices:
-            translate(tree, leave)
-        return compile(tree, path, "exec", dont_inherit=True)
+        with _room_for_deep_trees():
+            tree = ast.parse(source, path)
+            if stand_ins:
+                stand_in_imports.bind_stand_ins(tree, stand_ins)
+            if devices:
+                translate(tree, leave)
+            return compile(tree, path, "exec", dont_inherit=True)
 
     return cache.cached_code(path, repr((leave, stand_ins or {}, devices)).encode() + source, build)
+
+
+@contextlib.contextmanager
+def _room_for_deep_trees() -> Iterator[None]:
+    """Python compiles trees three times as deep as its limit, and a visit takes four frames."""
+    limit = sys.getrecursionlimit()
+    sys.setrecursionlimit(16 * limit)
+    try:
+        yield
+    finally:
+        sys.setrecursionlimit(limit)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import re
 from collections.abc import Collection
 from typing import Literal
 
@@ -12,21 +11,24 @@ from npu_adapter.translation.exemptions import (
     TRITON_MODULES,
     UNDECLARED_PACKAGES,
 )
+from npu_adapter.translation.strings import DeviceStrings
 
 Rule = Literal["namespace", "methods", "is_cuda", "strings", "compile", "triton", "packages"]
 
 # What translated code calls `translation.runtime`. Dunder names escape mangling and `import *`.
 RUNTIME = "__npu_adapter__"
 
-_DEVICE = re.compile(r"cuda(:(\d*|%[dis]|\{\w*\}))?")
-_TENSOR_TYPE = re.compile(r"torch\.cuda\.[A-Za-z0-9]+Tensor")
 _CATCHES_IMPORT = {"ImportError", "ModuleNotFoundError", "Exception", "BaseException"}
-_PATH_CALLS = {"join", "joinpath", "open", "Path", "listdir", "makedirs", "which"}
 
 
 def translate(tree: ast.Module, leave: Collection[Rule] = ()) -> bool:
     """Rewrite `tree` in place, except for the rules in `leave`. Return whether it changed."""
     rewriter = _Rewriter(tree, leave)
+    # First, while torch.cuda still has its name.
+    if "strings" not in leave:
+        strings = DeviceStrings(tree, rewriter.runtime, rewriter.torch_names)
+        strings.visit(tree)
+        rewriter.changed |= strings.changed
     rewriter.visit(tree)
     if rewriter.uses_runtime:
         _import_runtime(tree)
@@ -34,22 +36,15 @@ def translate(tree: ast.Module, leave: Collection[Rule] = ()) -> bool:
     return rewriter.changed or rewriter.uses_runtime
 
 
-def is_cuda_string(text: str) -> bool:
-    return bool(_DEVICE.fullmatch(text) or _TENSOR_TYPE.fullmatch(text))
-
-
 class _Rewriter(ast.NodeTransformer):
     def __init__(self, tree: ast.Module, leave: Collection[Rule]) -> None:
         self.changed = self.uses_runtime = False
         self._guarded = False
         self._leave = set(leave)
-        self._torch_names = {"torch"}
-        self._text: set[ast.AST] = set()
+        self.torch_names = {"torch"}
         for node in ast.walk(tree):
             if isinstance(node, ast.Import):
-                self._torch_names |= {
-                    a.asname for a in node.names if a.asname and a.name == "torch"
-                }
+                self.torch_names |= {a.asname for a in node.names if a.asname and a.name == "torch"}
             elif _defines_is_cuda(node):
                 self._leave.add("is_cuda")
 
@@ -58,9 +53,9 @@ class _Rewriter(ast.NodeTransformer):
         return rule not in self._leave
 
     def _is_torch(self, node: ast.AST) -> bool:
-        return isinstance(node, ast.Name) and node.id in self._torch_names
+        return isinstance(node, ast.Name) and node.id in self.torch_names
 
-    def _runtime(self, name: str, at: ast.AST) -> ast.expr:
+    def runtime(self, name: str, at: ast.AST) -> ast.expr:
         self.uses_runtime = True
         return ast.copy_location(ast.Attribute(ast.Name(RUNTIME, ast.Load()), name, ast.Load()), at)
 
@@ -73,17 +68,15 @@ class _Rewriter(ast.NodeTransformer):
         if self._is_torch(node.value):
             if node.attr == "cuda":
                 # Not torch's own even then, which the cuda_calls patch forwards to the NPU.
-                return self._runtime("cuda" if self._fires("namespace") else "no_cuda", node)
+                return self.runtime("cuda" if self._fires("namespace") else "no_cuda", node)
             if node.attr == "compile" and self._fires("compile"):
-                return self._runtime("eager", node)
+                return self.runtime("eager", node)
         elif node.attr == "is_cuda" and self._fires("is_cuda"):
             node.attr = "is_npu"
         return node
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
         callee = getattr(node.func, "attr", None) or getattr(node.func, "id", None)
-        if callee in _PATH_CALLS:
-            self._text.update(node.args)
         self.generic_visit(node)
         if isinstance(node.func, ast.Attribute) and callee == "cuda":
             is_namespace = isinstance(node.func.value, ast.Name) and node.func.value.id == RUNTIME
@@ -92,7 +85,7 @@ class _Rewriter(ast.NodeTransformer):
         elif callee == "import_module" and node.args and isinstance(node.args[0], ast.Constant):
             package = str(node.args[0].value).partition(".")[0]
             if package in NVIDIA_PACKAGES and self._fires("packages"):
-                node.args[0] = ast.Call(self._runtime("require", node), [node.args[0]], [])
+                node.args[0] = ast.Call(self.runtime("require", node), [node.args[0]], [])
         elif callee in ("getattr", "hasattr") and len(node.args) > 1:
             name = node.args[1]
             if (
@@ -111,33 +104,6 @@ class _Rewriter(ast.NodeTransformer):
             alias = ast.Assign([ast.Name("npu", ast.Store())], ast.Name("cuda", ast.Load()))
             node.body.append(ast.copy_location(alias, node.body[-1]))
         return node
-
-    # Strings.
-
-    def visit_Constant(self, node: ast.Constant) -> ast.AST:
-        text = node.value
-        is_device = isinstance(text, str) and node not in self._text and is_cuda_string(text)
-        if is_device and self._fires("strings"):
-            node.value = str(text).replace("cuda", "npu", 1)
-        return node
-
-    def visit_JoinedStr(self, node: ast.JoinedStr) -> ast.AST:
-        parts = node.values
-        starts_as_device = len(parts) == 2 and getattr(parts[0], "value", None) == "cuda:"
-        if node in self._text or not (starts_as_device or len(parts) == 1):
-            self._text.update(parts)
-        return self.generic_visit(node)
-
-    def visit_BinOp(self, node: ast.BinOp) -> ast.AST:
-        # Parts of a path or of a longer text. Only "cuda:" + index makes a device.
-        if isinstance(node.op, ast.Div | ast.Add):
-            self._text.add(node.right)
-            if getattr(node.left, "value", None) != "cuda:":
-                self._text.add(node.left)
-        return self.generic_visit(node)
-
-    def visit_Expr(self, node: ast.Expr) -> ast.AST:
-        return node if isinstance(node.value, ast.Constant) else self.generic_visit(node)
 
     # Imports.
 
@@ -178,7 +144,7 @@ class _Rewriter(ast.NodeTransformer):
             check = "require"
         else:
             return []
-        call = ast.Call(self._runtime(check, at), [ast.Constant(module)], [])
+        call = ast.Call(self.runtime(check, at), [ast.Constant(module)], [])
         return [ast.copy_location(ast.Expr(call), at)]
 
     def _bind(self, name: str, path: str, at: ast.stmt) -> ast.stmt | None:
@@ -191,7 +157,7 @@ class _Rewriter(ast.NodeTransformer):
             supplier = "import_or_defer"
         else:
             return None
-        call = ast.Call(self._runtime(supplier, at), [ast.Constant(path)], [])
+        call = ast.Call(self.runtime(supplier, at), [ast.Constant(path)], [])
         return ast.copy_location(ast.Assign([ast.Name(name, ast.Store())], call), at)
 
 

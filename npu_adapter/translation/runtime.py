@@ -6,16 +6,22 @@ from typing import Any
 
 from npu_adapter.translation.cuda_namespace import cuda, no_cuda
 from npu_adapter.translation.packages import import_or_defer, require
+from npu_adapter.translation.spellings import among, as_cuda, by_either_name, either, to_npu
 from npu_adapter.translation.triton import refuse_triton, triton_stand_in
 
 __all__ = [
+    "among",
+    "as_cuda",
+    "by_either_name",
     "cuda",
     "eager",
+    "either",
     "import_from_cuda",
     "import_or_defer",
     "no_cuda",
     "refuse_triton",
     "require",
+    "to_npu",
     "triton_stand_in",
 ]
 

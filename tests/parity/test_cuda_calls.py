@@ -2,6 +2,8 @@
 
 import importlib.util
 import pickle
+import pkgutil
+import re
 
 import torch
 
@@ -163,3 +165,28 @@ def undo_and_apply():
 
 def test_undo_and_apply_are_exact():
     assert on_npu(undo_and_apply) == [(True, True)]
+
+
+def not_forwarded():
+    import npu_adapter
+
+    takes_a_device = {
+        schema.name.removeprefix("aten::").replace("fft_", "fft.")
+        for schema in torch._C._jit_get_all_schemas()
+        if re.fullmatch(r"aten::[a-z]\w+", schema.name)
+        and any(argument.name == "device" and argument.kwarg_only for argument in schema.arguments)
+    }
+    paths = [f"Tensor.{name}" if hasattr(torch.Tensor, name) else name for name in takes_a_device]
+    paths += [f"cuda.{name}" for name in dir(torch.npu) if re.fullmatch(r"[A-Z]\w+Tensor", name)]
+    missed = [
+        path
+        for path in paths
+        if pkgutil.resolve_name(f"torch:{path}") is npu_adapter.original(f"torch:{path}")
+    ]
+    made = [torch.fft.fftfreq(4, device="cuda"), torch.blackman_window(4, device="cuda")]
+    pickles = pickle.loads(pickle.dumps(torch.fft.fftfreq)) is torch.fft.fftfreq
+    return len(paths) > 40, missed, {tensor.device.type for tensor in made}, pickles
+
+
+def test_every_factory_and_typed_tensor_of_torch_is_forwarded():
+    assert on_npu(not_forwarded) == [(True, [], {"npu"}, True)]

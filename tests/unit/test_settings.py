@@ -84,3 +84,27 @@ def test_the_main_switch_wins_even_over_mistakes():
 def test_mistakes_come_with_the_fix(environ, message):
     with pytest.raises(SettingsError, match=message):
         read(**environ)
+
+
+@pytest.mark.parametrize(
+    ("variable", "meant"),
+    [
+        ("NPU_ADAPTER_DISABLED", "NPU_ADAPTER_DISABLE"),
+        ("NPU_ADAPTER_EMULATOR", "NPU_ADAPTER_EMULATE"),
+        ("NPU_ADAPTER_LOG_LEVEL", "NPU_ADAPTER_LOG"),
+        ("NPU_ADAPTOR_ENABLE", "NPU_ADAPTER_ENABLE"),
+        ("npu_adapter", "NPU_ADAPTER"),
+    ],
+)
+def test_a_misspelt_variable_is_refused_with_the_right_name(variable, meant):
+    with pytest.raises(
+        SettingsError, match=f"{variable} is not a setting. Did you mean {meant}[?]"
+    ):
+        read_settings({variable: "1"}, [])
+
+
+def test_a_variable_like_none_of_ours_is_only_warned_of(monkeypatch):
+    warnings = []
+    monkeypatch.setattr("npu_adapter.settings.warn_once", warnings.append)
+    assert read_settings({"NPU_ADAPTER_SERVICE_HOST": "x"}, []).on
+    assert "NPU_ADAPTER_SERVICE_HOST has no effect" in warnings[0]

@@ -40,7 +40,8 @@ def is_untouched(source):
         ("f('cuda', device='cuda:0')", "f('npu', device='npu:0')"),
         ("f(f'cuda:{i}', 'cuda:%d' % i)", "f(f'npu:{i}', 'npu:%d' % i)"),
         ("f('cuda:' + i, 'cuda:{}'.format(i))", "f('npu:' + i, 'npu:{}'.format(i))"),
-        ("x.type() == 'torch.cuda.HalfTensor'", "x.type() == 'torch.npu.HalfTensor'"),
+        ("x.type('torch.cuda.HalfTensor')", "x.type('torch.npu.HalfTensor')"),
+        ("x.device.type == 'cuda'", "R.as_cuda(x.device.type) == 'cuda'"),
         ("fuser = torch.compile", "fuser = R.eager"),
         ("from torch.cuda import a as b", "b = R.import_from_cuda('torch.cuda.a')"),
         (
@@ -70,6 +71,8 @@ def test_rules(before, after):
         "class A:\n    is_cuda: bool\nA().is_cuda",
         "self.is_cuda = True\nself.is_cuda",
         "re.compile(b'cuda')",
+        "x: Literal['cuda'] = y[i] if a == b or a in b else z.get(k)",
+        "def f(x: ClassVar[device]) -> Optional[torch.device]: return device == 'npu'",
     ],
 )
 def test_what_only_looks_like_cuda(source):

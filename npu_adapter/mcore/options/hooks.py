@@ -18,6 +18,7 @@ from npu_adapter.mcore.options.declarations import (
 from npu_adapter.mcore.options.declared import declared
 from npu_adapter.mcore.options.refusals import refuse_unsupported
 from npu_adapter.patching.in_call import swapped
+from npu_adapter.python_compat import has_option
 
 Original = Callable[..., Any]
 
@@ -28,7 +29,7 @@ def parse_args(original: Original, extra_args_provider: Any = None, *args: Any, 
         group = parser.add_argument_group(title="npu_adapter")
         for flag in declared(Flag):
             # Megatron's or the script's own definition of the same option stays.
-            if flag.option not in parser._option_string_actions:
+            if not has_option(parser, flag.option):
                 group.add_argument(flag.option, **flag.settings)
         return parser
 

@@ -1,9 +1,12 @@
+import os
+import signal
 import subprocess
 import sys
 
 import pytest
 
 from npu_adapter import SettingsError
+from npu_adapter.cli import host_memory
 from npu_adapter.settings import read_settings
 from tests.support.command import npu_adapter
 from tests.support.ranks import ROOT, RankFailure, clean_env, npu_env, on_bare_torch, on_npu
@@ -39,6 +42,42 @@ def test_an_unedited_script_its_sibling_and_its_child_are_translated(tmp_path):
 def test_with_the_adapter_off_the_script_runs_as_it_is(tmp_path):
     (tmp_path / "a.py").write_text("print('cuda')")
     assert npu_adapter("run", tmp_path / "a.py", NPU_ADAPTER="0").stdout == "cuda\n"
+
+
+MAIN = """
+import multiprocessing, sys
+from utils.device import NAME
+
+def describe():
+    main = sys.modules["__main__"]
+    names = sorted(name for name in vars(main) if not name.startswith("__"))
+    return __name__, __spec__ and __spec__.name, __package__, main.__file__, names, sys.argv
+
+def in_child(queue):
+    queue.put((describe(), NAME, "cuda"))
+
+if __name__ == "__main__":
+    print(describe())
+    for method in ("spawn", "forkserver"):
+        context = multiprocessing.get_context(method)
+        queue = context.Queue()
+        context.Process(target=in_child, args=[queue]).start()
+        print(queue.get(timeout=200))
+"""
+
+
+@pytest.mark.parametrize("program", [["train.py"], ["-m", "job.train"]], ids=["script", "module"])
+def test_the_main_module_is_what_python_makes_it_and_folders_are_translated(tmp_path, program):
+    for name in ("utils", "job", "json"):
+        (tmp_path / name).mkdir()
+    (tmp_path / "utils/device.py").write_text("NAME = 'cuda'")
+    for name in ("train.py", "job/train.py"):
+        (tmp_path / name).write_text(MAIN)
+    command = [sys.executable, *program, "-m", "x"]
+    stock = subprocess.check_output(command, cwd=tmp_path, text=True, timeout=600)
+    result = npu_adapter("run", *program, "-m", "x", cwd=tmp_path, **npu_env())
+    assert result.stdout == stock.replace("'cuda'", "'npu'")
+    assert result.stderr.count("patches on") == 1
 
 
 JOB = """
@@ -80,6 +119,35 @@ def test_a_failing_rank_stops_the_dry_run(tmp_path):
     assert "EMULATED NPUs, up to the failure" in result.stdout
 
 
+WITH_A_CHILD = """
+import os, subprocess, sys, time
+print(os.getpid(), subprocess.Popen(["sleep", "600"]).pid, flush=True)
+os.kill(os.getpid(), 9) if sys.argv[1] == "None" else time.sleep(600)
+"""
+
+
+@pytest.mark.parametrize("stop", [None, signal.SIGHUP, signal.SIGKILL])
+def test_a_dry_run_leaves_no_process_behind(tmp_path, stop):
+    (tmp_path / "job.py").write_text(WITH_A_CHILD)
+    command = [sys.executable, "-m", "npu_adapter", "run", "--emulate", "job.py", str(stop)]
+    env = clean_env(TMPDIR=str(tmp_path))
+    with subprocess.Popen(command, cwd=tmp_path, env=env, stdout=subprocess.PIPE) as launcher:
+        assert len(launcher.stdout.readline().split()) == 2
+        if stop:
+            launcher.send_signal(stop)
+        # The rank and its child hold the pipe, so it ends only when they have.
+        launcher.communicate(timeout=120)
+    assert launcher.returncode
+
+
+def test_a_job_that_fills_the_hosts_memory_is_stopped_with_the_cause(monkeypatch):
+    monkeypatch.setattr(host_memory, "_RESERVE", 2**20)
+    assert host_memory.why_job_must_stop([os.getpid()]) is None
+    monkeypatch.setattr(host_memory, "available", lambda: 2**19)
+    assert "does not fit in host memory" in host_memory.why_job_must_stop([os.getpid()])
+    assert host_memory.why_job_must_stop([]) is None
+
+
 @pytest.mark.slow
 def test_torchrun_starts_the_example_without_its_import_line(tmp_path):
     source = (ROOT / "examples/train_gpt.py").read_text().replace("import npu_adapter", "")
@@ -100,6 +168,9 @@ def test_torchrun_starts_the_example_without_its_import_line(tmp_path):
     ("arguments", "message"),
     [
         (["missing.py"], "there is no file"),
+        (["-m", "no_such.module"], "there is no module"),
+        (["-m", "a/b.py"], "Leave out -m"),
+        (["--emulate", "--ranks", 100_000, __file__], "of host memory"),
         (["--ranks", 2, __file__], "Add --emulate"),
         (["--emulate", "--ranks", 0, __file__], "at least 1"),
     ],

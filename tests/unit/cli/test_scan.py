@@ -1,4 +1,6 @@
 import ast
+import json
+import os
 
 import pytest
 
@@ -71,3 +73,26 @@ def test_a_translated_package_needs_no_launcher(tmp_path):
 def test_nothing_to_scan_is_an_error(tmp_path):
     assert npu_adapter("scan", "no_such_package").returncode == 2
     assert "no Python files" in npu_adapter("scan", tmp_path).stderr
+
+
+def test_it_reads_links_and_notebooks_and_is_not_misled_by_a_folders_name(tmp_path):
+    job = tmp_path / "megatron" / "job"
+    job.mkdir(parents=True)
+    (tmp_path / "shared").mkdir()
+    (tmp_path / "shared/model.py").write_text("import flash_attn")
+    (job / "linked").symlink_to(tmp_path / "shared")
+    (job / "loop").symlink_to(job)
+    (job / "train.py").write_text("x.is_cuda")
+    os.mkfifo(job / "pipe.py")
+    cells = ["!ls\nfor i in x:\n    %time x.is_cuda\n", "%%bash\nimport apex (", ["import apex"]]
+    notebook = {"cells": [{"cell_type": "code", "source": source} for source in cells]}
+    (job / "book.ipynb").write_text(json.dumps(notebook))
+    (job / "old.ipynb").write_text("{}")
+    report = npu_adapter("scan", "--json", job).report
+    assert {(f["file"].split("/")[-1], f["line"], f["verdict"]) for f in report["findings"]} == {
+        ("model.py", 1, NOT),
+        ("train.py", 1, RUN),
+        ("book.ipynb", 3, RUN),
+        ("book.ipynb", 6, NOT),
+    }
+    assert [u["file"].split("/")[-1] for u in report["unreadable"]] == ["old.ipynb", "pipe.py"]
