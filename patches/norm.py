@@ -48,4 +48,5 @@ PATCH = Patch(
         )
     ],
     operators=["npu_rms_norm"],
+    silences=["Apex is not installed. Falling back to Torch Norm"],
 )

@@ -30,4 +30,5 @@ PATCH = Patch(
             parameters=["this", "that", "overflow_buf"],
         ),
     ],
+    silences=["Transformer Engine and Apex are not installed. Falling back"],
 )

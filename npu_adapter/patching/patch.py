@@ -132,6 +132,7 @@ class Patch:
             patch whose targets other jobs pass through, and that has no operator to show for it.
         framework: The framework that it integrates, and waits for.
         stand_ins: Private stand-ins for packages that the framework cannot do without.
+        silences: How those of Megatron's warnings begin that are untrue while the patch is on.
     """
 
     name: str
@@ -148,6 +149,7 @@ class Patch:
     feature: Sequence[str] = ()
     framework: Framework | None = None
     stand_ins: Sequence[StandIn] = ()
+    silences: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         if not self.name.isidentifier() or self.name != self.name.lower() or self.name == "all":

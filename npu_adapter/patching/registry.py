@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import re
 import sys
+import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from types import ModuleType
@@ -300,6 +302,8 @@ class Registry:
                 warn_once(f"a switch names {name}, but no patch of that name has been registered.")
         for entry in self._on():
             self._narrow_to_release(entry)
+            for text in entry.patch.silences:
+                warnings.filterwarnings("ignore", re.escape(text), module=r"megatron\.")
 
     def _narrow_to_release(self, entry: _Entry) -> None:
         """Drop targets that this Megatron is known to lack, and notice modules that have moved."""

@@ -269,3 +269,13 @@ def test_an_order_that_cannot_be_kept_is_refused(start):
         start(stacked("a", plus(1), after=["b"]), stacked("b", plus(1), after=["a"]))
     with pytest.raises(SettingsError, match="'absent' is not a patch"):
         start(stacked("a", plus(1), after=["absent"]))
+
+
+@pytest.mark.parametrize("on", [True, False])
+def test_a_patch_that_is_on_silences_the_warning_that_it_makes_untrue(start, tmp_path, on):
+    noisy = "import warnings; warnings.warn('Slow (no Apex).'); warnings.warn('Old.')"
+    (tmp_path / "megatron/core/noisy.py").write_text(noisy)
+    start(Patch("p", "why", [Target(AREA, plus(1))], default=on, silences=["Slow (no"]))
+    with pytest.warns(UserWarning) as caught:
+        load("noisy")
+    assert [str(w.message) for w in caught] == ["Slow (no Apex).", "Old."][on:]

@@ -1,0 +1,55 @@
+"""mcore-bridge, which builds ms-swift's models, imports TransformerEngine and Triton, and on an NPU
+takes the layers for MindSpeed's. Under tensor parallelism its LoRA adapters then cannot be saved,
+and those of the experts are partly left out of the gradient norm. Its source is translated, and it
+treats our layers as it treats TransformerEngine's.
+
+Retire it when mcore-bridge asks the layers what they support.
+"""
+
+from npu_adapter.patching.patch import Framework, Patch, StandIn, Target
+from npu_adapter.patching.wrap import around, returning
+
+_CONFIG = "mcore_bridge.config.model_config:ModelConfig"
+
+PATCH = Patch(
+    "mcore_bridge",
+    "Runs mcore-bridge's models and LoRA without MindSpeed or TransformerEngine.",
+    [
+        Target(
+            "mcore_bridge.patcher:_patch_transformer_engine",
+            around("npu_adapter.integrations.mcore_bridge:only_with_transformer_engine"),
+            parameters=[],
+        ),
+        # MindSpeed's own options, and its limit of 128 experts on a rank.
+        Target(f"{_CONFIG}._augment_mindspeed_defaults", returning(None), parameters=["self"]),
+        Target(f"{_CONFIG}._check_npu", returning(None), parameters=["self"]),
+        Target(
+            "mcore_bridge.tuners.lora:_use_legacy_npu_local_linear", returning(False), parameters=[]
+        ),
+        Target(
+            "mcore_bridge.tuners.lora:LoraParallelLinear.forward",
+            around("npu_adapter.integrations.mcore_bridge:with_the_layers_norm_output"),
+            parameters=["self", "x", ...],
+        ),
+        Target(
+            "mcore_bridge.tuners.npu_lora:NpuGroupedLoraLinear.__init__",
+            around("npu_adapter.integrations.mcore_bridge:counted_in_the_gradient_norm"),
+            parameters=["self", "num_gemms", ...],
+        ),
+        Target(
+            "mcore_bridge.tuners.npu_lora:NpuGroupedLoraLinear.forward",
+            around("npu_adapter.integrations.mcore_bridge:grouped_lora"),
+            parameters=["self", "x", "m_splits"],
+        ),
+    ],
+    framework=Framework("mcore_bridge", "mcore-bridge", oldest="1.6", newest="1.6"),
+    translates=["mcore_bridge"],
+    stand_ins=[
+        StandIn(
+            "transformer_engine",
+            "npu_adapter.integrations.te_stand_in:transformer_engine",
+            seen_by=["mcore_bridge"],
+        )
+    ],
+    needs=["megatron_source", "te_spec"],
+)

@@ -1,0 +1,55 @@
+"""Resuming, and the way to and from Hugging Face's format."""
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from tests.frameworks.ms_swift import jobs
+
+TP = {"tensor_model_parallel_size": 2, "sequence_parallel": True}
+PP = {"pipeline_model_parallel_size": 2}
+EP = {"expert_model_parallel_size": 2}
+CP = {"context_parallel_size": 2}
+slow = pytest.mark.slow
+
+
+def assert_same_weights(folder, expected, name="model.safetensors"):
+    torch.testing.assert_close(load_file(folder / name), load_file(expected / name), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("kind", "tuner", "layout"),
+    [
+        pytest.param("qwen3_moe", "lora", EP, id="moe-lora-ep"),
+        pytest.param("qwen3_moe", "lora", TP, id="moe-lora-tp", marks=slow),
+        pytest.param("qwen3_moe", "full", EP, id="moe-full-ep", marks=slow),
+        pytest.param("qwen3", "full", TP, id="full-tp", marks=slow),
+        pytest.param("qwen3", "full", CP, id="full-cp", marks=slow),
+        pytest.param("qwen3", "lora", PP, id="lora-pp", marks=slow),
+    ],
+)
+def test_a_resume_is_exact_and_so_is_an_export_on_one_rank(train, model, kind, tuner, layout):
+    # Merging at each save adds to the bf16 weights and subtracts again, which rounds them.
+    options = {"tuner_type": tuner, "merge_lora": False, "no_save_optim": False, **layout}
+    options |= {"world": 2, "train_iters": 4, "save_steps": 2}
+    source = "mcore_model" if tuner == "full" else "mcore_adapter"
+    file = "model.safetensors" if tuner == "full" else "adapter_model.safetensors"
+    whole = train(kind, **options)
+    resumed = train(kind, **options, finetune=False, **{source: whole.folder / "checkpoint-2"})
+    for name in ("loss", "grad_norm"):
+        assert resumed.logged(name) == whole.logged(name)[2:]
+    assert_same_weights(resumed.folder / "checkpoint-4", whole.folder / "checkpoint-4", file)
+
+    exported = whole.folder.with_name(f"export-{whole.folder.name}")
+    saved = {source: whole.folder / "checkpoint-4"}
+    jobs.run("export", exported, **model(kind), **saved, to_hf=True, merge_lora=False)
+    assert_same_weights(exported, whole.folder / "checkpoint-4", file)
+
+
+@slow
+@pytest.mark.parametrize(("kind", "layout"), [("qwen3", TP), ("qwen3_moe", EP)], ids=["tp", "ep"])
+def test_to_megatron_and_back_changes_no_bit(model, tmp_path, kind, layout):
+    jobs.run("export", tmp_path / "mcore", world=2, **model(kind), **layout, to_mcore=True)
+    back = {"mcore_model": tmp_path / "mcore", "to_hf": True}
+    jobs.run("export", tmp_path / "back", world=2, **model(kind), **PP, **back)
+    assert_same_weights(tmp_path / "back", model(kind)["model"])

@@ -1,0 +1,75 @@
+"""Each parallel layout against one rank, over three steps."""
+
+import pytest
+
+from tests.frameworks.ms_swift.jobs import FP32
+
+LAYOUTS = {
+    "tp": {"tensor_model_parallel_size": 2, "sequence_parallel": True},
+    "pp": {"pipeline_model_parallel_size": 2},
+    "cp": {"context_parallel_size": 2},
+    "ep": {"expert_model_parallel_size": 2},
+}
+BATCHES = {"packed": {"packing": True}, "padded": {"padding_free": False}}
+# Relative, for the loss and the gradient norm. In bf16 a token may go to another expert.
+TOLERANCES = {"fp32": (2e-5, 2e-4), "bf16": (3e-3, 3e-2)}
+
+CORE = {
+    ("qwen3_moe", "lora", "packed", "tp", "fp32"),
+    ("qwen3_moe", "lora", "packed", "ep", "fp32"),
+    ("qwen3", "full", "packed", "cp", "bf16"),
+    ("qwen3", "full", "packed", "pp", "bf16"),
+}
+
+
+def cases():
+    every = [
+        (kind, tuner, batches, layout, dtype)
+        for kind, dtype in [("qwen3", "bf16"), ("qwen3_moe", "fp32")]
+        for tuner in ("full", "lora")
+        for batches in BATCHES
+        for layout in LAYOUTS
+        if layout != "ep" or kind == "qwen3_moe"
+    ]
+    every += [("qwen3_moe", "lora", "packed", layout, "bf16") for layout in ("tp", "ep")]
+    assert set(every) >= CORE
+    return [pytest.param(*case, marks=() if case in CORE else pytest.mark.slow) for case in every]
+
+
+def tuning(train, kind, tuner):
+    """LoRA's first values depend on the layout, so every job starts from one trained adapter."""
+    if tuner == "full":
+        return {"tuner_type": "full"}
+    lora = {"tuner_type": "lora", "merge_lora": False}
+    return {**lora, "adapters": train(kind, **lora).folder / "checkpoint-3"}
+
+
+def assert_same_steps(job, reference, dtype):
+    for name, tolerance in zip(("loss", "grad_norm"), TOLERANCES[dtype], strict=True):
+        print(name, job.logged(name), reference.logged(name))
+        assert len(set(reference.logged(name))) == 3
+        assert job.logged(name) == pytest.approx(reference.logged(name), rel=tolerance)
+
+
+@pytest.mark.parametrize(("kind", "tuner", "batches", "layout", "dtype"), cases())
+def test_sft(train, kind, tuner, batches, layout, dtype):
+    options = {
+        **tuning(train, kind, tuner),
+        **BATCHES[batches],
+        **(FP32 if dtype == "fp32" else {}),
+    }
+    reference = train(kind, **options)
+    assert_same_steps(train(kind, world=2, **options, **LAYOUTS[layout]), reference, dtype)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("tuner", ["full", "lora"])
+def test_dpo(train, tuner, layout):
+    options = {"rlhf_type": "dpo", **tuning(train, "qwen3_moe", tuner), **FP32, "lr": 2e-4}
+    reference = train("qwen3_moe", "rlhf", **options)
+    if tuner == "full":
+        # The policy starts as the reference model.
+        assert reference.logged("loss")[0] == pytest.approx(0.693147, abs=1e-5)
+    job = train("qwen3_moe", "rlhf", world=2, **options, **LAYOUTS[layout])
+    assert_same_steps(job, reference, "fp32")
