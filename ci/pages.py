@@ -8,7 +8,7 @@ from pathlib import Path
 
 os.environ["NPU_ADAPTER"] = "0"
 
-from npu_adapter.mcore.options.declarations import Lifts, Refusal
+from npu_adapter.mcore.options.declarations import Lifts, Refusal, SpeedOnly
 from npu_adapter.patching.catalogue import built_in_patches
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -39,40 +39,46 @@ def kernel_table(patches):
     return table(("Patch", "Operators", "Job"), rows)
 
 
-def refused_use(refusal, lifted_by):
-    text = f"`{refusal.option}`"
-    if refusal.values:
-        text += " " + code(refusal.values, " or ")
-    elif refusal.allowed:
-        text += " other than " + code(refusal.allowed, " or ")
-    if lifted_by:
-        text += f" (while the patch {code(p.name for p in lifted_by)} is off)"
-    return text + (" †" if refusal.only_if else "")
+def declared(patch, kind):
+    return [option for option in patch.options if isinstance(option, kind)]
 
 
-def refusal_tables(patches):
-    def declared(patch, kind):
-        return [option for option in patch.options if isinstance(option, kind)]
+def use_of(option):
+    text = f"`{option.option}`"
+    if option.values:
+        return f"{text} {code(option.values, ' or ')}"
+    return f"{text} other than {code(option.allowed, ' or ')}" if option.allowed else text
 
+
+def condition_of(option, lifted_by):
+    words = [getattr(option.only_if, "words", "in some jobs")] if option.only_if else []
+    words += [f"while the patch `{patch.name}` is off" for patch in lifted_by]
+    return ", ".join(words) or "always"
+
+
+def class_table(patches, kind, head, text_of):
     lifts = defaultdict(list)
     for patch in patches:
         for lift in declared(patch, Lifts):
             lifts[lift.of, lift.field].append(patch)
-    sections = []
-    # The others' refusals concern only those who use their feature.
+    uses = defaultdict(list)
+    # The others' entries concern only those who use their feature.
     for patch in sorted(patches, key=lambda patch: patch.name != "unsupported"):
-        uses = defaultdict(list)
-        for refusal in declared(patch, Refusal):
-            lifted_by = lifts[patch.name, refusal.field]
+        for option in declared(patch, kind):
+            lifted_by = lifts[patch.name, option.field]
             if not any(other.default for other in lifted_by):
-                uses[refusal.why].append(refused_use(refusal, lifted_by))
-        if uses:
-            rows = [(", ".join(dict.fromkeys(found)), why) for why, found in uses.items()]
-            sections.append(f"## By the patch `{patch.name}`\n\n{table(('Option', 'Why'), rows)}")
-    return "\n\n".join(sections)
+                uses[condition_of(option, lifted_by), text_of(option)].append(use_of(option))
+    rows = [(", ".join(dict.fromkeys(found)), *words) for words, found in uses.items()]
+    return table(("Option", "When", head), rows)
 
 
-PAGES = {"patches.md": patch_table, "kernels.md": kernel_table, "options.md": refusal_tables}
+def option_tables(patches):
+    speed_only = class_table(patches, SpeedOnly, "Instead", lambda option: option.instead)
+    refused = class_table(patches, Refusal, "Why", lambda option: option.why)
+    return f"## Options that change only speed\n\n{speed_only}\n\n## Refused options\n\n{refused}"
+
+
+PAGES = {"patches.md": patch_table, "kernels.md": kernel_table, "options.md": option_tables}
 
 
 def main():

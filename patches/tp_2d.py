@@ -5,6 +5,7 @@ every target here passes straight through.
 Retire it when Megatron has 2D tensor parallelism of its own.
 """
 
+from npu_adapter.mcore.options.conditions import given
 from npu_adapter.mcore.options.declarations import CheckArguments, CheckConfig, Flag, Lifts, Refusal
 from npu_adapter.patching.patch import Patch, Target
 from npu_adapter.patching.wrap import around
@@ -23,7 +24,7 @@ def _not_in_2d(field: str, why: str, *allowed: object) -> Refusal:
         field,
         f"2D tensor parallelism (tp_2d) does not work with it: {why}{fix}",
         allowed=allowed,
-        only_if=lambda settings: getattr(settings, "tp_2d", False),
+        only_if=given("tp_2d"),
     )
 
 

@@ -1,90 +1,247 @@
 """Options that only NVIDIA's libraries support fail late and obscurely, or are ignored in silence.
-They are refused by name: when the arguments are checked, when a config is made, and once more when
-it is used, since frameworks set options on a finished config.
+One that changes only speed is set to the nearest thing that an NPU has. One that would change
+results is refused by name. Both happen when the arguments are checked, when a config is made, and
+once more when it is used, since frameworks set options on a finished config.
 
-A patch that supports an option lifts its refusal. Retire each when Megatron no longer needs it.
+A patch that supports an option lifts its entry. Retire each when Megatron no longer needs it.
 """
 
 from typing import Any
 
-from npu_adapter.mcore.options.declarations import Refusal
-from npu_adapter.mcore.options.host_te import has_transformer_engine
+from npu_adapter.mcore.options.conditions import WITHOUT_TE, absent, given, not_given
+from npu_adapter.mcore.options.declarations import Condition, Refusal, SpeedOnly
 from npu_adapter.patching.patch import Patch
 
-_FP8 = "FP8 and FP4 need TransformerEngine; train in bf16"
-_OVERLAP = "this overlap of communication needs TransformerEngine"
-_KERNEL = "this kernel is TransformerEngine's"
-_GRAPHS = "CUDA graphs cannot be captured on an NPU"
-_NVIDIA = "it needs NVIDIA's own libraries"
+
+def _only_in_te(field: str, instead: str, **settings: Any) -> SpeedOnly:
+    return SpeedOnly(field, instead, only_if=WITHOUT_TE, **settings)
 
 
-def _without_te(settings: Any) -> bool:
-    return not has_transformer_engine()
+def _low_precision(field: str, **settings: Any) -> Refusal:
+    why = "an NPU has none of NVIDIA's FP8 and FP4 recipes; train in bf16"
+    return Refusal(field, why, only_if=WITHOUT_TE, **settings)
 
 
-def _is_on(settings: Any, field: str) -> bool:
-    return bool(getattr(settings, field, False))
+def _weight_shards(field: str, size: str) -> Refusal:
+    beyond = Condition(
+        "above the tensor-parallel size",
+        lambda s: getattr(s, field) > (getattr(s, size) or s.tensor_model_parallel_size),
+    )
+    why = "it sets the layout of ranks for layers that gather their weights; use FSDP instead"
+    return Refusal(field, why, only_if=beyond & WITHOUT_TE)
 
+
+_EAGER = "it runs without CUDA graphs"
+_GRAPH_SETTINGS: dict[str, Any] = {
+    "cuda_graph_scope": [],
+    "cuda_graph_scope_deprecated": None,
+    "cuda_graph_modules": [],
+    "inference_cuda_graph_scope": "none",
+    "cuda_graph_pair_hybrid_layers": False,
+    "mhc_recompute_attn_cuda_graph_split": False,
+    "delay_offload_until_cuda_graph": False,
+    "rl_persist_cuda_graphs": False,
+    "rl_training_cuda_graphs": False,
+}
+_GRAPHS = [
+    SpeedOnly("cuda_graph_impl", _EAGER, allowed=["none"], becomes="none", resets=_GRAPH_SETTINGS),
+    SpeedOnly("enable_cuda_graph", _EAGER, resets=_GRAPH_SETTINGS),
+    SpeedOnly("external_cuda_graph", _EAGER, resets=_GRAPH_SETTINGS),
+    SpeedOnly("optimizer_cuda_graph", _EAGER),
+    SpeedOnly("num_cuda_graphs", _EAGER, becomes=None),
+    _only_in_te("te_rng_tracker", "Megatron's own tracker of random states is used"),
+    _only_in_te("use_te_rng_tracker", "Megatron's own tracker of random states is used"),
+]
+
+_PLAIN_BUFFERS = "HCCL's ordinary collectives and buffers are used"
+_WITH_INPUT_GRADIENTS = "weight gradients are computed together with input gradients"
+_COMMUNICATION = [
+    SpeedOnly(
+        "moe_token_dispatcher_type",
+        "the alltoall dispatcher moves the tokens",
+        values=["flex"],
+        becomes="alltoall",
+        resets={
+            "moe_enable_deepep": False,
+            "moe_flex_dispatcher_backend": "deepep",
+            "moe_permute_fusion_into_hybridep": False,
+            "moe_ncclep_static_shape": False,
+            "moe_ncclep_zero_copy": False,
+            # Megatron repeats, without a limit, a step that overflows this one.
+            "moe_expert_rank_capacity_factor": None,
+            "moe_paged_stash": False,
+        },
+    ),
+    SpeedOnly("moe_virtual_expert_load_balance", "each expert stays on its own rank"),
+    SpeedOnly(
+        "nccl_ub", _PLAIN_BUFFERS, flag="--use-nccl-ub", resets={"fsdp_manual_registration": False}
+    ),
+    SpeedOnly("gtp_remat_nccl_ub", _PLAIN_BUFFERS, becomes=None),
+    SpeedOnly("gtp_expert_remat_nccl_ub", _PLAIN_BUFFERS, becomes=None),
+    SpeedOnly("symmetric_ar_type", _PLAIN_BUFFERS, becomes=None),
+    SpeedOnly("use_sharp", _PLAIN_BUFFERS, resets={"sharp_enabled_group": None}),
+    SpeedOnly("pipeline_model_parallel_comm_backend", _PLAIN_BUFFERS, values=["ucc"], becomes=None),
+    _only_in_te(
+        "tp_comm_overlap", "tensor parallelism overlaps only what Megatron's own layers do"
+    ),
+    _only_in_te("delay_wgrad_compute", _WITH_INPUT_GRADIENTS),
+    _only_in_te("overlap_dispatch_backward_with_experts_wgrad", _WITH_INPUT_GRADIENTS),
+]
+
+_ON_DEVICE = "activations stay on the device; if memory runs out, use --recompute-granularity"
+_MEMORY = [
+    _only_in_te(
+        "cpu_offloading_num_layers", _ON_DEVICE, becomes=0, resets={"cpu_offloading": False}
+    ),
+    _only_in_te("cpu_offloading", _ON_DEVICE),
+    SpeedOnly(
+        "fine_grained_activation_offloading",
+        _ON_DEVICE,
+        resets={"offload_modules": [], "fine_grained_offloading_buffer_size_gib": 0},
+    ),
+    SpeedOnly("moe_paged_stash", _ON_DEVICE),
+    SpeedOnly("memory_efficient_layer_norm", "the norm keeps its input for the backward pass"),
+]
+
+_SEPARATE = "its steps run one by one, on the NPU's kernels"
+_PER_EXPERT = "each expert keeps its own parameters, and the grouped matmul reads them"
+_DEFAULT_KERNEL = "the default implementation runs"
+_KERNELS = [
+    _only_in_te("moe_router_fusion", _SEPARATE),
+    _only_in_te("moe_router_aux_loss_fusion", _SEPARATE),
+    _only_in_te("use_transformer_engine_op_fuser", _SEPARATE),
+    _only_in_te("use_te_activation_func", _SEPARATE),
+    _only_in_te("use_grouped_gemm_for_dense_mlp", _SEPARATE),
+    _only_in_te(
+        "use_grouped_gemm_for_shared_expert",
+        _SEPARATE,
+        resets={"moe_shared_expert_glu_interleave_size": None},
+    ),
+    _only_in_te("fused_single_qkv_rope", _SEPARATE),
+    _only_in_te("fused_residual_rmsnorm", _SEPARATE),
+    SpeedOnly(
+        "moe_megakernel_backend",
+        _SEPARATE,
+        becomes=None,
+        resets={"moe_megakernel_backend_config": None},
+    ),
+    SpeedOnly("use_fused_mhc", _SEPARATE, resets={"mhc_fused_backend": "auto"}),
+    SpeedOnly("gdn_pre_gated_delta_rule_fusion", _SEPARATE),
+    SpeedOnly("gdn_gated_output_norm_fusion", _SEPARATE),
+    _only_in_te("moe_use_grouped_tensor", _PER_EXPERT),
+    _only_in_te("moe_single_grouped_weight", _PER_EXPERT),
+    _only_in_te("moe_single_grouped_bias", _PER_EXPERT),
+    SpeedOnly(
+        "cross_entropy_fusion_impl",
+        "Megatron's own fused loss runs",
+        values=["te"],
+        becomes="native",
+        only_if=given("cross_entropy_loss_fusion") & WITHOUT_TE,
+    ),
+    SpeedOnly(
+        "cross_entropy_fusion_impl",
+        "Megatron's own fused loss runs",
+        values=["liger"],
+        becomes="native",
+        only_if=given("cross_entropy_loss_fusion"),
+    ),
+    SpeedOnly("flash_attention_version", "the NPU's attention kernel runs", becomes=None),
+    SpeedOnly("rmsnorm_impl", _DEFAULT_KERNEL, values=["liger"], becomes="te"),
+    SpeedOnly("mamba_kernel_backend", _DEFAULT_KERNEL, values=["cudnn"], becomes="triton"),
+    SpeedOnly("dsa_kernel_backend", _DEFAULT_KERNEL, values=["cudnn", "tilelang"], becomes="none"),
+    SpeedOnly("gdp_cutedsl_kernel", _DEFAULT_KERNEL),
+    SpeedOnly("muon_use_syrk", _DEFAULT_KERNEL),
+]
+
+_TORCH_SAMPLES = "torch samples the tokens"
+_NO_UNIFIED_MEMORY = "it uses the device's own memory"
+_INFERENCE = [
+    SpeedOnly(
+        "transformer_impl",
+        "the layers of --transformer-impl transformer_engine run, which hold the same weights",
+        values=["inference_optimized"],
+        becomes="transformer_engine",
+        resets={
+            "inference_fuse_tp_communication": False,
+            "inference_disable_triton_nvls_kernels": False,
+            "inference_shortcut_moe_overlap": False,
+        },
+    ),
+    SpeedOnly("use_flashinfer_fused_rope", _DEFAULT_KERNEL),
+    SpeedOnly("sampling_backend", _TORCH_SAMPLES, values=["flashinfer"], becomes="torch"),
+    SpeedOnly(
+        "inference_dynamic_batching_sampling_backend",
+        _TORCH_SAMPLES,
+        values=["flashinfer"],
+        becomes="torch",
+    ),
+    SpeedOnly("unified_memory_level", _NO_UNIFIED_MEMORY, becomes=0),
+    SpeedOnly("inference_dynamic_batching_unified_memory_level", _NO_UNIFIED_MEMORY, becomes=0),
+    SpeedOnly("refit_method", "Gloo copies the weights", allowed=["gloo", "nccl"], becomes="gloo"),
+]
+
+_NOT_LOGGED = "this figure is not logged, since it comes from NVIDIA's management library"
+_LOGS = [
+    SpeedOnly("log_straggler", _NOT_LOGGED),
+    SpeedOnly("log_energy", _NOT_LOGGED),
+    SpeedOnly("log_device_memory_used", _NOT_LOGGED),
+]
+
+_QUANTIZES = "it quantizes with NVIDIA's own libraries; train in bf16"
+_RESILIENCY = "it is a feature of NVIDIA's resiliency extension; restart from ordinary checkpoints"
+_WITHOUT_RESILIENCY = absent("nvidia_resiliency_ext", "nvidia-resiliency-ext")
+_REFUSED = [
+    _low_precision("fp8", flag="--fp8-format"),
+    _low_precision("fp8_param", flag="--fp8-param-gather"),
+    _low_precision("fp8_param_gather"),
+    _low_precision("fp4", flag="--fp4-format"),
+    _low_precision("fp4_param", flag="--fp4-param-gather"),
+    _low_precision("fp4_param_gather"),
+    _low_precision("moe_dispatch_fwd_dtype", allowed=["bf16"]),
+    _low_precision("moe_combine_bwd_dtype", allowed=["bf16"]),
+    _low_precision("te_precision_config_file"),
+    _low_precision("quant_recipe", flag="--te-precision-config-file"),
+    Refusal("use_kitchen", _QUANTIZES),
+    Refusal("use_kitchen_attention", _QUANTIZES),
+    Refusal("kitchen_config_file", _QUANTIZES),
+    Refusal("kitchen_recipe_number", _QUANTIZES),
+    Refusal("inference_moe_nvfp4_recipe", _QUANTIZES),
+    Refusal("moe_training_matches_inference", _QUANTIZES),
+    Refusal(
+        "moe_router_dtype",
+        "an NPU would route in fp32 without saying so; choose fp32",
+        values=["fp64"],
+    ),
+    Refusal(
+        "batch_invariant_mode",
+        "the NPU's kernels do not promise the same bits for every size of batch",
+    ),
+    Refusal(
+        "use_precision_aware_optimizer",
+        "the precision-aware optimizer is TransformerEngine's Adam",
+        only_if=not_given("optimizer_cpu_offload") & WITHOUT_TE,
+    ),
+    Refusal(
+        "experimental_attention_variant",
+        "sparse attention uses a Hadamard kernel that is CUDA's",
+        values=["dsa", "dsv4_hybrid"],
+        only_if=WITHOUT_TE,
+    ),
+    _weight_shards("tensor_parallel_num_weight_shards", "tensor_model_parallel_size"),
+    _weight_shards("expert_tensor_parallel_num_weight_shards", "expert_tensor_parallel_size"),
+    Refusal("enable_ft_package", _RESILIENCY, only_if=_WITHOUT_RESILIENCY),
+    Refusal("inprocess_restart", _RESILIENCY, only_if=_WITHOUT_RESILIENCY),
+    Refusal("non_persistent_ckpt_type", _RESILIENCY, values=["local"], only_if=_WITHOUT_RESILIENCY),
+    Refusal("record_memory_history", "it reads CUDA's allocator"),
+    Refusal(
+        "profile",
+        "it starts NVIDIA's profiler; add --use-pytorch-profiler",
+        only_if=not_given("use_pytorch_profiler"),
+    ),
+]
 
 PATCH = Patch(
     "unsupported",
-    "Refuses FP8, CUDA graphs and other options that an NPU does not support, naming the flag.",
-    options=[
-        Refusal("fp8", _FP8, flag="--fp8-format", only_if=_without_te),
-        Refusal("fp8_param", _FP8, flag="--fp8-param-gather", only_if=_without_te),
-        Refusal("fp8_param_gather", _FP8, only_if=_without_te),
-        Refusal("fp4", _FP8, flag="--fp4-format", only_if=_without_te),
-        Refusal("tp_comm_overlap", _OVERLAP, only_if=_without_te),
-        Refusal("delay_wgrad_compute", _OVERLAP, only_if=_without_te),
-        Refusal("overlap_dispatch_backward_with_experts_wgrad", _OVERLAP, only_if=_without_te),
-        Refusal(
-            "use_precision_aware_optimizer",
-            "the precision-aware optimizer needs TransformerEngine's Adam",
-            only_if=lambda s: not _is_on(s, "optimizer_cpu_offload") and _without_te(s),
-        ),
-        Refusal(
-            "cpu_offloading_num_layers",
-            "offloading whole layers needs TransformerEngine; recompute them instead",
-            only_if=lambda s: _is_on(s, "cpu_offloading") and _without_te(s),
-        ),
-        Refusal("use_te_activation_func", _KERNEL, only_if=_without_te),
-        Refusal("use_transformer_engine_op_fuser", _KERNEL, only_if=_without_te),
-        Refusal("moe_router_fusion", _KERNEL, only_if=_without_te),
-        Refusal("moe_use_grouped_tensor", _KERNEL, only_if=_without_te),
-        Refusal("moe_single_grouped_weight", _KERNEL, only_if=_without_te),
-        Refusal(
-            "experimental_attention_variant",
-            "sparse attention needs TransformerEngine, and a Hadamard kernel that is CUDA's",
-            values=["dsa", "dsv4_hybrid"],
-            only_if=_without_te,
-        ),
-        Refusal(
-            "cross_entropy_fusion_impl",
-            f"{_KERNEL}; choose native",
-            values=["te"],
-            only_if=lambda s: _is_on(s, "cross_entropy_loss_fusion") and _without_te(s),
-        ),
-        Refusal("enable_cuda_graph", _GRAPHS),
-        Refusal("external_cuda_graph", _GRAPHS),
-        Refusal("cuda_graph_impl", _GRAPHS, allowed=["none"]),
-        Refusal("optimizer_cuda_graph", _GRAPHS),
-        Refusal(
-            "moe_router_dtype",
-            "an NPU would route in fp32 without saying so; choose fp32",
-            values=["fp64"],
-        ),
-        Refusal("moe_token_dispatcher_type", f"{_NVIDIA}; choose alltoall", values=["flex"]),
-        Refusal("transformer_impl", _NVIDIA, values=["inference_optimized"]),
-        Refusal("nccl_ub", _NVIDIA, flag="--use-nccl-ub"),
-        Refusal("symmetric_ar_type", _NVIDIA),
-        Refusal("batch_invariant_mode", _NVIDIA),
-        Refusal("fine_grained_activation_offloading", _NVIDIA),
-        Refusal("log_straggler", _NVIDIA),
-        Refusal("record_memory_history", "it reads CUDA's allocator"),
-        Refusal(
-            "profile",
-            "it starts NVIDIA's profiler, unless --use-pytorch-profiler is given too",
-            only_if=lambda s: not _is_on(s, "use_pytorch_profiler"),
-        ),
-    ],
+    "Runs CUDA graphs and other options for speed on what an NPU has, and refuses FP8 by name.",
+    options=[*_GRAPHS, *_COMMUNICATION, *_MEMORY, *_KERNELS, *_INFERENCE, *_LOGS, *_REFUSED],
 )

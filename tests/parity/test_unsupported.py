@@ -3,35 +3,27 @@
 import types
 
 import pytest
+import torch
 
 from npu_adapter.errors import UnsupportedError
 from tests.support import arguments, gpt, specs
+from tests.support.pretrain import LLAMA, pretrain
 from tests.support.ranks import on_npu, on_reference
 
 IN_CONFIG = {
     "--fp8-format": {"fp8": "hybrid"},
-    "--tp-comm-overlap": {"tp_comm_overlap": True},
-    "--enable-cuda-graph": {"enable_cuda_graph": True},
     "--moe-router-dtype": {"moe_router_dtype": "fp64"},
-    "--moe-token-dispatcher-type": {"moe_token_dispatcher_type": "flex"},
-    "--cpu-offloading-num-layers": {"cpu_offloading": True, "cpu_offloading_num_layers": 1},
 }
 ON_THE_COMMAND_LINE = [
     "--fp8-format hybrid",
     "--fp8-param-gather",
-    "--cuda-graph-impl local",
-    "--tp-comm-overlap",
     "--use-precision-aware-optimizer",
-    "--delay-wgrad-compute",
     "--moe-router-dtype fp64",
-    "--moe-router-fusion",
-    "--use-nccl-ub",
-    "--fine-grained-activation-offloading",
     "--experimental-attention-variant dsa",
-    "--log-straggler",
     "--record-memory-history",
     "--profile",
-    "--cross-entropy-fusion-impl te --cross-entropy-loss-fusion",
+    "--batch-invariant-mode",
+    "--enable-ft-package",
 ]
 
 
@@ -88,14 +80,14 @@ def what_passes():
     from npu_adapter.mcore.options.refusals import refuse_unsupported
 
     offloaded = {"use_precision_aware_optimizer": True, "optimizer_cpu_offload": True}
-    refuse_unsupported(types.SimpleNamespace(**offloaded, cross_entropy_fusion_impl="te"))
+    refuse_unsupported(types.SimpleNamespace(**offloaded))
     specs.pretend_transformer_engine()
-    return refusal(refuse_unsupported, types.SimpleNamespace(fp8="e4m3", enable_cuda_graph=True))
+    return refusal(refuse_unsupported, types.SimpleNamespace(fp8="e4m3", use_kitchen=True))
 
 
 def test_harmless_combinations_pass_and_an_installed_transformer_engine_may_serve_fp8():
     message = on_npu(what_passes, init=False)[0]
-    assert "--enable-cuda-graph" in message and "fp8" not in message
+    assert "--use-kitchen" in message and "fp8" not in message
 
 
 def test_what_is_served_trains_as_stock_megatron():
@@ -115,3 +107,89 @@ def test_off_fp8_is_ignored_in_silence():
     job = gpt.Job(steps=1, batch=1)
     asked = job.but(config={"fp8": "hybrid"})
     assert on_npu(train_without_the_patch, asked) == on_npu(gpt.train, job)
+
+
+FOR_SPEED = {
+    "cuda_graph_impl": "transformer_engine",
+    "cuda_graph_scope": "attn",
+    "moe_token_dispatcher_type": "flex",
+    "moe_enable_deepep": True,
+    "moe_router_fusion": True,
+    "transformer_impl": "inference_optimized",
+    "inference_fuse_tp_communication": True,
+    "tp_comm_overlap": True,
+    "delay_wgrad_compute": True,
+    "symmetric_ar_type": "two_shot",
+    "use_te_activation_func": True,
+    "use_transformer_engine_op_fuser": True,
+    "fused_single_qkv_rope": True,
+    "cpu_offloading": True,
+    "cpu_offloading_num_layers": 1,
+    "fine_grained_activation_offloading": True,
+    "memory_efficient_layer_norm": True,
+}
+
+
+def known_speed_options():
+    from megatron.core.transformer import TransformerConfig
+
+    fields = TransformerConfig.__dataclass_fields__
+    graphs = {} if "cuda_graph_impl" in fields else {"enable_cuda_graph": True}
+    return {name: value for name, value in FOR_SPEED.items() if name in fields} | graphs
+
+
+class TunedLate(specs.Trainer):
+    def layer_spec(self):
+        vars(self.config).update(known_speed_options())
+        return super().layer_spec()
+
+
+def train_tuned(job, late):
+    if late:
+        return TunedLate(job).run(job.steps)
+    return specs.train(specs.configured(job, **known_speed_options()))
+
+
+@pytest.mark.feature("Options for speed run on what an NPU has")
+def test_options_for_speed_change_no_number_and_rank_0_says_so_once():
+    job = specs.configured(specs.MODELS["moe"].but(steps=2), expert_model_parallel_size=2)
+    plain = on_npu(specs.train, job, world=2)
+    assert "not supported on an NPU" not in plain.output
+    for late in (False, True):
+        tuned = on_npu(train_tuned, job, late, world=2)
+        torch.testing.assert_close(list(tuned), list(plain), rtol=0, atol=0)
+        for said in ("(moe_token_dispatcher_type='flex')", "--tp-comm-overlap", "CUDA graphs"):
+            assert tuned.output.count(said) == 1
+
+
+GPU_SCRIPT = """
+    --cuda-graph-impl local --cuda-graph-scope full_iteration --optimizer-cuda-graph
+    --tp-comm-overlap --delay-wgrad-compute --use-nccl-ub --use-sharp --log-straggler --log-energy
+    --fine-grained-activation-offloading --offload-modules core_attn --cpu-offloading-num-layers 1
+    --cross-entropy-fusion-impl te --transformer-impl inference_optimized --te-rng-tracker
+"""
+
+
+def test_a_script_tuned_for_gpus_trains_as_without_the_tuning(tmp_path):
+    flags = f"{LLAMA} --cross-entropy-loss-fusion --train-iters 2"
+    plain, tuned = pretrain(tmp_path, flags), pretrain(tmp_path, f"{flags} {GPU_SCRIPT}")
+    assert tuned == plain and len(plain[0]["losses"]) == 2
+    assert tuned.output.count("--cuda-graph-impl (") == tuned.output.count("--use-nccl-ub (") == 1
+
+
+class TunedWrappers(gpt.Trainer):
+    def distribute(self, module):
+        from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
+
+        settings = DistributedDataParallelConfig()
+        settings.nccl_ub = True
+        return DistributedDataParallel(self.config, settings, module)
+
+
+def buffers_set_late():
+    trainer = TunedWrappers(gpt.Job())
+    return trainer.model.ddp_config.nccl_ub
+
+
+def test_nccl_buffers_set_on_a_finished_config_are_turned_off():
+    assert on_npu(buffers_set_late) == [False]

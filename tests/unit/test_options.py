@@ -2,7 +2,14 @@
 
 import pytest
 
-from npu_adapter.mcore.options.declarations import Accepts, CheckConfig, Flag, Lifts, Refusal
+from npu_adapter.mcore.options.declarations import (
+    Accepts,
+    CheckConfig,
+    Flag,
+    Lifts,
+    Refusal,
+    SpeedOnly,
+)
 from tests.support import gpt
 from tests.support.arguments import validate
 from tests.support.ranks import on_npu
@@ -72,6 +79,21 @@ def refused_and_lifted():
 def test_a_refusal_is_lifted_only_while_the_lifting_patch_is_on():
     (message,) = on_npu(refused_and_lifted)
     assert "--cpu-offloading-weights (cpu_offloading_weights=True): it is a test." in message
+
+
+def replaced_and_lifted():
+    job = gpt.Job(config={"cpu_offloading_weights": True, "moe_router_topk": 3})
+    declare("user_slow", SpeedOnly("cpu_offloading_weights", "no", resets={"moe_router_topk": 2}))
+    replaced = gpt.transformer_config(job)
+    declare("user_lifts", Lifts("cpu_offloading_weights", of="user_slow"), Accepts("fp16"))
+    return [
+        (c.cpu_offloading_weights, c.moe_router_topk)
+        for c in (replaced, gpt.transformer_config(job))
+    ]
+
+
+def test_a_lifted_speed_only_option_keeps_its_value_and_those_that_tune_it():
+    assert on_npu(replaced_and_lifted) == [[(False, 2), (True, 3)]]
 
 
 def wrappers_of_the_config_check():

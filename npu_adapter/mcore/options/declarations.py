@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar, Literal
 
@@ -66,25 +66,36 @@ class CheckArguments:
 
 
 @dataclass(frozen=True)
-class Refusal:
-    """A field of a config or of the parsed arguments that stops the job at its start.
+class Condition:
+    """A test of a config or of the parsed arguments, with the `words` that the manual shows."""
 
-    Any true value is refused, unless `values` lists the refused ones or `allowed` the others.
+    words: str
+    test: Callable[[Any], Any]
+
+    def __call__(self, settings: Any) -> bool:
+        return bool(self.test(settings))
+
+    def __and__(self, other: Condition) -> Condition:
+        return Condition(f"{self.words}, {other.words}", lambda s: self(s) and other(s))
+
+
+@dataclass(frozen=True)
+class _Unsupported:
+    """A field of a config or of the parsed arguments that cannot have some of its values.
+
+    Those are all true values, unless `values` lists them or `allowed` the others.
 
     Attributes:
-        why: The cause, and the fix if that is not to turn the option off.
         flag: Its command-line name, if that is not the field's.
-        only_if: Takes the config or the arguments, and tells whether the refusal holds for them.
+        only_if: The jobs for which this holds. Give a `Condition`, so that the manual can say.
     """
 
     field: str
-    why: str
     _: KW_ONLY
     flag: str | None = None
     values: Collection[Any] = ()
     allowed: Collection[Any] = ()
     only_if: Callable[[Any], Any] | None = None
-    hooks: ClassVar = targets.ALL_CHECKS
 
     @property
     def option(self) -> str:
@@ -100,10 +111,43 @@ class Refusal:
             asked = value not in self.allowed if self.allowed else bool(value)
         return asked and (self.only_if is None or bool(self.only_if(settings)))
 
+    def as_given(self, settings: Any) -> str:
+        return f"{self.option} ({self.field}={getattr(settings, self.field)!r})"
+
+
+@dataclass(frozen=True)
+class Refusal(_Unsupported):
+    """An option that would change results. It stops the job at its start.
+
+    Attributes:
+        why: The cause, and the fix if that is not to turn the option off.
+    """
+
+    why: str
+    hooks: ClassVar = targets.ALL_CHECKS
+
+
+@dataclass(frozen=True)
+class SpeedOnly(_Unsupported):
+    """An option that changes only speed or memory. It is set to the nearest thing that an NPU has,
+    and rank 0 says so once.
+
+    Attributes:
+        instead: What happens then, as a clause.
+        becomes: Its new value.
+        resets: New values for the fields that work only with it, where those are set.
+    """
+
+    instead: str
+    _: KW_ONLY
+    becomes: Any = False
+    resets: Mapping[str, Any] | None = None
+    hooks: ClassVar = targets.ALL_USES
+
 
 @dataclass(frozen=True)
 class Lifts:
-    """While this patch is on, the patch named `of` does not refuse the field."""
+    """While this patch is on, the one named `of` neither refuses the field nor changes it."""
 
     field: str
     _: KW_ONLY

@@ -17,7 +17,8 @@ from npu_adapter.mcore.options.declarations import (
 )
 from npu_adapter.mcore.options.declared import declared
 from npu_adapter.mcore.options.refusals import refuse_unsupported
-from npu_adapter.patching.in_call import swapped
+from npu_adapter.mcore.options.speed_only import replace_speed_only
+from npu_adapter.patching.in_call import bind, swapped
 from npu_adapter.python_compat import has_option
 
 Original = Callable[..., Any]
@@ -37,10 +38,11 @@ def parse_args(original: Original, extra_args_provider: Any = None, *args: Any, 
 
 
 def validate_args(original: Original, args: Any, *more: Any, **kwargs: Any) -> Any:
-    refuse_unsupported(args)
+    _classify(args)
     _check_arguments(args, first=True)
     with _hidden_from("arguments", args):
         result = original(args, *more, **kwargs)
+    replace_speed_only(args)  # Megatron's checks turn some options on for others.
     _check_arguments(args, first=False)
     return result
 
@@ -62,14 +64,15 @@ def config_from_keywords(original: Original, self: Any, *args: Any, **kwargs: An
 
 
 def validate_config(original: Original, self: Any) -> None:
-    refuse_unsupported(self)
+    _classify(self)
     with _hidden_from("config", self):
         original(self)
+    replace_speed_only(self)
     _check_config(self)
 
 
 def validate_optimizer_config(original: Original, self: Any, *args: Any, **kwargs: Any) -> Any:
-    refuse_unsupported(self)
+    _classify(self)
     with _hidden_from("optimizer", self):
         return original(self, *args, **kwargs)
 
@@ -79,11 +82,25 @@ def build_block(original: Original, self: Any, config: Any, *args: Any, **kwargs
     original(self, config, *args, **kwargs)
 
 
-def build_data_parallel(
-    original: Original, self: Any, config: Any, ddp_config: Any, *args: Any, **kwargs: Any
-) -> None:
-    refuse_unsupported(ddp_config)
-    original(self, config, ddp_config, *args, **kwargs)
+def use_configs(original: Original, *args: Any, **kwargs: Any) -> Any:
+    given = bind(original, args, kwargs).arguments
+    _classify(given["ddp_config"] if "ddp_config" in given else given["config"])
+    return original(*args, **kwargs)
+
+
+def build_module(original: Original, self: Any, config: Any, *args: Any, **kwargs: Any) -> None:
+    replace_speed_only(config)
+    original(self, config, *args, **kwargs)
+
+
+def validate_other_config(original: Original, self: Any, *args: Any, **kwargs: Any) -> None:
+    _classify(self)
+    original(self, *args, **kwargs)
+
+
+def _classify(settings: Any) -> None:
+    replace_speed_only(settings)
+    refuse_unsupported(settings)
 
 
 def _config_flags() -> list[str]:
@@ -102,7 +119,7 @@ def _check_config(config: Any) -> None:
 
 
 def _check_finished(config: Any) -> None:
-    refuse_unsupported(config)
+    _classify(config)
     _check_config(config)
 
 

@@ -5,18 +5,16 @@ from __future__ import annotations
 from typing import Any
 
 from npu_adapter.errors import UnsupportedError
-from npu_adapter.mcore.options.declarations import Lifts, Refusal
-from npu_adapter.mcore.options.declared import declared, declared_by_patch
+from npu_adapter.mcore.options.declarations import Refusal
+from npu_adapter.mcore.options.declared import not_lifted
 
 
 def refuse_unsupported(settings: Any) -> None:
     """Check a Megatron config or the parsed arguments, and name every fault at once."""
-    lifted = {(lift.of, lift.field) for lift in declared(Lifts)}
     lines = "".join(
-        f"\n  {refusal.option} ({refusal.field}={getattr(settings, refusal.field)!r}): "
-        f"{refusal.why}."
-        for patch, refusal in declared_by_patch(Refusal)
-        if (patch, refusal.field) not in lifted and refusal.applies_to(settings)
+        f"\n  {refusal.as_given(settings)}: {refusal.why}."
+        for refusal in not_lifted(Refusal)
+        if refusal.applies_to(settings)
     )
     if lines:
         raise UnsupportedError(

@@ -71,11 +71,60 @@ _BLOCK = Hook(
     parameters=["self", "config", ...],
     shared=True,
 )
-_DATA_PARALLEL = Hook(
-    "megatron.core.distributed.distributed_data_parallel:DistributedDataParallel.__init__",
-    around("npu_adapter.mcore.options.hooks:build_data_parallel"),
-    parameters=["self", "config", "ddp_config", ...],
+_FSDP = "distributed.fsdp.mcore_fsdp_adapter:FullyShardedDataParallel"
+_DDP = "distributed.distributed_data_parallel:DistributedDataParallel"
+_DDP_CONFIG = "distributed.distributed_data_parallel_config:DistributedDataParallelConfig"
+_LANGUAGE_MODEL = "models.common.language_module.language_module:LanguageModule"
+_USERS = [
+    Hook(
+        f"megatron.core.{path}",
+        around("npu_adapter.mcore.options.hooks:use_configs"),
+        parameters=[*parameters, ...],
+        since=since,
+        until=until,
+        shared=True,
+    )
+    for path, parameters, since, until in [
+        ("models.gpt.gpt_layer_specs:get_gpt_decoder_block_spec", ["config"], None, None),
+        ("models.gpt.gpt_layer_specs:get_gpt_decoder_layer_specs", ["config"], "0.16", None),
+        (f"{_LANGUAGE_MODEL}.__init__", ["self", "config"], None, None),
+        (f"{_DDP}.__init__", ["self", "config", "ddp_config"], None, None),
+        (f"{_FSDP}.__init__", ["self", "config", "ddp_config"], "0.14", "0.19"),
+        (_FSDP, ["config", "ddp_config"], "0.20", None),
+        ("optimizer:get_megatron_optimizer", ["config"], None, None),
+    ]
+]
+_OTHER_CONFIGS = [
+    Hook(
+        f"megatron.core.{config}.__post_init__",
+        around("npu_adapter.mcore.options.hooks:validate_other_config"),
+        parameters=["self", ...],
+        since=since,
+        until=until,
+        shared=True,
+    )
+    for config, since, until in [
+        (
+            "distributed.distributed_data_parallel_config:DistributedDataParallelConfig",
+            "0.13",
+            "0.20",
+        ),
+        ("inference.config:InferenceConfig", "0.17", None),
+    ]
+]
+# A layer can be built alone, outside any block.
+_MODULE = Hook(
+    "megatron.core.transformer.module:MegatronModule.__init__",
+    around("npu_adapter.mcore.options.hooks:build_module"),
+    parameters=["self", "config", ...],
     shared=True,
 )
 CONFIG_CHECKS = [*CHECKERS["config"], *_FROM_ARGUMENTS, _BLOCK]
-ALL_CHECKS = [*CONFIG_CHECKS, *CHECKERS["arguments"], *CHECKERS["optimizer"], _DATA_PARALLEL]
+ALL_CHECKS = [
+    *CONFIG_CHECKS,
+    *CHECKERS["arguments"],
+    *CHECKERS["optimizer"],
+    *_OTHER_CONFIGS,
+    *_USERS,
+]
+ALL_USES = [*ALL_CHECKS, _MODULE]

@@ -1,0 +1,29 @@
+"""The conditions that several options share."""
+
+from __future__ import annotations
+
+from npu_adapter.mcore.options.declarations import Condition
+
+
+def given(field: str) -> Condition:
+    return Condition(f"with `{_flag(field)}`", lambda s: getattr(s, field, False))
+
+
+def not_given(field: str) -> Condition:
+    return Condition(f"without `{_flag(field)}`", lambda s: not getattr(s, field, False))
+
+
+def absent(package: str, name: str) -> Condition:
+    def is_absent(settings: object) -> bool:
+        from npu_adapter.translation.packages import is_usable
+
+        return not is_usable(package)
+
+    return Condition(f"on a host without {name}", is_absent)
+
+
+def _flag(field: str) -> str:
+    return "--" + field.replace("_", "-")
+
+
+WITHOUT_TE = absent("transformer_engine", "TransformerEngine")
