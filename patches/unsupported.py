@@ -40,6 +40,7 @@ _GRAPH_SETTINGS: dict[str, Any] = {
     "cuda_graph_pair_hybrid_layers": False,
     "mhc_recompute_attn_cuda_graph_split": False,
     "delay_offload_until_cuda_graph": False,
+    "moe_pad_experts_for_cuda_graph_inference": False,
     "rl_persist_cuda_graphs": False,
     "rl_training_cuda_graphs": False,
 }

@@ -93,9 +93,9 @@ def build_module(original: Original, self: Any, config: Any, *args: Any, **kwarg
     original(self, config, *args, **kwargs)
 
 
-def validate_other_config(original: Original, self: Any, *args: Any, **kwargs: Any) -> None:
+def validate_ddp_config(original: Original, self: Any) -> None:
     _classify(self)
-    original(self, *args, **kwargs)
+    original(self)
 
 
 def _classify(settings: Any) -> None:

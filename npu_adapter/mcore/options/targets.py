@@ -73,7 +73,6 @@ _BLOCK = Hook(
 )
 _FSDP = "distributed.fsdp.mcore_fsdp_adapter:FullyShardedDataParallel"
 _DDP = "distributed.distributed_data_parallel:DistributedDataParallel"
-_DDP_CONFIG = "distributed.distributed_data_parallel_config:DistributedDataParallelConfig"
 _LANGUAGE_MODEL = "models.common.language_module.language_module:LanguageModule"
 _USERS = [
     Hook(
@@ -94,24 +93,15 @@ _USERS = [
         ("optimizer:get_megatron_optimizer", ["config"], None, None),
     ]
 ]
-_OTHER_CONFIGS = [
-    Hook(
-        f"megatron.core.{config}.__post_init__",
-        around("npu_adapter.mcore.options.hooks:validate_other_config"),
-        parameters=["self", ...],
-        since=since,
-        until=until,
-        shared=True,
-    )
-    for config, since, until in [
-        (
-            "distributed.distributed_data_parallel_config:DistributedDataParallelConfig",
-            "0.13",
-            "0.20",
-        ),
-        ("inference.config:InferenceConfig", "0.17", None),
-    ]
-]
+_DDP_CONFIG = Hook(
+    "megatron.core.distributed.distributed_data_parallel_config:"
+    "DistributedDataParallelConfig.__post_init__",
+    around("npu_adapter.mcore.options.hooks:validate_ddp_config"),
+    parameters=["self"],
+    since="0.13",
+    until="0.20",
+    shared=True,
+)
 # A layer can be built alone, outside any block.
 _MODULE = Hook(
     "megatron.core.transformer.module:MegatronModule.__init__",
@@ -124,7 +114,7 @@ ALL_CHECKS = [
     *CONFIG_CHECKS,
     *CHECKERS["arguments"],
     *CHECKERS["optimizer"],
-    *_OTHER_CONFIGS,
+    _DDP_CONFIG,
     *_USERS,
 ]
 ALL_USES = [*ALL_CHECKS, _MODULE]
