@@ -91,9 +91,11 @@ class TEGroupedLinear(LinearBase, nn.Module):
     def _create_parameters(self) -> None:
         """In TransformerEngine's order, which is that of the distributed optimizer's state."""
         dim, where = self._split_dim, placement(self.config)
+        # The gradient's norm counts an unmarked parameter on the first dense rank only.
+        is_own = dim is not None or self._tp_group.size() == 1
         for expert in range(self.num_gemms):
             weight = nn.Parameter(torch.empty(self.out_features, self.in_features, **where))
-            layers.set_tensor_model_parallel_attributes(weight, dim is not None, dim or 0, 1)
+            layers.set_tensor_model_parallel_attributes(weight, is_own, dim or 0, 1)
             self.register_parameter(f"weight{expert}", weight)
             if self.use_bias:
                 bias = nn.Parameter(torch.empty(self.out_features, **where))

@@ -92,6 +92,10 @@ class _Split(_Dense):
 class TEColumnParallelLinear(_Split, layers.ColumnParallelLinear):
     _mode, _axis = "column", 0
 
+    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        # The all-gather of sequence parallelism takes no strided view, and MLA passes one.
+        return super().forward(x.contiguous(), *args, **kwargs)
+
 
 class TERowParallelLinear(_Split, layers.RowParallelLinear):
     _mode, _axis = "row", 1
@@ -202,14 +206,13 @@ class TELinear(_Dense, nn.Module, metaclass=_ByParallelMode):
         self.weight = nn.Parameter(torch.empty(output_size, input_size, **placement(config)))
         self.bias = nn.Parameter(self.weight.new_empty(output_size)) if bias else None
         self._initialize()
-        is_dense = not is_expert or is_reduced_as_dense(
-            config, parallel_state.get_expert_tensor_parallel_world_size()
-        )
+        expert_ranks = parallel_state.get_expert_tensor_parallel_world_size() if is_expert else 0
         for parameter in self.parameters():
             # With a share of the sequence each, ranks must sum their gradients.
             vars(parameter).update(
-                allreduce=is_dense,
-                tensor_model_parallel=False,
+                allreduce=not is_expert or is_reduced_as_dense(config, expert_ranks),
+                # The gradient's norm counts an unmarked parameter on the first dense rank only.
+                tensor_model_parallel=expert_ranks == 1,
                 sequence_parallel=config.sequence_parallel and not is_expert,
             )
         remember_marks(self)
