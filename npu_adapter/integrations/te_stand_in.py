@@ -3,18 +3,64 @@
 from __future__ import annotations
 
 import contextlib
+from abc import ABCMeta
 from types import ModuleType
-from typing import Any
+from typing import Any, NoReturn
+
+from torch import nn
 
 from npu_adapter.errors import UnsupportedError
 from npu_adapter.translation.stand_ins import module
 
+# The release whose interface our layers offer. Frameworks choose their code paths by it.
+_VERSION = "2.0.0"
+
 
 def transformer_engine() -> ModuleType:
-    pytorch = module(
-        "transformer_engine.pytorch", fp8_autocast=_without_fp8, fp8_model_init=_without_fp8
+    from megatron.core import utils
+    from megatron.core.extensions import transformer_engine as extension
+
+    optimizers = module(
+        "transformer_engine.pytorch.optimizers",
+        multi_tensor_applier=utils.local_multi_tensor_applier,
+        multi_tensor_l2norm=utils.local_multi_tensor_l2_norm,
     )
-    return module("transformer_engine", pytorch=pytorch)
+    pytorch = module(
+        "transformer_engine.pytorch",
+        Linear=_base_class("Linear", extension.TELinear),
+        LayerNormLinear=_base_class("LayerNormLinear", extension.TELayerNormColumnParallelLinear),
+        GroupedLinear=_base_class("GroupedLinear", extension.TEGroupedLinear),
+        TransformerLayer=_base_class("TransformerLayer"),
+        ops=module("transformer_engine.pytorch.ops", Sequential=_base_class("ops.Sequential")),
+        optimizers=optimizers,
+        fp8_autocast=_without_fp8,
+        fp8_model_init=_without_fp8,
+    )
+    return module("transformer_engine", __version__=_VERSION, pytorch=pytorch)
+
+
+def transformer_engine_torch() -> ModuleType:
+    from npu_adapter.mcore.attention.partition import thd_get_partitioned_indices
+
+    return module(
+        "transformer_engine_torch", thd_get_partitioned_indices=thd_get_partitioned_indices
+    )
+
+
+def _base_class(name: str, *layers: type) -> type:
+    """A class to derive from and to test against, of which `layers` count as subclasses."""
+
+    def refuse(self: Any, *args: Any, **kwargs: Any) -> NoReturn:
+        raise UnsupportedError(
+            f"{type(self).__name__} needs transformer_engine.pytorch.{name}, which runs only on "
+            "NVIDIA cards. Use Megatron's layer specs, or the layers in "
+            "megatron.core.extensions.transformer_engine."
+        )
+
+    base = ABCMeta(name, (nn.Module,), {"__init__": refuse})
+    for layer in layers:
+        base.register(layer)
+    return base
 
 
 def _without_fp8(enabled: bool = True, **recipe: Any) -> contextlib.nullcontext[None]:

@@ -1,0 +1,1 @@
+"""What verl needs on an NPU without MindSpeed."""
