@@ -1,0 +1,189 @@
+"""The short causal convolution before a recurrence, with one filter for each channel.
+
+It is a sum of shifted copies, which can stop at a sequence's start. The NPU's own convolution
+cannot, and by default computes float32 in reduced precision. Tokens are [batch, tokens, channels]
+and a filter is [channels, width]. A state holds the latest inputs, [sequences, channels, columns].
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from npu_adapter.ops.ssm.chunks import recomputed, widened
+from npu_adapter.ops.ssm.packed import read_bounds, sequence_numbers, with_zero_row
+from npu_adapter.ops.ssm.slots import read_slots, without_padding, write_slots
+
+
+def convolve(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    activation: str | None,
+    seq_idx: Tensor | None = None,
+) -> Tensor:
+    if activation not in (None, "silu", "swish"):
+        raise ValueError(f"The convolution's activation is 'silu' or None, not {activation!r}.")
+
+    def compute(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        tokens, reach = x.shape[1], weight.shape[1] - 1
+        padded = functional.pad(widened(x), (0, 0, reach, 0))
+        *earlier, latest = weight.to(padded.dtype).t().contiguous()
+        total = padded[:, reach:] * latest
+        numbers = None if seq_idx is None else functional.pad(seq_idx.int(), (reach, 0))
+        for start, tap in enumerate(earlier):
+            shifted = padded[:, start : start + tokens]
+            if numbers is not None:
+                is_foreign = numbers[:, start : start + tokens] != numbers[:, reach:]
+                shifted = shifted.masked_fill(is_foreign.unsqueeze(-1), 0)
+            total = torch.addcmul(total, shifted, tap)
+        if bias is not None:
+            total = total + bias.to(total.dtype)
+        return (functional.silu(total) if activation else total).to(x.dtype)
+
+    return recomputed(compute, x, weight, bias)
+
+
+def continue_rows(
+    x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None, states: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Each row goes on from its state. Returns the outputs, and state and inputs in one row."""
+    stream = torch.cat([states.to(x.dtype).transpose(1, 2), x], 1)
+    return convolve(stream, weight, bias, activation)[:, states.shape[2] :], stream
+
+
+class Continued:
+    """Packed sequences [tokens, channels] in one row, each behind the inputs of its state."""
+
+    def __init__(self, x: Tensor, cu_seqlens: Tensor | Sequence[int], states: Tensor) -> None:
+        bounds = read_bounds(cu_seqlens, 1, len(x))
+        count, _, columns = states.shape
+        if count != len(bounds) - 1:
+            raise ValueError(f"There are {len(bounds) - 1} sequences, but {count} states.")
+        earlier = len(x) + torch.arange(count * columns).view(count, columns)
+        own = itertools.starmap(torch.arange, itertools.pairwise(bounds))
+        self._order = torch.cat([part for pair in zip(earlier, own, strict=True) for part in pair])
+        self._ends = torch.tensor(bounds[1:]) + columns * torch.arange(1, count + 1)
+        self._tokens, self._columns = len(x), columns
+        table = torch.cat([x, states.to(x.dtype).transpose(1, 2).flatten(0, 1)])
+        self._stream = table.index_select(0, self._order.to(x.device))
+
+    def output(self, weight: Tensor, bias: Tensor | None, activation: str | None) -> Tensor:
+        output = with_zero_row(convolve(self._stream[None], weight, bias, activation)[0])
+        places = (self._order < self._tokens).nonzero().flatten()
+        places = functional.pad(places, (0, self._tokens - len(places)), value=len(self._order))
+        return output.index_select(0, places.to(output.device))
+
+    def states(self) -> Tensor:
+        places = self._ends[:, None] + torch.arange(-self._columns, 0)
+        latest = self._stream.index_select(0, places.flatten().to(self._stream.device))
+        return latest.unflatten(0, places.shape).transpose(1, 2).contiguous()
+
+
+# As in flash-linear-attention.
+
+
+def causal_conv1d(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    activation: str | None = None,
+    cu_seqlens: Tensor | Sequence[int] | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    batch, tokens, _ = x.shape
+    bounds = None if cu_seqlens is None else read_bounds(cu_seqlens, batch, tokens)
+    if initial_state is None and not output_final_state:
+        seq_idx = None if bounds is None else sequence_numbers(bounds, tokens, x.device)
+        return convolve(x, weight, bias, activation, seq_idx), None
+    if initial_state is None:
+        initial_state = x.new_zeros(batch if bounds is None else len(bounds) - 1, *weight.shape)
+    if bounds is None:
+        output, stream = continue_rows(x, weight, bias, activation, initial_state)
+        final = stream[:, tokens:].transpose(1, 2).contiguous()
+    else:
+        continued = Continued(x[0], bounds, initial_state)
+        output, final = continued.output(weight, bias, activation)[None], continued.states()
+    return output, final if output_final_state else None
+
+
+def update_cache(
+    x: Tensor, cache: Tensor, *, weight: Tensor, bias: Tensor | None, activation: str | None
+) -> tuple[Tensor, Tensor]:
+    """Its ``causal_conv1d_update``."""
+    return causal_conv1d_update(x, cache, weight, bias, activation), cache
+
+
+# As in the causal-conv1d package, and in Megatron's kernels for generation.
+
+
+def causal_conv1d_fn(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    seq_idx: Tensor | None = None,
+    initial_states: Tensor | None = None,
+    *,
+    activation: str | None = None,
+) -> Tensor:
+    """Here `x` and the result are [batch, channels, tokens]."""
+    x = x.transpose(1, 2)
+    if initial_states is None:
+        return convolve(x, weight, bias, activation, seq_idx).transpose(1, 2)
+    if seq_idx is not None:
+        raise ValueError("Give the convolution seq_idx or initial_states, not both.")
+    return continue_rows(x, weight, bias, activation, initial_states)[0].transpose(1, 2)
+
+
+def causal_conv1d_update(
+    x: Tensor,
+    conv_state: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    conv_state_indices: Tensor | None = None,
+    intermediate_conv_states: Tensor | None = None,
+) -> Tensor:
+    """A decode step on [requests, channels] or [requests, tokens, channels], in place."""
+    slots, columns = conv_state_indices, conv_state.shape[2]
+    rows = x.unsqueeze(1) if x.dim() == 2 else x
+    output, stream = continue_rows(rows, weight, bias, activation, read_slots(conv_state, slots))
+    if intermediate_conv_states is not None:
+        tokens = rows.shape[1]
+        windows = torch.stack([stream[:, n + 1 : n + 1 + columns] for n in range(tokens)], 1)
+        write_slots(intermediate_conv_states[:, :tokens], slots, windows.transpose(2, 3))
+    write_slots(conv_state, slots, stream[:, -columns:].transpose(1, 2))
+    return without_padding(output, slots).reshape(x.shape)
+
+
+def causal_conv1d_varlen_fn(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    cu_seqlens: Tensor,
+    initial_states: Tensor | None = None,
+    activation: str = "silu",
+    precomputed_seq_idx: Tensor | None = None,
+    precomputed_seq_start: Tensor | None = None,
+) -> Tensor:
+    """The precomputed arguments repeat what `cu_seqlens` says."""
+    if initial_states is None:
+        initial_states = x.new_zeros(len(cu_seqlens) - 1, *weight.shape)
+    return Continued(x, cu_seqlens, initial_states).output(weight, bias, activation)
+
+
+def causal_conv1d_varlen_states(x: Tensor, cu_seqlens: Tensor, state_len: int) -> Tensor:
+    empty = x.new_zeros(len(cu_seqlens) - 1, x.shape[1], state_len)
+    return Continued(x, cu_seqlens, empty).states()
+
+
+def causal_conv1d_varlen_carry_states(
+    x: Tensor, cu_seqlens: Tensor, previous_states: Tensor
+) -> Tensor:
+    return Continued(x.to(previous_states.dtype), cu_seqlens, previous_states).states()

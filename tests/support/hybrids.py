@@ -1,0 +1,67 @@
+"""What the tests of both kinds of hybrid model do with a `Trainer` of their own."""
+
+import itertools
+
+import torch
+
+from tests.support.kernels import distance, sample
+from tests.support.rank import device
+
+PROMPTS = [[5], [9, 3, 17], list(range(20, 31)), list(range(1, 38))]
+
+
+def train(kind, job):
+    return kind(job).run(job.steps)
+
+
+def train_and_save(kind, job, folder):
+    trainer = kind(job)
+    trainer.run(2)
+    trainer.save(folder)
+    return trainer.run(2)
+
+
+def resume(kind, job, folder):
+    trainer = kind(job)
+    trainer.load(folder)
+    return trainer.run(2)
+
+
+def packed_parameters(bounds):
+    from megatron.core.packed_seq_params import PackedSeqParams
+
+    ends = torch.tensor(bounds, dtype=torch.int32, device=device())
+    return PackedSeqParams("thd", ends, ends, max_seqlen_q=bounds[-1], max_seqlen_kv=bounds[-1])
+
+
+def own_tokens(tensor):
+    """Context parallelism gives a rank one chunk from each end of a sequence."""
+    from megatron.core import parallel_state
+
+    ranks = parallel_state.get_context_parallel_world_size()
+    if ranks == 1:
+        return tensor
+    rank, chunks = parallel_state.get_context_parallel_rank(), tensor.chunk(2 * ranks)
+    return torch.cat([chunks[rank], chunks[-1 - rank]])
+
+
+def packing_error(layer, bounds, **arguments):
+    """How far one packed call of a layer is from one call for each sequence."""
+    torch.manual_seed(0)
+    lengths = [end - start for start, end in itertools.pairwise(bounds)]
+    x, grad = (
+        [own_tokens(part).to(device()) for part in whole.split(lengths)]
+        for whole in sample(2, bounds[-1], 1, layer.config.hidden_size)
+    )
+    leaves = [*(part.requires_grad_() for part in x), *layer.parameters()]
+    outputs = [
+        layer(torch.cat(x), packed_seq_params=packed_parameters(bounds), **arguments)[0],
+        torch.cat([layer(part, **arguments)[0] for part in x]),
+    ]
+    return distance(*([y, *torch.autograd.grad(y, leaves, torch.cat(grad))] for y in outputs))
+
+
+def logits_without_cache(model, rows):
+    rows = torch.as_tensor(rows, device=device())
+    positions = torch.arange(rows.shape[1], device=device()).expand_as(rows)
+    return model(rows, positions, None, runtime_gather_output=True)

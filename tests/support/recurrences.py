@@ -1,0 +1,70 @@
+"""The gated delta rule, Mamba-2's scan and their convolution as they are defined: token by token,
+and one sequence at a time. They have the arguments of the CUDA kernels."""
+
+import itertools
+
+import torch
+from torch.nn.functional import conv1d, silu, softplus
+
+
+def _sequences(x, cu_seqlens):
+    """(number, row, tokens) of each sequence."""
+    if cu_seqlens is None:
+        return [(row, row, range(x.shape[1])) for row in range(len(x))]
+    bounds = itertools.pairwise(torch.as_tensor(cu_seqlens).tolist())
+    return [(number, 0, range(*ends)) for number, ends in enumerate(bounds)]
+
+
+def bounds_of(seq_idx):
+    if seq_idx is None:
+        return None
+    return [0, *seq_idx.cpu().unique_consecutive(return_counts=True)[1].cumsum(0).tolist()]
+
+
+def l2norm(x, eps=1e-6):
+    return x * (x.square().sum(-1, keepdim=True) + eps).rsqrt()
+
+
+def delta_rule(q, k, v, g, beta, initial_state=None, cu_seqlens=None, **options):
+    if options.get("use_qk_l2norm_in_kernel"):
+        q, k = l2norm(q), l2norm(k)
+    q, k = (t.repeat_interleave(v.shape[2] // k.shape[2], 2) for t in (q, k))
+    outputs, finals = [], []
+    for number, row, tokens in _sequences(v, cu_seqlens):
+        state = v.new_zeros(v.shape[2], k.shape[3], v.shape[3])
+        state = state if initial_state is None else initial_state[number]
+        for t in tokens:
+            state = state * g[row, t, :, None, None].exp()
+            error = v[row, t] - (state * k[row, t, :, :, None]).sum(1)
+            state = state + k[row, t, :, :, None] * (beta[row, t, :, None] * error)[:, None]
+            outputs.append((state * q[row, t, :, :, None]).sum(1) * k.shape[3] ** -0.5)
+        finals.append(state)
+    return torch.stack(outputs).view(v.shape), torch.stack(finals)
+
+
+def mamba_scan(x, dt, A, B, C, D, z, dt_bias, initial_states=None, cu_seqlens=None):
+    dt = softplus(dt + dt_bias)
+    B, C = (t.repeat_interleave(x.shape[2] // t.shape[2], 2) for t in (B, C))
+    outputs, finals = [], []
+    for number, row, tokens in _sequences(x, cu_seqlens):
+        state = x.new_zeros(*x.shape[2:], B.shape[3])
+        state = state if initial_states is None else initial_states[number]
+        for t in tokens:
+            step = dt[row, t, :, None, None]
+            state = state * (step * A[:, None, None]).exp()
+            state = state + step * x[row, t, :, :, None] * B[row, t, :, None]
+            outputs.append((state * C[row, t, :, None]).sum(2))
+        finals.append(state)
+    y = torch.stack(outputs).view(x.shape) + D.view(len(A), -1) * x
+    return y if z is None else y * silu(z), torch.stack(finals)
+
+
+def convolution(x, weight, bias=None, initial_state=None, cu_seqlens=None, **options):
+    """With SiLU, on [batch, tokens, channels]."""
+    outputs, finals = [], []
+    for number, row, tokens in _sequences(x, cu_seqlens):
+        state = x.new_zeros(weight.shape) if initial_state is None else initial_state[number]
+        stream = torch.cat([state, x[row, tokens.start : tokens.stop].t()], 1)
+        outputs.append(conv1d(stream, weight[:, None], bias, groups=len(weight))[:, 1:].t())
+        finals.append(stream[:, len(tokens) :])
+    return silu(torch.cat(outputs)).view(x.shape), torch.stack(finals)
