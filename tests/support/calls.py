@@ -74,6 +74,9 @@ class Calls:
             return is_reached
         loaded = [path for path in patch.feature if path.partition(":")[0] in sys.modules]
         features = [inspect.unwrap(pkgutil.resolve_name(path)) for path in loaded]
+        theirs = (f.__code__ for f in features if not _our_functions(f) and hasattr(f, "__code__"))
+        if any(id(code) in self.codes for code in theirs):
+            return True
         return any(self.functions & _our_functions(feature) for feature in features)
 
     def _patches_reached(self, registry):

@@ -1,0 +1,57 @@
+"""Reference: the same model without recomputation, since upstream raises with it."""
+
+import pytest
+import torch
+
+from tests.support import gpt
+from tests.support.errors import error_of
+from tests.support.rank import device, megatron_release
+from tests.support.ranks import compared_with, on_npu
+
+pytestmark = pytest.mark.megatron(since="0.14", until="0.18")
+
+FULL = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
+
+
+class Predicting(gpt.Trainer):
+    def build_gpt(self):
+        from megatron.core.models.gpt import GPTModel, gpt_layer_specs
+
+        spec = gpt_layer_specs.get_gpt_decoder_block_spec(self.config, True)
+        ahead = gpt_layer_specs.get_gpt_mtp_block_spec(self.config, spec, True)
+        return GPTModel(
+            self.config, spec, 64, 16, position_embedding_type="rope", mtp_block_spec=ahead
+        )
+
+    def model_inputs(self, rows):
+        from megatron.core.packed_seq_params import PackedSeqParams
+
+        inputs = {**super().model_inputs(rows), "loss_mask": torch.ones(1, 16, device=device())}
+        if megatron_release() >= (0, 16):  # Earlier releases do not pack for this model.
+            ends = torch.tensor([0, 5, 16], dtype=torch.int32, device=device())
+            packed = PackedSeqParams("thd", ends, ends, max_seqlen_q=11, max_seqlen_kv=11)
+            inputs.update(attention_mask=None, packed_seq_params=packed)
+        return inputs
+
+
+def train(recompute, patched=True):
+    import npu_adapter
+
+    if not patched:
+        npu_adapter.undo("mtp_recompute")
+    job = gpt.Job(batch=2, dropout=0.1, config={"mtp_num_layers": 1, **recompute})
+    trainer = Predicting(job)
+    if not patched:
+        return error_of(trainer.run, 1)
+    return trainer.run(2), {name: p.main_grad for name, p in trainer.gpt.named_parameters()}
+
+
+@pytest.mark.feature("Multi-token prediction, recomputed")
+def test_recomputation_changes_no_loss_and_no_gradient():
+    compared_with("the same model without recomputation")
+    torch.testing.assert_close(on_npu(train, FULL)[0], on_npu(train, {})[0])
+
+
+@pytest.mark.megatron(since="0.16")
+def test_off_it_raises():
+    assert on_npu(train, FULL, False)[0].startswith("TypeError")
