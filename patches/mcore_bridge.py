@@ -1,7 +1,7 @@
 """mcore-bridge, which builds ms-swift's models, imports TransformerEngine and Triton, and on an NPU
 takes the layers for MindSpeed's. Under tensor parallelism its LoRA adapters then cannot be saved,
-and those of the experts are partly left out of the gradient norm. Its source is translated, and it
-treats our layers as it treats TransformerEngine's.
+and are partly left out of the gradient norm. Its source is translated, it
+treats our layers as it treats TransformerEngine's, and its rotary embedding runs on the kernel.
 
 Retire it when mcore-bridge asks the layers what they support.
 """
@@ -9,6 +9,7 @@ Retire it when mcore-bridge asks the layers what they support.
 from npu_adapter.patching.patch import Framework, Patch, StandIn, Target
 from npu_adapter.patching.wrap import around, returning
 
+_LAYER = "mcore_bridge.model.modules.transformer_layer:TransformerLayer"
 _CONFIG = "mcore_bridge.config.model_config:ModelConfig"
 
 PATCH = Patch(
@@ -24,7 +25,17 @@ PATCH = Patch(
         Target(f"{_CONFIG}._augment_mindspeed_defaults", returning(None), parameters=["self"]),
         Target(f"{_CONFIG}._check_npu", returning(None), parameters=["self"]),
         Target(
+            f"{_LAYER}._patch_apply_rotary_pos_emb",
+            around("npu_adapter.integrations.mcore_bridge:rope_on_the_kernel"),
+            parameters=["self"],
+        ),
+        Target(
             "mcore_bridge.tuners.lora:_use_legacy_npu_local_linear", returning(False), parameters=[]
+        ),
+        Target(
+            "mcore_bridge.tuners.lora:LoraParallelLinear.update_layer",
+            around("npu_adapter.integrations.mcore_bridge:with_adapters_like_the_layer"),
+            parameters=["self", "adapter_name", ...],
         ),
         Target(
             "mcore_bridge.tuners.lora:LoraParallelLinear.forward",

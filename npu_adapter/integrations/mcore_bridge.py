@@ -1,16 +1,18 @@
-"""mcore-bridge's LoRA on our layers."""
+"""mcore-bridge's models and LoRA on our layers and kernels."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import Tensor
 
 from npu_adapter.mcore.options.host_te import has_transformer_engine
 from npu_adapter.ops.grouped_matmul import grouped_matmul
+from npu_adapter.patching.in_call import swapped
 
 
 def only_with_transformer_engine(original: Callable[[], None]) -> None:
@@ -18,17 +20,67 @@ def only_with_transformer_engine(original: Callable[[], None]) -> None:
         original()
 
 
+@contextlib.contextmanager
+def rope_on_the_kernel(original: Callable[[Any], Any], layer: Any) -> Iterator[None]:
+    """For a layer's attention, it swaps Megatron's rotation for one in plain torch.
+
+    That reads the scale and the layout from the config. Megatron's takes both as arguments.
+    """
+    from megatron.core.models.common.embeddings import rope_utils
+
+    megatrons, config = rope_utils._apply_rotary_pos_emb_bshd, layer.config
+
+    def rotate(
+        t: Tensor,
+        freqs: Tensor,
+        rotary_interleaved: bool = False,
+        mla_rotary_interleaved: bool | None = None,
+        **options: Any,
+    ) -> Tensor:
+        if options.get("inverse") or options.get("mla_output_remove_interleaving"):
+            return its_own(t, freqs, rotary_interleaved, mla_rotary_interleaved, **options)
+        choices = (mla_rotary_interleaved, options.get("multi_latent_attention"))
+        latent = next((c for c in choices if c is not None), config.multi_latent_attention)
+        # The fourth parameter's name differs between releases.
+        return megatrons(t, freqs, rotary_interleaved, latent, mscale=config.attention_scaling)
+
+    with original(layer):
+        its_own = rope_utils._apply_rotary_pos_emb_bshd
+        chosen = megatrons if its_own is megatrons else rotate
+        with swapped(rope_utils, _apply_rotary_pos_emb_bshd=chosen):
+            yield
+
+
 def with_the_layers_norm_output(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Take the branch for TransformerEngine. The one for MindSpeed computes each norm twice."""
-    return _as_off_the_npu(original)(*args, **kwargs)
+    return _seeing(original, is_torch_npu_available=_false)(*args, **kwargs)
+
+
+def with_adapters_like_the_layer(
+    original: Callable[..., None], lora: Any, *args: Any, **kwargs: Any
+) -> None:
+    """Our row-parallel linear derives from Megatron's, and would get that as its adapter.
+
+    Built without initialisation, Megatron's is left out of the gradient norm on all ranks but one.
+    It also communicates where overlapped shared experts ask it not to.
+    """
+    from megatron.core.extensions.transformer_engine import TERowParallelLinear
+
+    if isinstance(lora.base_layer, TERowParallelLinear):
+        original = _seeing(original, RowParallelLinear=TERowParallelLinear)
+    original(lora, *args, **kwargs)
+
+
+def _false() -> bool:
+    return False
 
 
 @functools.cache
-def _as_off_the_npu(function: Any) -> Callable[..., Any]:
-    # A copy with its own globals: the module's other functions must still see the NPU.
-    names = {**function.__globals__, "is_torch_npu_available": lambda: False}
+def _seeing(function: Any, **names: Any) -> Callable[..., Any]:
+    """A copy of a function with other values for some globals. Its module keeps its own."""
+    seen = {**function.__globals__, **names}
     return types.FunctionType(
-        function.__code__, names, function.__name__, function.__defaults__, function.__closure__
+        function.__code__, seen, function.__name__, function.__defaults__, function.__closure__
     )
 
 

@@ -1,10 +1,11 @@
-"""mcore-bridge's LoRA, in a miniature. tests/frameworks runs the real one.
+"""mcore-bridge's LoRA and rotary embedding, in a miniature. tests/frameworks runs the real one.
 
-Reference: plain torch, one expert at a time.
+Reference: plain torch.
 """
 
 import importlib
 import sys
+import types
 
 import pytest
 import torch
@@ -32,12 +33,25 @@ BRIDGE = {
             def _check_npu(self):
                 raise Warning("too many experts")
     """,
+    "mcore_bridge/model/modules/transformer_layer.py": """
+        import contextlib
+        from unittest import mock
+        from megatron.core.models.common.embeddings import rope_utils
+        class TransformerLayer:
+            @contextlib.contextmanager
+            def _patch_apply_rotary_pos_emb(self):
+                with mock.patch.object(rope_utils, "_apply_rotary_pos_emb_bshd", None):
+                    yield
+    """,
     "mcore_bridge/tuners/lora.py": """
         def is_torch_npu_available():
             return True
         def _use_legacy_npu_local_linear():
             return True
+        RowParallelLinear = object
         class LoraParallelLinear:
+            def update_layer(self, adapter_name, *, r):
+                self.adapter = RowParallelLinear.__name__
             def forward(self, x, *args, **kwargs):
                 return is_torch_npu_available(), x, args, kwargs
     """,
@@ -84,8 +98,51 @@ def test_only_the_forward_pass_takes_transformer_engines_branch(tmp_path):
     assert on_npu(start, tmp_path, init=False) == [expected]
 
 
+def adapter_classes(folder):
+    start(folder)
+    from mcore_bridge.tuners.lora import LoraParallelLinear
+    from megatron.core.extensions.transformer_engine import TERowParallelLinear
+
+    names = []
+    for layer in (object.__new__(TERowParallelLinear), torch.nn.Identity()):
+        lora = LoraParallelLinear()
+        lora.base_layer = layer
+        lora.update_layer("default", r=8)
+        names.append(lora.adapter)
+    return names
+
+
+def test_only_our_row_parallel_linear_gets_ours_as_its_adapter(tmp_path):
+    assert on_npu(adapter_classes, tmp_path, init=False) == [["TERowParallelLinear", "object"]]
+
+
 def test_off_it_needs_transformer_engine(tmp_path):
     assert "transformer_engine" in on_npu(start, tmp_path, False, init=False)[0]
+
+
+def rotations(folder):
+    start(folder)
+    from mcore_bridge.model.modules.transformer_layer import TransformerLayer
+    from megatron.core.models.common.embeddings import rope_utils
+
+    layer, results = TransformerLayer(), []
+    before = rope_utils._apply_rotary_pos_emb_bshd
+    freqs = torch.randn(6, 1, 1, 4, device="npu").repeat(1, 1, 1, 2)
+    for latent in (False, True):
+        layer.config = types.SimpleNamespace(attention_scaling=1.2, multi_latent_attention=latent)
+        t = torch.randn(6, 2, 3, 8, device="npu", requires_grad=True)
+        with layer._patch_apply_rotary_pos_emb():
+            found = rope_utils._apply_rotary_pos_emb_bshd(t, freqs, mscale=7.0)
+        a, b = (t[..., ::2], t[..., 1::2]) if latent else t.chunk(2, -1)
+        plain = 1.2 * (torch.cat([a, b], -1) * freqs.cos() + torch.cat([-b, a], -1) * freqs.sin())
+        results += [[y.detach(), *torch.autograd.grad(y.pow(3).sum(), t)] for y in (found, plain)]
+    assert rope_utils._apply_rotary_pos_emb_bshd is before
+    return results[::2], results[1::2]
+
+
+def test_its_rotation_takes_the_scale_and_the_layout_from_the_config(tmp_path):
+    ((found, expected),) = on_npu(rotations, tmp_path)
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
 
 
 def expert_adapters(folder, cases):

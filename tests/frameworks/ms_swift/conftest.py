@@ -50,7 +50,7 @@ def model(home):
     @functools.cache
     def model(kind):
         inputs.write_model(kind, home / kind)
-        return {"model": home / kind, "model_type": kind, "template": "chatml"}
+        return {"model": home / kind, "model_type": kind.partition("-")[0], "template": "chatml"}
 
     return model
 

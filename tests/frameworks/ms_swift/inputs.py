@@ -24,6 +24,14 @@ SHAPE = {
 EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 48}
 MODELS = {
     "qwen3": {"tie_word_embeddings": True},
+    "qwen3-yarn": {
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "rope_theta": 10000.0,
+            "factor": 4.0,
+            "original_max_position_embeddings": 128,
+        }
+    },
     "qwen3_moe": {**EXPERTS, "norm_topk_prob": True},
     "qwen3_next": {
         **EXPERTS,
@@ -40,7 +48,7 @@ MODELS = {
 
 def write_model(kind, folder):
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(kind, **SHAPE, **MODELS[kind])
+    config = transformers.AutoConfig.for_model(kind.partition("-")[0], **SHAPE, **MODELS[kind])
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     model.save_pretrained(folder)
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())

@@ -1,5 +1,6 @@
 """Runs ms-swift's own entry points on ranks that are forked from one slow import."""
 
+import gc
 import json
 import multiprocessing
 import multiprocessing.connection
@@ -13,8 +14,13 @@ from tests.support.ports import free_port
 from tests.support.ranks import TIMEOUT
 
 _context = multiprocessing.get_context("forkserver")
+# All but swift.megatron's own modules, one of which initialises the device as it is imported.
 _context.set_forkserver_preload(
-    ["npu_adapter", "swift.megatron.pipelines", "mcore_bridge.model", __name__]
+    [
+        *("npu_adapter", "swift.megatron", "mcore_bridge.model", "swift.pipelines.train.sft"),
+        *("swift.rlhf_trainers.dpo_trainer", "matplotlib.pyplot", "torch.utils.tensorboard"),
+        __name__,
+    ]
 )
 
 #: check_model asks ModelScope's server about the model.
@@ -88,6 +94,8 @@ def _rank(command, arguments, folder, rank, env):
 
     from npu_adapter import emulator
 
+    # ms-swift collects garbage often, which would copy every page that the fork shares.
+    gc.freeze()
     with open(folder.with_suffix(f".{rank}.log"), "w") as log:
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)

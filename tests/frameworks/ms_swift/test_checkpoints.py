@@ -14,7 +14,9 @@ slow = pytest.mark.slow
 
 
 def assert_same_weights(folder, expected, name="model.safetensors"):
-    torch.testing.assert_close(load_file(folder / name), load_file(expected / name), rtol=0, atol=0)
+    # peft keeps an adapter in fp32 outside training.
+    check = {"rtol": 0, "atol": 0, "check_dtype": not name.startswith("adapter")}
+    torch.testing.assert_close(load_file(folder / name), load_file(expected / name), **check)
 
 
 @pytest.mark.parametrize(
@@ -32,6 +34,7 @@ def test_a_resume_is_exact_and_so_is_an_export_on_one_rank(train, model, kind, t
     # Merging at each save adds to the bf16 weights and subtracts again, which rounds them.
     options = {"tuner_type": tuner, "merge_lora": False, "no_save_optim": False, **layout}
     options |= {"world": 2, "train_iters": 4, "save_steps": 2}
+    options["megatron_extra_kwargs"] = '{"deterministic_mode": true}'
     source = "mcore_model" if tuner == "full" else "mcore_adapter"
     file = "model.safetensors" if tuner == "full" else "adapter_model.safetensors"
     whole = train(kind, **options)

@@ -63,6 +63,36 @@ def test_sft(train, kind, tuner, batches, layout, dtype):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    "options",
+    [
+        {**LAYOUTS["cp"], "apply_rope_fusion": True},
+        {**LAYOUTS["ep"], "moe_permute_fusion": True, "overlap_grad_reduce": True},
+        {**LAYOUTS["tp"], **LAYOUTS["ep"], "recompute_granularity": "none"},
+        {
+            **LAYOUTS["pp"],
+            "recompute_granularity": "full",
+            "recompute_method": "uniform",
+            "recompute_num_layers": 1,
+        },
+    ],
+    ids=["rope_fusion", "permute_fusion", "tp_and_ep", "recompute"],
+)
+def test_options_that_change_only_speed(train, options):
+    common = {**tuning(train, "qwen3_moe", "lora"), **BATCHES["packed"], **FP32}
+    job = train("qwen3_moe", world=2, **common, **options)
+    assert_same_steps(job, train("qwen3_moe", **common), "fp32")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sequence_parallel", [False, True])
+def test_dense_lora_under_tensor_parallelism_in_fp32(train, sequence_parallel):
+    common = {**tuning(train, "qwen3", "lora"), **FP32}
+    layout = {**LAYOUTS["tp"], "sequence_parallel": sequence_parallel}
+    assert_same_steps(train("qwen3", world=2, **common, **layout), train("qwen3", **common), "fp32")
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("tuner", ["full", "lora"])
 def test_dpo(train, tuner, layout):
