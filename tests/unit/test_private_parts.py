@@ -108,6 +108,11 @@ def check_parameter_slots(compat):
     assert linear.bias is other
 
 
+def check_factories(compat):
+    names = {factory.__name__ for factory in compat.factories()}
+    assert {"ones", "tensor", "fft_fftfreq"} <= names
+
+
 def check_register_factory(compat):
     # Activation has registered its wrapper of torch.ones.
     assert inspect.isfunction(torch.ones)
