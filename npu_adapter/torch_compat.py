@@ -37,6 +37,19 @@ def map_only(kind: type, function: Callable[[Any], Any], tree: Any) -> Any:
     return _pytree.tree_map_only(kind, function, tree)
 
 
+class AfterConversion:
+    """Calls `after_conversion` once ``to``, ``to_empty`` or the like has changed a module's own
+    parameters, which may be new objects. Put it before the module among the base classes."""
+
+    def after_conversion(self) -> None:
+        raise NotImplementedError
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        module = super()._apply(*args, **kwargs)  # type: ignore[misc]
+        self.after_conversion()
+        return module
+
+
 def parameter_slots(module: nn.Module) -> dict[str, Any]:
     """The module's own parameters, in order. Changing the dictionary changes the module."""
     return module._parameters

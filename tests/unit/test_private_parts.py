@@ -294,3 +294,16 @@ def test_has_option():
     parser = argparse.ArgumentParser()
     parser.add_argument_group().add_argument("--first", "--alias")
     assert [has_option(parser, name) for name in ("--alias", "--fir")] == [True, False]
+
+
+def test_after_conversion_sees_the_new_parameters_of_a_child():
+    from npu_adapter.torch_compat import AfterConversion
+
+    seen = []
+
+    class Child(AfterConversion, torch.nn.Linear):
+        def after_conversion(self):
+            seen.append(self.weight.device.type)
+
+    torch.nn.Sequential(Child(2, 2, device="meta")).to_empty(device="cpu")
+    assert seen == ["cpu"]

@@ -11,6 +11,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from npu_adapter.torch_compat import AfterConversion
+
 
 def remember_marks(module: nn.Module) -> None:
     """Marks are the attributes, such as ``allreduce``, that Megatron reads from a parameter."""
@@ -24,13 +26,11 @@ def restore_marks(module: nn.Module) -> None:
             vars(parameter).setdefault(mark, value)
 
 
-class KeepsMarks:
+class KeepsMarks(AfterConversion):
     """Restores them also where a loader follows ``to_empty``. Put it before the module."""
 
-    def _apply(self, *args: Any, **kwargs: Any) -> Any:
-        module = super()._apply(*args, **kwargs)  # type: ignore[misc]
-        restore_marks(module)
-        return module
+    def after_conversion(self) -> None:
+        restore_marks(self)  # type: ignore[arg-type]
 
 
 def initialize_shard(

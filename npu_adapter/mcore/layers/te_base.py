@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
-import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from npu_adapter.mcore.layers.extra_state import ExtraState
 from npu_adapter.mcore.layers.initialization import KeepsMarks
@@ -54,9 +53,12 @@ class LinearBase(KeepsMarks, ExtraState):
 
     def reset_parameters(self, defer_init: bool = False) -> None:
         """Draw the first values. Parameters on the meta device move to the NPU for it."""
-        if not defer_init:
-            self._apply(lambda t: torch.empty_like(t, device="npu") if t.is_meta else t)
-            self._initialize()
+        if defer_init:
+            return
+        module = cast(nn.Module, self)
+        if any(parameter.is_meta for parameter in module.parameters()):
+            module.to_empty(device="npu")
+        self._initialize()
 
     def _initialize(self) -> None:
         raise NotImplementedError
