@@ -1,4 +1,4 @@
-"""mcore-bridge, which builds ms-swift's models, imports TransformerEngine and Triton, and on an NPU
+"""mcore-bridge, which builds ms-swift's models, imports TransformerEngine and FLA, and on an NPU
 takes the layers for MindSpeed's. Under tensor parallelism its LoRA adapters then cannot be saved,
 and are partly left out of the gradient norm. Its source is translated, it
 treats our layers as it treats TransformerEngine's, and its rotary embedding runs on the kernel.
@@ -28,6 +28,11 @@ PATCH = Patch(
             f"{_LAYER}._patch_apply_rotary_pos_emb",
             around("npu_adapter.integrations.mcore_bridge:rope_on_the_kernel"),
             parameters=["self"],
+        ),
+        Target(
+            "mcore_bridge.model.modules.gated_delta_net:GatedDeltaNet.forward",
+            around("npu_adapter.integrations.mcore_bridge:with_sequence_parallel_linears"),
+            parameters=["self", "hidden_states", ...],
         ),
         Target(
             "mcore_bridge.tuners.lora:_use_legacy_npu_local_linear", returning(False), parameters=[]
@@ -60,7 +65,8 @@ PATCH = Patch(
             "transformer_engine",
             "npu_adapter.integrations.te_stand_in:transformer_engine",
             seen_by=["mcore_bridge"],
-        )
+        ),
+        StandIn("fla", "npu_adapter.integrations.fla_stand_in:fla", seen_by=["mcore_bridge"]),
     ],
     needs=["megatron_source", "te_spec"],
 )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import types
 from collections.abc import Callable, Iterator
@@ -13,6 +14,7 @@ from torch import Tensor
 from npu_adapter.mcore.options.host_te import has_transformer_engine
 from npu_adapter.ops.grouped_matmul import grouped_matmul
 from npu_adapter.patching.in_call import swapped
+from npu_adapter.translation.stand_in_imports import is_absent
 
 
 def only_with_transformer_engine(original: Callable[[], None]) -> None:
@@ -49,6 +51,27 @@ def rope_on_the_kernel(original: Callable[[Any], Any], layer: Any) -> Iterator[N
         chosen = megatrons if its_own is megatrons else rotate
         with swapped(rope_utils, _apply_rotary_pos_emb_bshd=chosen):
             yield
+
+
+def with_sequence_parallel_linears(
+    original: Callable[..., Any], layer: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """Leave the gated delta net's sequence parallelism to its linears, as Megatron does.
+
+    It would gather the input and switch the built linears over, which gives wrong gradients.
+    """
+    config = copy.copy(layer.config)
+    config.sequence_parallel = False
+    if _has_our_kernels():
+        # Its deterministic route cannot pack sequences. Our kernels are deterministic too.
+        config.deterministic_mode = False
+    with swapped(layer, config=config):
+        return original(layer, *args, **kwargs)
+
+
+@functools.cache
+def _has_our_kernels() -> bool:
+    return is_absent("fla")
 
 
 def with_the_layers_norm_output(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

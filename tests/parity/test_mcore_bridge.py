@@ -19,6 +19,9 @@ pytestmark = pytest.mark.megatron(since="0.16")
 BRIDGE = {
     "mcore_bridge/__init__.py": """
         import transformer_engine
+        from fla.modules.convolution import causal_conv1d
+        from fla.modules.l2norm import l2norm
+        from fla.ops.gated_delta_rule import chunk_gated_delta_rule
         from . import patcher
         patcher._patch_transformer_engine()
     """,
@@ -42,6 +45,11 @@ BRIDGE = {
             def _patch_apply_rotary_pos_emb(self):
                 with mock.patch.object(rope_utils, "_apply_rotary_pos_emb_bshd", None):
                     yield
+    """,
+    "mcore_bridge/model/modules/gated_delta_net.py": """
+        class GatedDeltaNet:
+            def forward(self, hidden_states):
+                return vars(self.config)
     """,
     "mcore_bridge/tuners/lora.py": """
         def is_torch_npu_available():
@@ -88,7 +96,7 @@ def start(folder, on=True):
         "forward": lora.LoraParallelLinear().forward(1, 2, three=3),
         "elsewhere": lora.is_torch_npu_available(),
         "legacy": lora._use_legacy_npu_local_linear(),
-        "fake": "transformer_engine" in sys.modules,
+        "fake": "transformer_engine" in sys.modules or "fla" in sys.modules,
     }
 
 
@@ -118,6 +126,19 @@ def test_only_our_row_parallel_linear_gets_ours_as_its_adapter(tmp_path):
 
 def test_off_it_needs_transformer_engine(tmp_path):
     assert "transformer_engine" in on_npu(start, tmp_path, False, init=False)[0]
+
+
+def gated_delta_net_configs(folder):
+    start(folder)
+    from mcore_bridge.model.modules.gated_delta_net import GatedDeltaNet
+
+    layer = GatedDeltaNet()
+    layer.config = types.SimpleNamespace(sequence_parallel=True, deterministic_mode=True)
+    return set(layer.forward(None).values()), set(vars(layer.config).values())
+
+
+def test_only_the_gated_delta_net_itself_sees_no_sequence_parallelism(tmp_path):
+    assert on_npu(gated_delta_net_configs, tmp_path, init=False) == [({False}, {True})]
 
 
 def rotations(folder):

@@ -25,7 +25,8 @@ _context.set_forkserver_preload(
 
 #: check_model asks ModelScope's server about the model.
 OFFLINE = {"check_model": False, "use_hf": True}
-FP32 = {"torch_dtype": "float32", "fp16": False, "bf16": False}
+#: Megatron's fused cross entropy rounds its gradient to bf16.
+FP32 = {"torch_dtype": "float32", "fp16": False, "bf16": False, "cross_entropy_loss_fusion": False}
 
 
 def flags(options):
@@ -91,6 +92,7 @@ def run(command, folder, world=1, timeout=TIMEOUT, **options):
 
 def _rank(command, arguments, folder, rank, env):
     import swift.megatron
+    import swift.utils
 
     from npu_adapter import emulator
 
@@ -103,6 +105,8 @@ def _rank(command, arguments, folder, rank, env):
     os.environ.update({name: str(value) for name, value in env.items()})
     # As in a process that torchrun has started.
     multiprocessing.set_start_method("fork", force=True)
+    # Drawing the curves would take longer than the training.
+    swift.utils.plot_images = lambda *folders: None
     getattr(swift.megatron, f"megatron_{command}_main")(arguments)
     fakes = ("mindspeed", "megatron_adaptor", "transformer_engine", "apex", "fla")
     assert not [name for name in sys.modules if name.partition(".")[0] in fakes]

@@ -85,6 +85,21 @@ def test_options_that_change_only_speed(train, options):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("tuner", "layout"),
+    [
+        ("full", LAYOUTS["tp"]),
+        ("lora", {**LAYOUTS["tp"], **LAYOUTS["ep"], "moe_shared_expert_overlap": True}),
+    ],
+    ids=["full-tp", "lora-tp-ep-overlap"],
+)
+def test_qwen3_next(train, tuner, layout):
+    common = {**tuning(train, "qwen3_next", tuner), **BATCHES["packed"], **FP32}
+    job = train("qwen3_next", world=2, **common, **layout)
+    assert_same_steps(job, train("qwen3_next", **common), "fp32")
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("sequence_parallel", [False, True])
 def test_dense_lora_under_tensor_parallelism_in_fp32(train, sequence_parallel):
     common = {**tuning(train, "qwen3", "lora"), **FP32}
