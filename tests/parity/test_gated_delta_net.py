@@ -8,7 +8,7 @@ import torch
 
 from tests.support import hybrids, recurrences
 from tests.support.errors import error_of
-from tests.support.gpt import Job, Trainer
+from tests.support.gpt import Job
 from tests.support.rank import on_npu_side
 from tests.support.ranks import on_npu, on_reference
 from tests.support.runs import assert_same_run
@@ -30,13 +30,15 @@ def job_with(tp=1, **config):
     return JOB.but(tp=tp, config={**SIZES, **config})
 
 
-class DeltaNet(Trainer):
-    def layer_spec(self):
-        from megatron.core.models.gpt import experimental_attention_variant_module_specs as specs
+def block_spec(config):
+    from megatron.core.models.gpt import experimental_attention_variant_module_specs as specs
 
-        if on_npu_side():
-            return specs.get_transformer_block_with_experimental_attention_variant_spec(self.config)
-        return self.stock_spec()
+    return specs.get_transformer_block_with_experimental_attention_variant_spec(config)
+
+
+class DeltaNet(hybrids.SplitTrainer):
+    def layer_spec(self):
+        return block_spec(self.config) if on_npu_side() else self.stock_spec()
 
     def stock_spec(self):
         """The same model on local layers. Its torch route lacks only FLA's l2norm."""
@@ -55,14 +57,6 @@ class DeltaNet(Trainer):
         names = linear.submodules.sharded_state_dict_keys_map
         names["input_layernorm."] = "self_attention.in_proj.layer_norm_"
         return TransformerBlockSubmodules([linear, attention], layer_norm=norm)
-
-    def model_inputs(self, rows):
-        inputs = super().model_inputs(rows)
-        if self.config.context_parallel_size == 1:
-            return inputs
-        del inputs["attention_mask"]
-        own = {name: hybrids.own_tokens(value.t()).t() for name, value in inputs.items()}
-        return {**own, "attention_mask": None}
 
 
 @pytest.fixture(scope="module")

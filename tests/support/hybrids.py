@@ -4,10 +4,9 @@ import itertools
 
 import torch
 
+from tests.support.gpt import Trainer
 from tests.support.kernels import distance, sample
 from tests.support.rank import device
-
-PROMPTS = [[5], [9, 3, 17], list(range(20, 31)), list(range(1, 38))]
 
 
 def train(kind, job):
@@ -45,6 +44,20 @@ def own_tokens(tensor):
     return torch.cat([chunks[rank], chunks[-1 - rank]])
 
 
+class SplitTrainer(Trainer):
+    """Also runs under context parallelism."""
+
+    def model_inputs(self, rows):
+        inputs = super().model_inputs(rows)
+        if self.config.context_parallel_size == 1:
+            return inputs
+        return {n: None if "mask" in n else own_tokens(t.t()).t() for n, t in inputs.items()}
+
+    def loss(self, token_losses):
+        mean, report = super().loss(token_losses)
+        return mean / self.config.context_parallel_size, report  # Megatron multiplies it back.
+
+
 def packing_error(layer, bounds, **arguments):
     """How far one packed call of a layer is from one call for each sequence."""
     torch.manual_seed(0)
@@ -59,9 +72,3 @@ def packing_error(layer, bounds, **arguments):
         torch.cat([layer(part, **arguments)[0] for part in x]),
     ]
     return distance(*([y, *torch.autograd.grad(y, leaves, torch.cat(grad))] for y in outputs))
-
-
-def logits_without_cache(model, rows):
-    rows = torch.as_tensor(rows, device=device())
-    positions = torch.arange(rows.shape[1], device=device()).expand_as(rows)
-    return model(rows, positions, None, runtime_gather_output=True)

@@ -15,12 +15,6 @@ def _sequences(x, cu_seqlens):
     return [(number, 0, range(*ends)) for number, ends in enumerate(bounds)]
 
 
-def bounds_of(seq_idx):
-    if seq_idx is None:
-        return None
-    return [0, *seq_idx.cpu().unique_consecutive(return_counts=True)[1].cumsum(0).tolist()]
-
-
 def l2norm(x, eps=1e-6):
     return x * (x.square().sum(-1, keepdim=True) + eps).rsqrt()
 

@@ -194,6 +194,46 @@ def test_training_uses_no_operator_that_is_slow_on_an_npu():
     assert not [name for name in operators if any(word in name for word in SLOW)]
 
 
+def errors_in_speculation_and_prefix_caching():
+    """Both need the state after some token in the middle."""
+    from npu_adapter.ops.ssm import mamba_scan as ours
+    from npu_adapter.ops.ssm.convolution import causal_conv1d_update
+
+    inputs = [t.to(device()) for t in build(mamba_scan, 2, 11, state=True)[0]]
+    x, dt, A, B, C, D, z, bias, state = inputs
+    slots = torch.tensor([1, 0], device=device())
+
+    def after(tokens):
+        cut = [t[:, :tokens] if t.dim() > 2 else t for t in inputs[:-1]]
+        return exact.mamba_scan(*cut, inputs[-1])
+
+    def edges(*numbers):
+        return torch.tensor(numbers, device=device())
+
+    cache, drafts = state[slots], x.new_zeros(2, 11, *state.shape[1:])
+    wide_dt, wide_D, wide_bias = (t[..., None].expand(*t.shape, 6) for t in (dt, D, bias))
+    wide = x, wide_dt, A[:, None, None].expand(4, 6, 8), B, C, wide_D, z, wide_bias
+    y = ours.selective_state_update(cache, *wide, True, slots, drafts)
+    pairs = [*zip([y, cache[slots]], after(11), strict=True), (drafts[slots, 4], after(5)[1])]
+
+    rows = [t.flatten(0, 1) for t in (x, dt, B, C, z)]
+    chunks, out = (4, edges(0, 4, 8, 11, 15, 19, 22, 22), edges(2, 5), None), x.new_empty(22, 4, 6)
+    arguments = *rows[:2], A, *rows[2:4], *chunks, out, D, rows[4], bias, state, True
+    final, raw = ours.mamba_chunk_scan_combined_varlen(*arguments, return_raw_states=True)
+    pairs += [(out.view_as(x), after(11)[0]), (final, after(11)[1]), (raw[[1, 4]], after(8)[1])]
+
+    tokens, weight, bias, state = (t.to(device()) for t in build(convolution, 2, 3, state=True)[0])
+    cache, drafts = state[slots], x.new_zeros(2, 3, 5, 4)
+    y = causal_conv1d_update(tokens, cache, weight, bias, "silu", slots, drafts)
+    pairs += zip([y, cache[slots]], exact.convolution(tokens, weight, bias, state), strict=True)
+    pairs.append((drafts[slots, 1], exact.convolution(tokens[:, :2], weight, bias, state)[1]))
+    return [distance([found], [wanted]) for found, wanted in pairs]
+
+
+def test_states_in_the_middle_of_a_sequence():
+    assert max(on_npu(errors_in_speculation_and_prefix_caching)[0]) < TOLERANCE[F32]
+
+
 def caches_after_writes():
     from npu_adapter.ops.ssm.slots import write_slots
 

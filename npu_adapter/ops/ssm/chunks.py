@@ -26,6 +26,10 @@ def widened(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
+def joined(pieces: list[Tensor], dim: int) -> Tensor:
+    return pieces[0].contiguous() if len(pieces) == 1 else torch.cat(pieces, dim)
+
+
 def next_power_of_two(number: int) -> int:
     return 1 << max(number - 1, 0).bit_length()
 
@@ -90,7 +94,7 @@ def scan(
         state = states[:, :, -1]
         outputs.append(output)
         kept = [*kept, states] if every_chunk else [states]
-    return torch.cat(outputs, 1), torch.cat(kept, 2)
+    return joined(outputs, 1), joined(kept, 2)
 
 
 def _in_chunks(tensor: Tensor, chunk: int) -> Tensor:

@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from npu_adapter.ops.ssm.chunks import recomputed, widened
+from npu_adapter.ops.ssm import chunks
+from npu_adapter.ops.ssm.chunks import joined, recomputed, widened
 from npu_adapter.ops.ssm.packed import read_bounds, sequence_numbers, with_zero_row
 from npu_adapter.ops.ssm.slots import read_slots, without_padding, write_slots
 
@@ -29,14 +30,16 @@ def convolve(
     if activation not in (None, "silu", "swish"):
         raise ValueError(f"The convolution's activation is 'silu' or None, not {activation!r}.")
 
-    def compute(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        tokens, reach = x.shape[1], weight.shape[1] - 1
-        padded = functional.pad(widened(x), (0, 0, reach, 0))
-        *earlier, latest = weight.to(padded.dtype).t().contiguous()
-        total = padded[:, reach:] * latest
-        numbers = None if seq_idx is None else functional.pad(seq_idx.int(), (reach, 0))
+    reach = weight.shape[1] - 1
+
+    def compute(
+        x: Tensor, before: Tensor, weight: Tensor, bias: Tensor | None, numbers: Tensor | None
+    ) -> Tensor:
+        tokens, stream = x.shape[1], widened(torch.cat([before, x], 1))
+        *earlier, latest = weight.to(stream.dtype).t().contiguous()
+        total = stream[:, reach:] * latest
         for start, tap in enumerate(earlier):
-            shifted = padded[:, start : start + tokens]
+            shifted = stream[:, start : start + tokens]
             if numbers is not None:
                 is_foreign = numbers[:, start : start + tokens] != numbers[:, reach:]
                 shifted = shifted.masked_fill(is_foreign.unsqueeze(-1), 0)
@@ -45,7 +48,14 @@ def convolve(
             total = total + bias.to(total.dtype)
         return (functional.silu(total) if activation else total).to(x.dtype)
 
-    return recomputed(compute, x, weight, bias)
+    numbers = None if seq_idx is None else functional.pad(seq_idx.int(), (reach, 0))
+    before, outputs = x.new_zeros(len(x), reach, x.shape[2]), []
+    for index, span in enumerate(x.split(chunks.SPAN, 1)):
+        start = index * chunks.SPAN
+        own = None if numbers is None else numbers[:, start : start + reach + span.shape[1]]
+        outputs.append(recomputed(compute, span, before, weight, bias, own))
+        before = span[:, chunks.SPAN - reach :]
+    return joined(outputs, 1)
 
 
 def continue_rows(

@@ -1,0 +1,22 @@
+"""The Mamba mixer's gated norm. Without mamba-ssm, Megatron derives its own from a mock."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
+
+from npu_adapter.ops.ssm.gated_norm import GatedRMSNorm
+
+
+class ExtendedRMSNorm(GatedRMSNorm):
+    tp_group: Any = None  # The mixer sets it since 0.19. Before, the global groups hold.
+
+    def sharded_state_dict(
+        self, prefix: str = "", sharded_offsets: Any = (), metadata: Any = None
+    ) -> dict[str, Any]:
+        groups = {}
+        if self.tp_group is not None:
+            groups = {"tp_group": self.tp_group, "dp_cp_group": metadata["dp_cp_group"]}
+        state, axes = self.state_dict(keep_vars=True), {"weight": 0}
+        return make_sharded_tensors_for_checkpoint(state, prefix, axes, sharded_offsets, **groups)
