@@ -2,13 +2,21 @@
 
 import argparse
 import os
+import re
 import sys
 from collections import defaultdict
 from pathlib import Path
 
 os.environ["NPU_ADAPTER"] = "0"
 
-from npu_adapter.mcore.options.declarations import Lifts, Refusal, SpeedOnly
+from npu_adapter.mcore.options.declarations import (
+    Flag,
+    Lifts,
+    MindSpeedFlag,
+    Refusal,
+    Replacement,
+    SpeedOnly,
+)
 from npu_adapter.patching.catalogue import built_in_patches
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -23,6 +31,10 @@ def table(heads, rows):
 
 def code(names, between=", "):
     return between.join(f"`{name}`" for name in names)
+
+
+def flags_as_code(text):
+    return re.sub(r"--[\w-]+", r"`\g<0>`", text)
 
 
 def job(patch):
@@ -67,7 +79,9 @@ def class_table(patches, kind, head, text_of):
         for option in declared(patch, kind):
             lifted_by = lifts[patch.name, option.field]
             if not any(other.default for other in lifted_by):
-                uses[condition_of(option, lifted_by), text_of(option)].append(use_of(option))
+                uses[condition_of(option, lifted_by), flags_as_code(text_of(option))].append(
+                    use_of(option)
+                )
     rows = [(", ".join(dict.fromkeys(found)), *words) for words, found in uses.items()]
     return table(("Option", "When", head), rows)
 
@@ -78,7 +92,33 @@ def option_tables(patches):
     return f"## Options that change only speed\n\n{speed_only}\n\n## Refused options\n\n{refused}"
 
 
-PAGES = {"patches.md": patch_table, "kernels.md": kernel_table, "options.md": option_tables}
+def mindspeed_tables(patches):
+    taken_over = {flag.option for p in patches if p.default for flag in declared(p, Flag)}
+    accepted, refused = defaultdict(list), defaultdict(list)
+    for patch in patches:
+        for flag in declared(patch, MindSpeedFlag):
+            accepted[flag.means].append(flag.use)
+        for replacement in declared(patch, Replacement):
+            refused[replacement.advice] += replacement.uses
+
+    def rows(uses_by_text):
+        left = {
+            text: [u for u in uses if u not in taken_over] for text, uses in uses_by_text.items()
+        }
+        return [(code(uses), flags_as_code(text)) for text, uses in left.items() if uses]
+
+    return (
+        f"## Read as Megatron's\n\n{table(('Flag', 'Read as'), rows(accepted))}\n\n"
+        f"## To be changed\n\n{table(('Flag', 'What to do'), rows(refused))}"
+    )
+
+
+PAGES = {
+    "patches.md": patch_table,
+    "kernels.md": kernel_table,
+    "options.md": option_tables,
+    "mindspeed.md": mindspeed_tables,
+}
 
 
 def main():

@@ -1,7 +1,8 @@
-"""Reference: stock Megatron without the flags."""
+"""Reference: stock Megatron without the flags, or with its own flags for the same thing."""
 
 import pytest
 
+from npu_adapter.errors import UnsupportedError
 from tests.support import arguments
 from tests.support.pretrain import LLAMA, PLAIN, pretrain
 from tests.support.ranks import RankFailure, on_npu, on_reference
@@ -28,3 +29,104 @@ def test_off_the_parser_rejects_them():
     with pytest.raises(RankFailure) as failure:
         on_npu(parse_without_the_patch, init=False, training=True)
     assert "unrecognized arguments: --use-fused-rmsnorm" in failure.value.output
+
+
+EXPERTS = "--num-experts 4 --num-layers 3"
+EQUIVALENTS = {
+    "--tokenizer-type PretrainedFromHF --tokenizer-name-or-path a/b --tokenizer-not-use-fast": (
+        "--tokenizer-type HuggingFaceTokenizer --tokenizer-model a/b --tokenizer-hf-no-use-fast"
+    ),
+    "--tokenizer-type Llama2Tokenizer --tokenizer-model a --tokenizer-name-or-path b": (
+        "--tokenizer-type Llama2Tokenizer --tokenizer-model a"
+    ),
+    f"{EXPERTS} --n-shared-experts 2 --moe-intermediate-size 8 --first-k-dense-replace 1": (
+        f"{EXPERTS} --moe-shared-expert-intermediate-size 16 --moe-ffn-hidden-size 8 "
+        "--moe-layer-freq [0,1,1]"
+    ),
+    "--moe-token-dispatcher-type alltoall_seq --router-gating-in-fp32 --shared-expert-gate": (
+        "--moe-token-dispatcher-type alltoall --moe-router-dtype fp32 --moe-shared-expert-gate"
+    ),
+    "--n-group 4 --topk-group 2 --routed-scaling-factor 2.5": (
+        "--moe-router-num-groups 4 --moe-router-group-topk 2 --moe-router-topk-scaling-factor 2.5"
+    ),
+    "--multi-head-latent-attention --qk-rope-head-dim 4 --qk-nope-head-dim 8": (
+        "--multi-latent-attention --qk-pos-emb-head-dim 4 --qk-head-dim 8"
+    ),
+    "--context-parallel-size 8 --context-parallel-algo hybrid_cp_algo --ulysses-degree-in-cp 2": (
+        "--context-parallel-size 8 --cp-comm-type a2a+p2p --hierarchical-context-parallel-sizes 2 4"
+    ),
+    "--disable-gloo-group --npu-deterministic --op-cal-tflops": (
+        "--disable-gloo-process-groups --deterministic-mode --log-throughput"
+    ),
+    "--moe-permutation-async-comm --sparse-mode 2 --shape-order BNSD --optimization-level 2": "",
+}
+
+
+def differences_from_megatrons_flags():
+    parsed = {
+        flags: map(vars, map(arguments.parse, (flags, own))) for flags, own in EQUIVALENTS.items()
+    }
+    return {
+        flags: {k: (a.get(k), b.get(k)) for k in {*a, *b} if a.get(k, ...) != b.get(k, ...)}
+        for flags, (a, b) in parsed.items()
+    }
+
+
+def test_a_flag_with_an_equivalent_parses_as_that_and_leaves_no_trace():
+    results = on_npu(differences_from_megatrons_flags, init=False, training=True)
+    assert results == [{flags: {} for flags in EQUIVALENTS}]
+    assert results.output.count("--n-shared-experts is read as") == 1
+
+
+def fields_that_megatron_lacks():
+    from npu_adapter.mcore.options.declarations import MindSpeedFlag
+    from npu_adapter.mcore.options.declared import declared
+
+    plain = [f.sets for f in declared(MindSpeedFlag) if ":" not in f.sets]
+    fields = {field for sets in plain for field in ([sets] if isinstance(sets, str) else sets)}
+    return fields - set(vars(arguments.parse()))
+
+
+def test_every_equivalent_is_a_field_of_megatrons():
+    assert on_npu(fields_that_megatron_lacks, init=False, training=True) == [set()]
+
+
+FAULTS = {
+    "--noop-layers 1,2": "--noop-layers: lay out uneven stages with --pipeline-model-parallel",
+    "--recompute-norm-num-layers=2": "--recompute-norm-num-layers: use --recompute-granularity",
+    "--position-embedding-type alibi": "--position-embedding-type alibi: this feature has no",
+    "--sparse-mode 4": "--sparse-mode 4: remove it; ask for a window with --window-size",
+    "--tokenizer-type PretrainedFromHF": "folder with --tokenizer-name-or-path",
+    "--qk-nope-head-dim 8 --qk-head-dim 16": "it means qk_head_dim=8, but that is 16",
+    "--n-shared-experts 1": "--n-shared-experts: give an expert's width",
+    "--prompt-type qwen": "--prompt-type: Megatron has no such flag",
+}
+
+
+def errors_of_the_parser():
+    with pytest.raises(UnsupportedError) as caught:
+        arguments.parse(" ".join(FAULTS))
+    with pytest.raises(SystemExit):
+        arguments.parse("--num-layer 2")
+    return str(caught.value)
+
+
+def test_one_error_names_every_replacement_and_a_mere_typo_gets_the_parsers():
+    results = on_npu(errors_of_the_parser, init=False, training=True)
+    assert [line for line in FAULTS.values() if line not in results[0]] == []
+    assert results[0].count("\n") == len(FAULTS)
+    assert "unrecognized arguments: --num-layer 2" in results.output
+
+
+def taken_over():
+    import npu_adapter
+    from npu_adapter.mcore.options.declarations import Flag
+
+    flags = [Flag(option, action="store_true") for option in ("--op-cal-tflops", "--smart-swap")]
+    npu_adapter.register(npu_adapter.Patch("user_supports", "A test.", options=flags))
+    args = arguments.parse("--op-cal-tflops --smart-swap")
+    return args.op_cal_tflops, args.smart_swap, args.log_throughput
+
+
+def test_a_patch_that_declares_a_flag_takes_it_over():
+    assert on_npu(taken_over, init=False, training=True) == [(True, True, False)]

@@ -26,6 +26,48 @@ class Flag:
         self.hooks = [targets.PARSER, *(targets.CONFIG_BUILDERS if on_config else ())]
 
 
+class MindSpeedFlag:
+    """A flag of MindSpeed's, or one `value` of it, that is read as Megatron's equivalent.
+
+    It gives way to any other definition of the flag: Megatron's, the script's or a patch's `Flag`.
+
+    Args:
+        means: What it is read as, for the manual and for rank 0 to say.
+        sets: The field of Megatron's that takes its value, or the values of some fields, or
+            ``"module:function"`` that is given the arguments and the value, and returns those.
+        value: For a flag that Megatron has too, the choice that only MindSpeed has.
+        settings: As for `ArgumentParser.add_argument`. Without any, it is a switch.
+    """
+
+    hooks = (targets.PARSER,)
+
+    def __init__(
+        self,
+        option: str,
+        means: str,
+        sets: str | Mapping[str, Any] | None = None,
+        *,
+        value: str | None = None,
+        **settings: Any,
+    ) -> None:
+        self.option, self.means, self.sets, self.value = option, means, sets or {}, value
+        self.settings = settings or {"action": "store_true"}
+        self.use = f"{option} {value}" if value else option
+
+
+@dataclass(frozen=True)
+class Replacement:
+    """What to do about flags of MindSpeed's that the parser does not know. The error says it.
+
+    Attributes:
+        uses: Flags, in which ``*`` stands for any text, or a flag and one of its values.
+    """
+
+    uses: Sequence[str]
+    advice: str
+    hooks: ClassVar = (targets.PARSER,)
+
+
 @dataclass(frozen=True)
 class Accepts:
     """Hides a field from Megatron's own check, which would ask for an NVIDIA package.

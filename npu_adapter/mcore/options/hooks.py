@@ -16,6 +16,7 @@ from npu_adapter.mcore.options.declarations import (
     Flag,
 )
 from npu_adapter.mcore.options.declared import declared
+from npu_adapter.mcore.options.mindspeed_flags import MindSpeedFlags
 from npu_adapter.mcore.options.refusals import refuse_unsupported
 from npu_adapter.mcore.options.speed_only import replace_speed_only
 from npu_adapter.patching.in_call import bind, swapped
@@ -25,6 +26,8 @@ Original = Callable[..., Any]
 
 
 def parse_args(original: Original, extra_args_provider: Any = None, *args: Any, **kw: Any) -> Any:
+    mindspeed = MindSpeedFlags()
+
     def with_our_flags(parser: ArgumentParser) -> ArgumentParser:
         parser = extra_args_provider(parser) if extra_args_provider else parser
         group = parser.add_argument_group(title="npu_adapter")
@@ -32,9 +35,12 @@ def parse_args(original: Original, extra_args_provider: Any = None, *args: Any, 
             # Megatron's or the script's own definition of the same option stays.
             if not has_option(parser, flag.option):
                 group.add_argument(flag.option, **flag.settings)
+        mindspeed.add_to(parser)
         return parser
 
-    return original(with_our_flags, *args, **kw)
+    parsed = original(with_our_flags, *args, **kw)
+    mindspeed.translate(parsed)
+    return parsed
 
 
 def validate_args(original: Original, args: Any, *more: Any, **kwargs: Any) -> Any:

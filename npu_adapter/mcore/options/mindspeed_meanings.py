@@ -1,0 +1,69 @@
+"""The flags of MindSpeed's whose equivalent depends on other arguments.
+
+Each function returns the values of Megatron's fields, or raises a ValueError that names the fix.
+"""
+
+from __future__ import annotations
+
+from argparse import Namespace
+from typing import Any
+
+Fields = dict[str, Any]
+
+
+def tokenizer_path(args: Namespace, path: str) -> Fields:
+    # MindSpeed reads it for this type alone.
+    is_read = args.tokenizer_type in ("PretrainedFromHF", "HuggingFaceTokenizer")
+    return {"tokenizer_model": path} if is_read else {}
+
+
+def tokenizer_type(args: Namespace, name: str) -> Fields:
+    if args.tokenizer_model is None:
+        raise ValueError("give the tokenizer's folder with --tokenizer-name-or-path")
+    return {"tokenizer_type": "HuggingFaceTokenizer"}
+
+
+def slow_tokenizer(args: Namespace, given: bool) -> Fields:
+    return _first_present(args, tokenizer_hf_no_use_fast=True, tokenizer_hf_use_fast=False)
+
+
+def without_gloo(args: Namespace, given: bool) -> Fields:
+    return _first_present(args, use_gloo_process_groups=False, enable_gloo_process_groups=False)
+
+
+def shared_experts(args: Namespace, count: int) -> Fields:
+    width = args.moe_ffn_hidden_size or args.ffn_hidden_size
+    if not count:
+        return {}
+    if width is None:
+        raise ValueError("give an expert's width with --moe-ffn-hidden-size")
+    return {"moe_shared_expert_intermediate_size": count * width}
+
+
+def dense_layers_first(args: Namespace, count: int) -> Fields:
+    if not count or not args.num_experts:
+        return {}
+    if args.moe_layer_freq != 1 or not 0 < count < (args.num_layers or 0):
+        raise ValueError(
+            "it must be below --num-layers, with experts in every later layer; otherwise give "
+            "the pattern of all layers with --moe-layer-freq"
+        )
+    return {"moe_layer_freq": [0] * count + [1] * (args.num_layers - count)}
+
+
+def ulysses_within_ring(args: Namespace, degree: int) -> Fields:
+    ranks = args.context_parallel_size
+    if getattr(args, "context_parallel_algo", None) != "hybrid_cp_algo":
+        return {}
+    args.context_parallel_algo = None
+    if ranks == 1:
+        return {}
+    if degree < 1 or ranks % degree:
+        raise ValueError(f"it must divide --context-parallel-size, which is {ranks}")
+    sizes = [degree, ranks // degree]
+    return {"cp_comm_type": ["a2a+p2p"], "hierarchical_context_parallel_sizes": sizes}
+
+
+def _first_present(args: Namespace, **fields: Any) -> Fields:
+    """Releases differ in the name."""
+    return next(({name: value} for name, value in fields.items() if hasattr(args, name)), {})
