@@ -1,12 +1,17 @@
 """Some of Megatron's paths that need no TransformerEngine still fail without it: the version
 test raises, the MoE router reads a name that was never bound, selective recomputation takes its
-own default for FP8, and 0.12's distributed optimizer asks it to quantise no weights at all.
+own default for FP8, and 0.12's distributed optimizer asks it to quantise no weights at all. It
+is also asked for logits in fp32, and to fuse the weight gradients of Megatron's FSDP.
 
 Retire each part with the last release that has the fault.
 """
 
+from npu_adapter.mcore.options.conditions import WITHOUT_TE, given
+from npu_adapter.mcore.options.declarations import SpeedOnly
 from npu_adapter.patching.patch import Patch, Target
 from npu_adapter.patching.wrap import around, deferred
+
+_FSDP = "megatron.core.distributed.fsdp.mcore_fsdp_adapter:FullyShardedDataParallel"
 
 PATCH = Patch(
     "missing_te",
@@ -38,5 +43,32 @@ PATCH = Patch(
             since="0.13",
             until="0.19",
         ),
+        Target(
+            "megatron.core.tensor_parallel.layers:_linear_forward",
+            around("npu_adapter.mcore.missing_te:linear_in_output_dtype"),
+            parameters=["input", "weight", "bias", "output_dtype"],
+            since="0.20",
+        ),
+        *(
+            Target(
+                path,
+                around("npu_adapter.mcore.missing_te:shard_without_fused_gradients"),
+                parameters=[*first, "config", "ddp_config", "module", ...],
+                since=since,
+                until=until,
+                shared=True,
+            )
+            for path, first, since, until in [
+                (f"{_FSDP}.__init__", ["self"], "0.14", "0.19"),
+                (_FSDP, [], "0.20", None),
+            ]
+        ),
+    ],
+    options=[
+        SpeedOnly(
+            "gradient_accumulation_fusion",
+            "weight gradients are added to their buffer in a step of their own",
+            only_if=given("use_megatron_fsdp") & WITHOUT_TE,
+        )
     ],
 )

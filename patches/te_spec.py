@@ -13,6 +13,8 @@ from npu_adapter.patching.wrap import around, constant, deferred, instead, retur
 _CORE = "megatron.core"
 _EXTENSION = f"{_CORE}.extensions.transformer_engine"
 _PROVIDER = f"{_EXTENSION}_spec_provider"
+_SPECS = f"{_CORE}.models.gpt.gpt_layer_specs"
+_HETEROGENEOUS = "models.gpt.heterogeneous.heterogeneous_layer_specs"
 
 _COLUMN, _ROW = "TEColumnParallelLinear", "TERowParallelLinear"
 _NORM_COLUMN, _ATTENTION = "TELayerNormColumnParallelLinear", "TEDotProductAttention"
@@ -35,6 +37,7 @@ _GUARDED = [
     ("models.gpt.experimental_attention_variant_module_specs", ["TESpecProvider"], "0.16", "0.19"),
     ("models.bert.bert_layer_specs", [_NORM_COLUMN, _ROW, _ATTENTION], "0.13", "0.19"),
     ("models.T5.t5_spec", [_NORM_COLUMN, _COLUMN, _ROW, _ATTENTION, "TENorm"], "0.13", "0.19"),
+    (_HETEROGENEOUS, [_NORM_COLUMN, _ROW, _ATTENTION, "TENorm"], "0.13", "0.19"),
     ("transformer.multi_token_prediction", ["TESpecProvider"], "0.13", "0.19"),
     ("transformer.multi_latent_attention", ["TELinear", _COLUMN, _NORM_COLUMN], "0.17", None),
     ("transformer.attention", ["TENorm"], "0.18", None),
@@ -77,6 +80,43 @@ PATCH = Patch(
             instead("npu_adapter.mcore.layers.te_spec:QuantizedTensor"),
             since="0.20",
         ),
+        *(
+            Target(
+                f"{_CORE}.{module}:{_NORM_COLUMN}Gathered",
+                instead(
+                    "npu_adapter.mcore.layers.heterogeneous:TELayerNormColumnParallelLinearGathered"
+                ),
+                since="0.13",
+                until=until,
+                create=True,
+            )
+            for module, until in [
+                ("transformer.heterogeneous.linear_replacements", None),
+                (_HETEROGENEOUS, "0.19"),
+            ]
+        ),
+        *(
+            Target(
+                path,
+                around("npu_adapter.mcore.layers.te_spec:without_op_fuser"),
+                since=since,
+                until=until,
+            )
+            for path, since, until in [
+                (f"{_SPECS}:get_mlp_module_spec", "0.13", None),
+                (f"{_SPECS}:get_mlp_module_spec_for_backend", "0.13", "0.19"),
+                (f"{_PROVIDER}:TESpecProvider.__init__", "0.20", None),
+            ]
+        ),
+        *(
+            Target(
+                f"{_SPECS}:get_gpt_layer_with_inference_{part}",
+                around("npu_adapter.mcore.layers.te_spec:layer_for_inference"),
+                since=since,
+                until=until,
+            )
+            for part, since, until in [("spec", "0.16", "0.16"), ("submodules", "0.17", None)]
+        ),
         # Each of these modules asks for TransformerEngine only on behalf of the layers above.
         Target(f"{_PROVIDER}:is_te_min_version", returning(True), since="0.13"),
         Target(f"{_CORE}.transformer.moe.moe_layer:HAVE_TE", constant(True), since="0.16"),
@@ -88,6 +128,20 @@ PATCH = Patch(
         ),
         Target(f"{_CORE}.models.bert.bert_layer_specs:require", returning(True), since="0.20"),
         Target(f"{_CORE}.models.T5.t5_spec:require", returning(True), since="0.20"),
+        Target(f"{_CORE}.{_HETEROGENEOUS}:require", returning(True), since="0.20"),
+        Target(f"{_CORE}.{_HETEROGENEOUS}:is_te_min_version", returning(True), since="0.13"),
+        Target(f"{_CORE}.models.bert.bert_model:is_te_min_version", returning(True), since="0.13"),
+        Target(
+            f"{_CORE}.datasets.t5_dataset:get_te_version",
+            instead("npu_adapter.mcore.layers.te_spec:version_of_masks"),
+            since="0.13",
+        ),
+        # For the packing scheduler. Its other questions concern options that are off by then.
+        Target(
+            f"{_CORE}.transformer.transformer_config:is_te_min_version",
+            returning(True),
+            since="0.20",
+        ),
     ],
     decline=decline_beside_transformer_engine,
     feature=["npu_adapter.mcore.layers.te_linear:TELayerNormColumnParallelLinear.forward"],

@@ -178,6 +178,7 @@ _INFERENCE = [
     ),
     SpeedOnly("unified_memory_level", _NO_UNIFIED_MEMORY, becomes=0),
     SpeedOnly("inference_dynamic_batching_unified_memory_level", _NO_UNIFIED_MEMORY, becomes=0),
+    SpeedOnly("rl_inference_model_unified_memory_level", _NO_UNIFIED_MEMORY, becomes=0),
     SpeedOnly("refit_method", "Gloo copies the weights", allowed=["gloo", "nccl"], becomes="gloo"),
 ]
 
@@ -202,6 +203,7 @@ _REFUSED = [
     _low_precision("moe_combine_bwd_dtype", allowed=["bf16"]),
     _low_precision("te_precision_config_file"),
     _low_precision("quant_recipe", flag="--te-precision-config-file"),
+    Refusal("activation_func_fp8_input_store", "it rounds saved activations to FP8"),
     Refusal("use_kitchen", _QUANTIZES),
     Refusal("use_kitchen_attention", _QUANTIZES),
     Refusal("kitchen_config_file", _QUANTIZES),

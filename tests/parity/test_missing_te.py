@@ -1,7 +1,9 @@
 """Reference: stock Megatron with the mended router of tests/support/stock_mends.py."""
 
+import pytest
 import torch
 
+from tests.support import gpt
 from tests.support.errors import error_of
 from tests.support.gpt import start_megatron, train
 from tests.support.moe import moe_job, stock_run
@@ -51,3 +53,55 @@ def test_off_each_fault_is_back_in_the_releases_that_have_it():
     assert ("te_general_gemm" in (router or "")) == ((0, 13) <= release <= (0, 16))
     assert (version is not None) == (release <= (0, 16))
     assert ("FP8GlobalStateManager" in (recompute or "")) == ((0, 13) <= release <= (0, 19))
+
+
+def wide_logits():
+    from megatron.core.tensor_parallel import ColumnParallelLinear
+
+    start_megatron()
+    config = gpt.transformer_config(gpt.Job(dtype=torch.bfloat16))
+    settings = {"config": config, "init_method": torch.nn.init.normal_, "bias": False}
+    linear = ColumnParallelLinear(32, 8, **settings, output_dtype=torch.float32).to(device())
+    x = torch.randn(4, 2, 32).to(device(), torch.bfloat16).requires_grad_()
+    logits, _ = linear(x)
+    logits.mul_(1).sum().backward()  # The loss works on them in place.
+    return logits.detach(), x.detach(), linear.weight.detach(), x.grad
+
+
+@pytest.mark.megatron(since="0.20")
+def test_logits_in_fp32_are_not_rounded_to_the_models_dtype():
+    logits, x, weight, grad = on_npu(wide_logits)[0]
+    torch.testing.assert_close(logits, (x.double() @ weight.double().t()).float())
+    torch.testing.assert_close(grad, weight.float().sum(0).bfloat16().expand_as(x))
+
+
+def sharded_gradients(fused):
+    from megatron.core.distributed import DistributedDataParallelConfig
+    from megatron.core.distributed.fsdp.mcore_fsdp_adapter import FullyShardedDataParallel
+    from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_with_transformer_engine_spec
+    from megatron.core.transformer.transformer_block import TransformerBlock
+
+    start_megatron()
+    config = gpt.transformer_config(gpt.Job(config={"gradient_accumulation_fusion": fused}))
+    block = TransformerBlock(config, get_gpt_layer_with_transformer_engine_spec()).to(device())
+    gpt.fill_weights(block)
+    settings = DistributedDataParallelConfig(
+        use_megatron_fsdp=True,
+        use_distributed_optimizer=True,
+        data_parallel_sharding_strategy="optim_grads_params",
+    )
+    model = FullyShardedDataParallel(config, settings, block)
+    model.zero_grad_buffer()
+    for seed in range(2):
+        x = torch.randn(8, 2, 32, generator=torch.Generator().manual_seed(seed)).to(device())
+        (model(x.requires_grad_(), None) * x).sum().backward()
+    model.finish_grad_sync()
+    return [p.grad.to_local().clone() for p in model.parameters()]
+
+
+@pytest.mark.megatron(since="0.14")
+def test_megatrons_fsdp_takes_a_model_that_was_built_to_fuse_its_gradients():
+    fused, plain = on_npu(sharded_gradients, True), on_npu(sharded_gradients, False)
+    torch.testing.assert_close(fused[0], plain[0], rtol=0, atol=0)
+    assert all(grad.any() for grad in plain[0])
+    assert fused.output.count("--gradient-accumulation-fusion") == 1
