@@ -8,8 +8,10 @@ from datetime import timedelta
 import pytest
 import torch
 
-from tests.support.fault_tolerance import QUIET, join, start_lighthouse
+from tests.support.fault_tolerance import QUIET, join, needs_torchft, start_lighthouse
 from tests.support.ranks import on_npu
+
+pytestmark = needs_torchft
 
 
 def serve_and_fetch():

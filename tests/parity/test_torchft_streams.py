@@ -7,8 +7,10 @@ import pytest
 import torch
 
 from tests.support.errors import error_of
-from tests.support.fault_tolerance import QUIET, join, start_lighthouse
+from tests.support.fault_tolerance import QUIET, join, needs_torchft, start_lighthouse
 from tests.support.ranks import on_npu
+
+pytestmark = needs_torchft
 
 
 def observe():

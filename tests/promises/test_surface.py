@@ -9,6 +9,7 @@ import pytest
 
 from tests.promises import surface
 from tests.promises.recorded import RELEASES
+from tests.support.fault_tolerance import LACKS_TORCHFT
 from tests.support.ranks import ROOT, clean_env
 
 each_release = pytest.mark.parametrize("released", RELEASES.values(), ids=RELEASES)
@@ -17,6 +18,8 @@ LISTS = "names config_keywords patches variables entry_points make_targets envir
 
 @pytest.fixture(scope="module")
 def today():
+    if LACKS_TORCHFT:
+        pytest.skip("the interface includes a subclass of torchft's")
     return surface.read()
 
 

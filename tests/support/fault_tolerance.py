@@ -1,11 +1,17 @@
 """Replicas inside a test's ranks. Every server is on loopback, and telemetry is off."""
 
+import importlib.util
+import platform
 from datetime import timedelta
 
+import pytest
 import torch
 import torch.distributed as dist
 
 QUIET = {"TORCHFT_USE_OTEL": "false", "RUST_LOG": "error", "no_proxy": "127.0.0.1"}
+
+LACKS_TORCHFT = platform.machine() != "x86_64" and importlib.util.find_spec("torchft") is None
+needs_torchft = pytest.mark.skipif(LACKS_TORCHFT, reason="torchft has no wheel for this processor")
 
 
 def start_lighthouse(min_replicas=1):

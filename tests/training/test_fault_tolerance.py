@@ -14,8 +14,10 @@ import torch
 import torch.distributed as dist
 
 from tests.support.errors import error_of
-from tests.support.fault_tolerance import QUIET, join, start_lighthouse
+from tests.support.fault_tolerance import QUIET, join, needs_torchft, start_lighthouse
 from tests.support.ranks import ROOT, clean_env, compared_with, npu_env, on_npu
+
+pytestmark = needs_torchft
 
 # The example: a real torchft_lighthouse, and a replica that is killed in mid-step.
 

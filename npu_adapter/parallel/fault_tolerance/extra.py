@@ -13,5 +13,5 @@ def require_torchft() -> None:
     except ImportError as error:
         raise AdapterError(
             f"Fault tolerance needs torchft 0.2, which cannot be imported ({error}). "
-            "Run: pip install 'npu_adapter[fault-tolerance]'"
+            "Run: pip install 'npu_adapter[fault-tolerance]'. On aarch64 that needs Rust."
         ) from error
