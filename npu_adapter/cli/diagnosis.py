@@ -10,19 +10,21 @@ from typing import Any, Literal, NamedTuple
 from npu_adapter.cli import inventory
 from npu_adapter.errors import AdapterError
 from npu_adapter.patching import releases
-from npu_adapter.patching.host import check_pair, version_numbers
+from npu_adapter.patching.host import SET_ENV, check_pair, version_numbers
 
-# From Ascend's own compatibility table: the CANN that each torch_npu was released with.
+# The CANN that each torch_npu was released with, newest first. From Ascend's compatibility table,
+# and for 2.10.0 and its .post2 from their release branch, 26.0.0.
 _CANN_FOR = {
     "2.12.0": "9.1",
     "2.11.0": "9.1",
     "2.10.0.post4": "9.1",
+    "2.10.0.post2": "9.0",
+    "2.10.0": "9.0",
     "2.9.0.post6": "9.1",
     "2.9.0.post2": "9.0",
     "2.9.0": "8.5",
 }
 _TESTED_TORCH = ((2, 10), (2, 13))
-_SOURCE_CANN = "Source CANN's set_env.sh, by default /usr/local/Ascend/ascend-toolkit/set_env.sh."
 
 
 class Finding(NamedTuple):
@@ -41,18 +43,35 @@ def check_versions(facts: Mapping[str, Any]) -> Iterator[Finding]:
     if torch and not _TESTED_TORCH[0] <= _minor(torch) <= _TESTED_TORCH[1]:
         tested = " to ".join(map(releases.format_release, _TESTED_TORCH))
         yield Finding("warning", f"torch {torch} is outside the tested range.", f"Prefer {tested}.")
-    wanted = _CANN_FOR.get(torch_npu)
-    if wanted and cann and _minor(cann) != _minor(wanted):
-        yield Finding(
-            "warning",
-            f"torch_npu {torch_npu} was released for CANN {wanted}, and this is CANN {cann}.",
-            f"Install CANN {wanted}, or the torch_npu that was released with your CANN.",
-        )
+    if torch_npu and cann:
+        yield from _check_cann(torch_npu.partition("+")[0], cann)
     if facts["card_nodes"] and not torch_npu:
         yield Finding(
             "error",
             "This machine has Ascend cards, but torch_npu is not installed.",
             "Install the torch_npu that has the same major and minor version as torch.",
+        )
+
+
+def _check_cann(torch_npu: str, cann: str) -> Iterator[Finding]:
+    def numbers(version: str) -> list[int]:
+        return [int(number) for number in re.findall(r"\d+", version)]
+
+    # A release that the table lacks needs at least what the one before it did.
+    known = next((version for version in _CANN_FOR if numbers(version) <= numbers(torch_npu)), "")
+    wanted = _CANN_FOR.get(known, "")
+    if _minor(cann) < _minor(wanted) or (known == torch_npu and _minor(cann) != _minor(wanted)):
+        wanted += "" if known == torch_npu else " or later"
+        yield Finding(
+            "warning",
+            f"torch_npu {torch_npu} was released for CANN {wanted}, and this is CANN {cann}.",
+            f"Install CANN {wanted}, or the torch_npu that was released with your CANN.",
+        )
+    elif known != torch_npu:
+        yield Finding(
+            "note",
+            f"The adapter has no record of the CANN that torch_npu {torch_npu} was released for.",
+            f"Look for CANN {cann} in its release notes, and run npu-adapter check.",
         )
 
 
@@ -135,7 +154,7 @@ def check_environment(environ: Mapping[str, str]) -> Iterator[Finding]:
 def check_trial(trial: Mapping[str, Any], facts: Mapping[str, Any]) -> Iterator[Finding]:
     stage, error = trial["stage"], trial.get("error")
     if error and stage in ("torch", "torch_npu"):
-        cure = _SOURCE_CANN if facts["torch_npu"] else "Install torch, or reinstall it."
+        cure = f"Source {SET_ENV}." if facts["torch_npu"] else "Install torch, or reinstall it."
         if facts["torch_npu"] and inventory.torch_is_cuda_build():
             cure = f"Install the CPU build of torch: torch_npu refuses this CUDA build. {cure}"
         yield Finding("error", f"import {stage} fails: {error}", cure)

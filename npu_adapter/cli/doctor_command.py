@@ -10,7 +10,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from npu_adapter.cli import diagnosis, inventory
+from npu_adapter.cli import diagnosis, inventory, launch_variables
 from npu_adapter.cli.diagnosis import Finding
 from npu_adapter.cli.output import add_json_option, print_json, print_table
 from npu_adapter.cli.trial import try_out
@@ -24,7 +24,7 @@ from npu_adapter.version import __version__
 _SHOWN = re.compile(
     r"NPU_ADAPTER(_(EMULATE|ENABLE|DISABLE|LOG|TRANSLATE|CACHE))?|(ASCEND_RT|CUDA)_VISIBLE_DEVICES"
     r"|ASCEND_(HOME_PATH|LAUNCH_BLOCKING)|CUDA_DEVICE_MAX_CONNECTIONS|PYTORCH_\w*ALLOC_CONF"
-    r"|TASK_QUEUE_ENABLE|HCCL_(BUFFSIZE|DETERMINISTIC|\w+_TIMEOUT)"
+    r"|TASK_QUEUE_ENABLE|CPU_AFFINITY_CONF|HCCL_(BUFFSIZE|DETERMINISTIC|\w+_TIMEOUT)"
     r"|TORCH_(DEVICE_BACKEND_AUTOLOAD|TRANSFER_TO_NPU|NPU_USE_COMPATIBLE_IMPL)"
 )
 _SECRET_NAME = re.compile(r"TOKEN|SECRET|PASS|CREDENTIAL|AUTH|(^|_)(API_?)?KEY($|_)|_SK$", re.I)
@@ -64,6 +64,8 @@ def examine(environ: dict[str, str]) -> dict[str, Any]:
         *diagnosis.check_megatron(copies),
         *diagnosis.check_neighbours(environ),
         *diagnosis.check_environment(environ),
+        *launch_variables.check(environ),
+        *(launch_variables.advise(environ) if facts["torch_npu"] else ()),
     ]
     try:
         settings = read_settings(environ, [patch.name for patch in built_in_patches()])

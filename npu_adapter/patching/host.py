@@ -8,6 +8,11 @@ import sys
 
 from npu_adapter.errors import AdapterError
 
+SET_ENV = (
+    "CANN's set_env.sh (by default /usr/local/Ascend/cann/set_env.sh or "
+    "/usr/local/Ascend/ascend-toolkit/set_env.sh)"
+)
+
 
 def why_no_npu() -> str | None:
     """Load torch_npu if it is installed. Return None if it has a device, and otherwise why not."""
@@ -50,7 +55,7 @@ def _explain_failure(error: Exception) -> AdapterError:
         pass
     return AdapterError(
         f"torch_npu is installed but does not load: {error.__cause__ or error}\n"
-        "Most often CANN's libraries are not on the path: source CANN's set_env.sh (by default "
-        "/usr/local/Ascend/ascend-toolkit/set_env.sh) and start again. On a host without NPUs, "
-        "uninstall torch_npu, or set TORCH_DEVICE_BACKEND_AUTOLOAD=0 and NPU_ADAPTER=0."
+        f"Most often CANN's libraries are not on the path: source {SET_ENV} and start again. "
+        "On a host without NPUs, uninstall torch_npu, or set TORCH_DEVICE_BACKEND_AUTOLOAD=0 and "
+        "NPU_ADAPTER=0."
     )

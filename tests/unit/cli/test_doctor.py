@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from npu_adapter.cli import diagnosis, inventory
+from npu_adapter.cli import diagnosis, inventory, launch_variables
 from tests.support.command import npu_adapter
 
 
@@ -40,6 +40,8 @@ def test_it_works_when_import_torch_fails_and_prints_no_secrets(tmp_path):
         assert part in problems(result.report)
     for part in ("released for CANN 8.5", "MindSpeed is installed"):
         assert part in problems(result.report, "warning")
+    for part in ("expandable_segments", "TASK_QUEUE_ENABLE", "CPU_AFFINITY_CONF", "HCCL_BUFFSIZE"):
+        assert part in problems(result.report, "note")
     text = npu_adapter("doctor", **env).stdout
     assert "libhccl.so" in text
     for secret in ("hunter2", "pw123"):
@@ -81,12 +83,39 @@ def test_it_names_both_megatrons_and_every_patch_that_does_not_fit(tmp_path):
         ({"PYTORCH_NPU_ALLOC_CONF": "a", "PYTORCH_ALLOC_CONF": "a"}, "error", "Unset one"),
         ({"PYTORCH_CUDA_ALLOC_CONF": "a"}, "warning", "PYTORCH_NPU_ALLOC_CONF"),
         ({"CUDA_DEVICE_MAX_CONNECTIONS": "8"}, "warning", "Set it to 1"),
+        ({"HCCL_CONNECT_TIMEOUT": "60"}, "error", "group's timeout"),
+        ({"HCCL_CONNECT_TIMEOUT": "20m"}, "error", "group's timeout"),
+        ({"HCCL_EVENT_TIMEOUT": "1900", "HCCL_EXEC_TIMEOUT": "3600"}, "warning", "follows"),
+        ({"ASCEND_LAUNCH_BLOCKING": "1"}, "warning", "Unset it"),
     ],
 )
 def test_environment_mistakes(environ, level, cure):
-    (finding,) = (f for f in diagnosis.check_environment(environ) if f.level != "note")
+    findings = [*diagnosis.check_environment(environ), *launch_variables.check(environ)]
+    (finding,) = (f for f in findings if f.level != "note")
     assert finding.level == level
     assert cure in finding.cure
+
+
+@pytest.mark.parametrize(
+    ("torch_npu", "cann", "levels"),
+    [
+        ("2.10.0", "9.0.0", []),
+        ("2.10.0+gitabc123", "8.5.0", ["warning"]),
+        ("2.10.0.post2", "9.1.0", ["warning"]),
+        ("2.10.0.post5", "9.0.0", ["warning"]),
+        ("2.13.0", "9.0.0", ["warning"]),
+        ("2.13.0", "9.2.0", ["note"]),
+        ("2.7.1", "8.3.RC1", ["note"]),
+    ],
+)
+def test_no_pair_of_torch_npu_and_cann_goes_unchecked_in_silence(torch_npu, cann, levels):
+    facts = {"torch": None, "torch_npu": torch_npu, "cann": cann, "card_nodes": 8}
+    assert [finding.level for finding in diagnosis.check_versions(facts)] == levels
+
+
+def test_no_advice_on_a_variable_that_is_set():
+    chosen = {"PYTORCH_ALLOC_CONF": "", "TASK_QUEUE_ENABLE": "1", "HCCL_BUFFSIZE": "64"}
+    assert [f.problem.split()[0] for f in launch_variables.advise(chosen)] == ["CPU_AFFINITY_CONF"]
 
 
 def test_a_sound_setup_has_no_findings(tmp_path, monkeypatch):
