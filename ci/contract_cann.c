@@ -1,10 +1,10 @@
 /* The few CANN calls that must work for torch_npu to believe in its devices: bookkeeping and
- * memory. No kernel and no collective can run. contract_cann.py adds the rest, which all fail. */
+ * memory. No kernel runs, and no data is sent. contract_cann.py adds the rest, which all fail. */
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
 
-enum { DEVICES = 8, NO_CONTEXT = 107002, INVALID_DEVICE = 107001 };
+enum { DEVICES = 8, NOT_SUPPORTED = 5, NO_CONTEXT = 107002, INVALID_DEVICE = 107001 };
 
 static __thread int current = -1;
 static char contexts[DEVICES];
@@ -47,9 +47,41 @@ int aclrtFreeHost(void *memory) { return release(memory); }
 int aclrtMemcpy(void *to, size_t room, void *from, size_t size) { return copy(to, from, size); }
 int aclrtMemcpyAsync(void *to, size_t room, void *from, size_t size) { return copy(to, from, size); }
 
+uint32_t stand_in_wait_timeout;
+int aclrtSetOpWaitTimeout(uint32_t seconds) { return stand_in_wait_timeout = seconds, 0; }
+
+/* The first transfers that HCCL was given: whether it is a receive, the elements, and the peer. */
+int64_t stand_in_transfers[4][3];
+static int note(int receives, uint64_t count, uint32_t peer) {
+  static int noted;
+  if (noted < 4) memcpy(stand_in_transfers[noted++], (int64_t[]){receives, count, peer}, 24);
+  return 0;
+}
+
+/* HCCL counts open group calls for each thread. */
+static __thread int open_groups;
+int HcclGroupStart(void) { return ++open_groups, 0; }
+int HcclGroupEnd(void) { return open_groups ? (--open_groups, 0) : NOT_SUPPORTED; }
+
+int HcclCommInitRootInfoConfig(uint32_t size, void *root, uint32_t rank, void *config, void **comm) {
+  return hand_out(comm);
+}
+int HcclGetCommAsyncError(void *comm, int *error) { return *error = 0, 0; }
+int HcclSend(void *data, uint64_t count, int type, uint32_t peer) { return note(0, count, peer); }
+int HcclRecv(void *data, uint64_t count, int type, uint32_t peer) { return note(1, count, peer); }
+
+struct transfer { int receives; void *data; uint64_t count; int type; uint32_t peer; };
+int HcclBatchSendRecv(struct transfer *list, uint32_t length) {
+  for (; length--; ++list) note(list->receives, list->count, list->peer);
+  return 0;
+}
+
 #define SUCCEEDS(name) \
   int name(void) { return 0; }
 
+SUCCEEDS(HcclCommDestroy)
+SUCCEEDS(HcclGetRootInfo)
+SUCCEEDS(HcclSetConfig)
 SUCCEEDS(aclAppLog)
 SUCCEEDS(aclFinalize)
 SUCCEEDS(aclInit)
@@ -63,7 +95,6 @@ SUCCEEDS(aclrtResetDevice)
 SUCCEEDS(aclrtResetEvent)
 SUCCEEDS(aclrtSetDeviceSatMode)
 SUCCEEDS(aclrtSetOpExecuteTimeOut)
-SUCCEEDS(aclrtSetOpWaitTimeout)
 SUCCEEDS(aclrtSetStreamFailureMode)
 SUCCEEDS(aclrtSetStreamOverflowSwitch)
 SUCCEEDS(aclrtSetSysParamOpt)

@@ -31,6 +31,7 @@ def train(ranks: int, env: dict[str, str], losses: Path, *options: object) -> di
         *(sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"),
         *("--master-addr=127.0.0.1", f"--master-port={port}"),
         *(Path(__file__).with_name("train_gpt.py"), f"--steps={STEPS}", f"--losses={losses}"),
+        "--deterministic",  # By default a card sums some gradients in no fixed order.
         *options,
     ]
     with subprocess.Popen(list(map(str, command)), env=env) as launcher:

@@ -41,6 +41,9 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--save-step", type=int, help="the step to save after (default: the last)")
     parser.add_argument("--load", type=Path, help="a checkpoint to resume from")
     parser.add_argument("--losses", type=Path, help="a JSON file for the loss of each step")
+    parser.add_argument(
+        "--deterministic", action="store_true", help="repeat and resume bit for bit, more slowly"
+    )
     args = parser.parse_args()
     if not args.text.is_file() or args.text.stat().st_size <= SEQUENCE:
         parser.error(f"--text {args.text}: give a file of more than {SEQUENCE} bytes")
@@ -151,6 +154,9 @@ def report(message: str) -> None:
 def main() -> None:
     args = parse_arguments()
     text = torch.frombuffer(bytearray(args.text.read_bytes()), dtype=torch.uint8)
+    if args.deterministic:
+        os.environ.update(HCCL_DETERMINISTIC="true", CUBLAS_WORKSPACE_CONFIG=":4096:8")
+        torch.use_deterministic_algorithms(True)
     torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     dist.init_process_group("nccl")
     parallel_state.initialize_model_parallel(args.tensor_parallel)

@@ -78,6 +78,12 @@ def finished_work(result: list[Tensor]) -> dist.Work:
     return torch._C._distributed_c10d._create_work_from_future(future)  # type: ignore[attr-defined]
 
 
+def backend_of(group: dist.ProcessGroup, device: torch.device) -> Any:
+    """The group's backend, without the wrapper of ``TORCH_DISTRIBUTED_DEBUG=DETAIL``."""
+    backend = group._get_backend(device)
+    return getattr(backend, "wrapped_pg", backend)
+
+
 def timeout_of(group: dist.ProcessGroup, device: str) -> timedelta | None:
     options = getattr(group._get_backend(torch.device(device)), "options", None)
     return getattr(options, "_timeout", None)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import threading
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from npu_adapter.errors import AdapterError
@@ -30,6 +30,8 @@ class Usage:
     """By kind: ``all_reduce``, ``all_gather``, ``send``, ... Groups of one rank are left out."""
     peak_memory: int
     """The most bytes that tensors held on one device, whatever statistics the script reset."""
+    ai_cpu: Counter[str] = field(default_factory=Counter)
+    """Those of the launches that a card runs on its slow AI CPU, such as a sort of integers."""
 
 
 _lock = threading.Lock()
@@ -45,6 +47,7 @@ def usage() -> Usage:
         syncs=_by_short_name(runtime.syncs.read()),
         collectives=collectives,
         peak_memory=runtime.usage_peak(reset=False),
+        ai_cpu=_by_short_name(runtime.ai_cpu.read()),
     )
 
 
@@ -53,6 +56,7 @@ def reset_usage() -> None:
     runtime = _runtime()
     runtime.launches.reset()
     runtime.syncs.reset()
+    runtime.ai_cpu.reset()
     with _lock:
         _collectives.clear()
     runtime.usage_peak(reset=True)

@@ -5,10 +5,12 @@ from __future__ import annotations
 import importlib
 import inspect
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any
 
 from npu_adapter.errors import ConflictError
 from npu_adapter.patching.patch import Hook, Target
+from npu_adapter.patching.wrap import Effect
 
 _ABSENT: Any = object()
 
@@ -25,6 +27,7 @@ class _Slot:
         self.layers: list[tuple[str, Target]] = []
         # Kept so that undoing and applying again gives the very same objects.
         self._built: dict[tuple[Target, int], tuple[Any, Any]] = {}
+        self._effects = ExitStack()
         self.take_original()
 
     def take_original(self) -> None:
@@ -41,11 +44,15 @@ class _Slot:
 
     def install(self, layers: list[tuple[str, Target]]) -> None:
         value = self.original
+        self._effects.close()
         for target in dict.fromkeys(target for _, target in layers):
             key = target, id(value)
             if key not in self._built:
                 self._built[key] = value, _replacement(target, value)
-            value = self._built[key][1]
+            if isinstance(built := self._built[key][1], Effect):
+                self._effects.enter_context(built.context())
+            else:
+                value = built
         if layers or not self.inherited:
             setattr(self.owner, self.name, value)
         else:

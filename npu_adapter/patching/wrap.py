@@ -8,8 +8,9 @@ from __future__ import annotations
 import functools
 import pkgutil
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 Wrap = Callable[[Any], Any]
 
@@ -50,6 +51,17 @@ def provides(**functions: str) -> Wrap:
     return lambda original: SimpleNamespace(
         **{name: pkgutil.resolve_name(path) for name, path in functions.items()}
     )
+
+
+class Effect(NamedTuple):
+    """In place of a replacement: the attribute stays, and this is entered while the patch is on."""
+
+    context: Callable[[], AbstractContextManager[Any]]
+
+
+def while_on(path: str) -> Wrap:
+    """Leave the target as it is, and change what it does by the context manager at `path`."""
+    return lambda original: Effect(pkgutil.resolve_name(path))
 
 
 def constant(value: Any) -> Wrap:

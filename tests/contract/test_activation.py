@@ -50,6 +50,12 @@ def test_cuda_calls_reach_the_device(report):
     assert report["forwarded calls that failed"] == {}
 
 
+def test_gelu_reaches_the_kernels_that_heed_its_form(report):
+    exact = [{"approximate": "none"}]
+    assert report["gelu"] == {"npu_gelu": exact, "npu_gelu_backward": exact}
+    assert "Overriding" not in report["stderr"]
+
+
 def test_groups_are_hccl(report):
     assert report["backends"] == ["hccl"] * 3
     assert report["group timeout"] == 45 * 60

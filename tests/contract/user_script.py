@@ -22,7 +22,9 @@ def import_every_target():
     from npu_adapter.patching.releases import find_megatron
 
     release = find_megatron().release
-    for patch in built_in_patches():
+    # A framework's patches wait for that framework.
+    patches = {patch.name: patch for patch in built_in_patches() if not patch.framework}
+    for patch in patches.values():
         for target in patch.all_targets:
             # A module that is not installed leaves its patch pending, which the tests report.
             with contextlib.suppress(ModuleNotFoundError):
@@ -32,7 +34,9 @@ def import_every_target():
         package = importlib.import_module(f"npu_adapter.{name}")
         for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
             importlib.import_module(module.name)
-    report["patches"] = {p.name: (p.state, p.reason) for p in npu_adapter.status()}
+    report["patches"] = {
+        p.name: (p.state, p.reason) for p in npu_adapter.status() if p.name in patches
+    }
     report["initialised"]["Megatron"] = torch.npu.is_initialized()
 
 
@@ -75,6 +79,20 @@ def make_forwarded_calls():
                 failed[f"{where}: {call}"] = repr(error)
 
 
+def call_gelu():
+    """No kernel can run, so this sees only which one torch's GELU reaches."""
+    from unittest import mock
+
+    x = torch.ones(2).cuda().requires_grad_()
+    spies = {
+        name: mock.Mock(return_value=torch.ones(2).cuda())
+        for name in ("npu_gelu", "npu_gelu_backward")
+    }
+    with mock.patch.multiple("torch_npu", **spies):
+        torch.autograd.grad(torch.nn.functional.gelu(x), x, x.detach())
+    report["gelu"] = {name: [c.kwargs for c in spy.call_args_list] for name, spy in spies.items()}
+
+
 def make_groups():
     from megatron.core import parallel_state
 
@@ -115,6 +133,7 @@ if __name__ == "__main__":
     import_every_target()
     use_the_device()
     make_forwarded_calls()
+    call_gelu()
     make_groups()
     track_generators()
     report["emulator loaded"] = "npu_adapter.emulator.native" in sys.modules

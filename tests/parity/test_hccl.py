@@ -1,5 +1,8 @@
 """Reference: the same collectives without the adapter."""
 
+import os
+from datetime import timedelta
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -60,8 +63,6 @@ def test_nccl_is_mapped_however_it_is_asked_for(args, kwargs, config):
 
 
 def gather_objects():
-    import os
-
     rank = int(os.environ["RANK"])
     torch.cuda.set_device(rank)
     dist.init_process_group("nccl", device_id=torch.device("cuda", rank))
@@ -111,3 +112,75 @@ def test_off_float64_and_options_fail():
 def test_off_nccl_is_not_there():
     with pytest.raises(RankFailure, match=r"(?i)nccl"):
         on_npu(join, ["nccl"], {}, init=False, disable=["hccl"])
+
+
+def options_from_yaml():
+    import yaml
+    from megatron.core.parallel_state import get_nccl_options
+
+    def config(text):
+        options = get_nccl_options("dp", yaml.safe_load(text))
+        return options and options.hccl_config
+
+    empty = ["", "dp:", "dp: {hccl_buffer_size: }", "tp:\ndp: {hccl_algo: , hccl_buffer_size: 8}"]
+    wrong = ["dp: 200", "dp: [hccl_buffer_size]", "dp: {hccl_buffer_size: 1.5}"]
+    return [config(text) for text in empty], [error_of(config, text) for text in wrong]
+
+
+def test_empty_yaml_asks_for_nothing_and_wrong_yaml_names_the_group():
+    configs, errors = on_npu(options_from_yaml)[0]
+    assert configs == [None, None, {}, {"hccl_buffer_size": 8}]
+    assert all(error.startswith("AdapterError: The group 'dp'") for error in errors)
+
+
+def variables_after(cases):
+    names, found = ("HCCL_CONNECT_TIMEOUT", "HCCL_EXEC_TIMEOUT"), []
+    torch.npu.set_device(0)
+    for backend, seconds, chosen in cases:
+        for name in names:
+            os.environ.pop(name, None)
+        os.environ.update(dict.fromkeys(names, chosen) if chosen else {})
+        timeout = seconds and timedelta(seconds=seconds)
+        dist.init_process_group(backend, None, timeout, 1, 0, dist.HashStore())
+        dist.destroy_process_group()
+        found.append(tuple(map(os.environ.get, names)))
+    return found
+
+
+def test_the_timeout_reaches_hccl_unless_the_user_has_chosen():
+    expected = {
+        ("nccl", None, None): ("600", None),
+        ("nccl", 10, None): ("120", None),
+        (None, 3600, None): ("3600", "3570"),
+        ("cpu:gloo,cuda:nccl", 86400, None): ("7200", "86370"),
+        ("nccl", 3600, "200"): ("200", "200"),
+        ("gloo", 3600, None): (None, None),
+    }
+    assert on_npu(variables_after, list(expected), init=False) == [list(expected.values())]
+
+
+def exchange_from_swapped_cards():
+    from megatron.core.pipeline_parallel.p2p_communication import _batched_p2p_ops
+
+    rank = int(os.environ["RANK"])
+    torch.npu.set_device(peer := 1 - rank)
+    dist.init_process_group("hccl")
+    sent, received = (torch.full((2, 2), float(n), device="npu") for n in (rank, -1))
+    strided = error_of(dist.batch_isend_irecv, [dist.P2POp(dist.isend, sent[:, :1], peer)])
+    for work in _batched_p2p_ops(
+        tensor_send_prev=None,
+        tensor_recv_prev=received,
+        tensor_send_next=sent,
+        tensor_recv_next=None,
+        group=dist.group.WORLD,
+        prev_pipeline_rank=peer,
+        next_pipeline_rank=peer,
+    ):
+        work.wait()
+    return received.mean().item(), "must be contiguous" in strided
+
+
+def test_pipeline_transfers_work_from_any_card_only_with_the_patch():
+    assert on_npu(exchange_from_swapped_cards, world=2, init=False) == [(1, True), (0, True)]
+    with pytest.raises(RankFailure, match="hcclGroupEnd"):
+        on_npu(exchange_from_swapped_cards, world=2, init=False, disable=["hccl"])

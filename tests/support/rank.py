@@ -88,10 +88,23 @@ def _call(job, index):
     warnings.filterwarnings("ignore", message=".*(Apex|absl|full scope|MAX_CONNECTIONS).*")
     if _side == "npu":
         import npu_adapter  # noqa: F401
+
+        if job["deterministic"]:
+            _be_deterministic()
     if job["init"]:
         _join(job, index)
     function, args = pickle.loads(Path(job["folder"], "call").read_bytes())
     return calls.reporting(function, *args) if _side == "npu" else function(*args)
+
+
+def _be_deterministic():
+    """Without this a card does not repeat its sums bit for bit, and nor does the emulator."""
+    import torch
+
+    os.environ.setdefault("HCCL_DETERMINISTIC", "true")
+    # Unlike use_deterministic_algorithms, this does not import the compiler.
+    torch.set_deterministic_debug_mode("error")
+    torch.utils.deterministic.fill_uninitialized_memory = False
 
 
 def _join(job, index):

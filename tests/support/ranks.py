@@ -128,12 +128,12 @@ def training_path():
 def _run(parent, side, function, args, env, world=1, init=True, training=False, **limits):
     """`init=False` leaves the device and torch.distributed alone. `training=True` gives a
     Megatron that has `megatron.training`. `grace` is how long to wait for the other ranks once
-    one has failed."""
+    one has failed. `deterministic=False` leaves an NPU's kernels as a job finds them."""
     with tempfile.TemporaryDirectory(prefix="ranks-") as folder:
         folder = Path(folder)
         (folder / "call").write_bytes(pickle.dumps((function, args)))
         job = {"folder": str(folder), "side": side, "world": world, "init": init, "env": env}
-        job |= {"timeout": TIMEOUT, "grace": 1, **limits}
+        job |= {"timeout": TIMEOUT, "grace": 1, "deterministic": True, **limits}
         job["path"] = str(training_path() or "") if training else ""
         job["preload_training"] = training and parent != "torch"
         endings = _parent(parent, "" if parent == "torch" else job["path"]).run(job)

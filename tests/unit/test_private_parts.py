@@ -131,6 +131,14 @@ def check_finished_work(compat):
     assert work.get_future().value() == [torch.ones(1)]
 
 
+def check_backend_of(compat):
+    assert compat.backend_of(dist.group.WORLD, torch.device("npu")).name() == "hccl"
+    dist.set_debug_level(dist.DebugLevel.DETAIL)
+    wrapped = dist.new_group(backend="gloo")
+    dist.set_debug_level(dist.DebugLevel.OFF)
+    assert isinstance(compat.backend_of(wrapped, torch.device("cpu")), dist.ProcessGroupGloo)
+
+
 def check_timeout_of(compat):
     timeout = timedelta(seconds=77)
     assert compat.timeout_of(dist.new_group(timeout=timeout), "npu") == timeout

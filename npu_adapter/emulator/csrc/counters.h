@@ -34,5 +34,6 @@ class Counter {
 // Never destroyed, here and below: other threads may still run while the process exits.
 inline Counter& launches = *new Counter;
 inline Counter& syncs = *new Counter;
+inline Counter& ai_cpu = *new Counter;
 
 }  // namespace emulator

@@ -3,6 +3,7 @@
 
 #include <ATen/core/dispatch/Dispatcher.h>
 
+#include "ai_cpu.h"
 #include "aliases.h"
 #include "generator.h"
 #include "streams.h"
@@ -10,6 +11,7 @@
 namespace emulator {
 
 constexpr c10::DispatchKeySet kCpuKernel(c10::DispatchKey::CPU);
+constexpr char kWriteByIndex[] = "aten::_index_put_impl_";
 
 inline void for_tensors(const c10::IValue& value, c10::function_ref<void(const at::Tensor&)> visit) {
   if (value.isTensor()) {
@@ -66,13 +68,24 @@ inline std::optional<c10::Device> stray_device(const c10::FunctionSchema& schema
 // Whether the host has to see the data: for a value, or for the size of the result.
 inline bool host_waits(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> values) {
   if (op.hasTag(at::Tag::data_dependent_output)) return true;
-  if (!op.hasTag(at::Tag::dynamic_output_shape)) return false;
   const auto& name = op.schema().name();
-  if (name == "aten::repeat_interleave") return values.back().isNone();
-  if (name != "aten::index") return true;
+  if (name != "aten::index" && name != kWriteByIndex) {
+    if (!op.hasTag(at::Tag::dynamic_output_shape)) return false;
+    return name != "aten::repeat_interleave" || values.back().isNone();
+  }
+  // A mask becomes the positions of its true elements first, for a write too.
   bool masked = false;
-  for_tensors(values[1], [&](const at::Tensor& index) { masked |= index.dtype() == at::kBool; });
+  for_tensors(values[1], [&](const at::Tensor& index) {
+    masked |= index.dtype() == at::kBool && on_device(index);
+  });
   return masked;
+}
+
+// On A2 and A3 the stock GELU is the tanh form, whatever the call asks for.
+inline bool ignores_approximate(const std::string& name) {
+  if (!name.starts_with("aten::gelu")) return false;
+  const char* compatible = std::getenv("TORCH_NPU_USE_COMPATIBLE_IMPL");
+  return compatible == nullptr || std::string(compatible) != "1";
 }
 
 inline void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
@@ -103,6 +116,8 @@ inline void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack)
       value = Generator::draw(Generator::default_for(device->index()));
     } else if (value.isDevice()) {
       value = c10::Device(c10::kCPU);
+    } else if (value.isString() && ignores_approximate(schema.name())) {
+      value = std::string("tanh");
     } else {
       map_tensors(value, [&](const at::Tensor& t) { return on_device(t) ? aliases.to_host(t) : t; });
     }
@@ -110,7 +125,16 @@ inline void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack)
   {
     at::AutoDispatchBelowADInplaceOrView no_autograd;
     c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+    const auto indices = schema.name() == kWriteByIndex ? (*stack)[first + 1] : c10::IValue();
     op.redispatchBoxed(kCpuKernel, stack);
+    if (stack->size() > first && (*stack)[first].isTensor() && (*stack)[first].toTensor().defined()) {
+      const at::Tensor result = (*stack)[first].toTensor();
+      count_if_on_ai_cpu(schema.name(), result, indices);
+      // The CPU gives a new result its input's strides. A card allocates it contiguous.
+      if (op.hasTag(at::Tag::pointwise) && !schema.returns()[0].alias_info()) {
+        (*stack)[first] = result.contiguous();
+      }
+    }
   }
   aliases.write_back();
   for (size_t i = first; i < stack->size(); ++i) {

@@ -14,7 +14,9 @@ PYBIND11_MODULE(npu_emulator_runtime, module) {
   using namespace emulator;
 
   module.def("install", [](const std::vector<std::string>& on_host,
-                           const std::vector<std::string>& unchanged, py::object synchronize) {
+                           const std::vector<std::string>& unchanged, py::object synchronize,
+                           const AiCoreTypes& types) {
+    ai_core_types = types;
     c10::impl::registerDeviceGuard(kNpu, new Guard);
     c10::SetAllocator(kNpu, &DeviceAllocator::instance());
     at::RegisterPrivateUse1HooksInterface(new Hooks);
@@ -50,6 +52,7 @@ PYBIND11_MODULE(npu_emulator_runtime, module) {
       .def("reset", &Counter::reset);
   module.attr("launches") = py::cast(&launches, py::return_value_policy::reference);
   module.attr("syncs") = py::cast(&syncs, py::return_value_policy::reference);
+  module.attr("ai_cpu") = py::cast(&ai_cpu, py::return_value_policy::reference);
 
   bind_process_group(module);
 }

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
-from collections.abc import Callable, Sequence
+import os
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -21,10 +24,12 @@ from npu_adapter.emulator.hccl.limits import (
     check_reduction,
     only,
 )
+from npu_adapter.emulator.hccl.timeouts import WatchdogExit, limits, waits_block
 from npu_adapter.emulator.hccl.wire import Posted, Wire
 from npu_adapter.emulator.hccl.work import Batch, Work, overlap, unfinished
 from npu_adapter.emulator.native import runtime
 from npu_adapter.emulator.operators.definition import require
+from npu_adapter.patching.in_call import swapped
 
 Tensors = Sequence[Tensor]
 
@@ -54,6 +59,37 @@ class Group:
         self._coalesced: list[Work | Batch] | None = None
         self._closed: str | None = None
         self._calls = 0
+        self._limits, self._waits_block, self._is_linked = limits(), waits_block(), False
+        self._is_batching = False
+        self._turns: Counter[int] = Counter()
+
+    @contextlib.contextmanager
+    def waiting(self, asked: timedelta) -> Iterator[timedelta]:
+        """Yield how long a wait for the peers may take, and treat its failure as a card does."""
+        limit = self._limits.collective if self._is_linked else self._limits.link
+        try:
+            yield min(asked or self.options._timeout, limit)
+        except RuntimeError as error:
+            if self._waits_block or self._closed:
+                raise
+            variable = "HCCL_EXEC_TIMEOUT" if self._is_linked else "HCCL_CONNECT_TIMEOUT"
+            raise WatchdogExit(
+                f"An HCCL collective failed: {error}\nA peer is gone, or did not take part within "
+                f"the group's timeout or {variable}. On a card this ends the process."
+            ) from None
+        self._is_linked = True
+
+    def check_coalescing_card(self) -> None:
+        """torch_npu opens HCCL's group call in the launch thread of the card that it guesses."""
+        if os.environ.get("TASK_QUEUE_ENABLE") == "0":
+            return
+        rank = (self.options.global_ranks_in_group or range(self.size))[self.rank]
+        guessed, card = rank % runtime.runtime_devices(), runtime.current_device()
+        require(
+            guessed == card,
+            f"hcclGroupEnd failed: torch_npu began this batch on card {guessed}, the global rank "
+            f"modulo the visible cards, but the rank is on card {card}",
+        )
 
     def sequence_number(self) -> int:
         return self._calls
@@ -72,6 +108,7 @@ class Group:
         self._forget_works()
 
     def start_coalescing(self) -> None:
+        self.check_coalescing_card()
         self._coalesced = []
 
     def end_coalescing(self) -> Batch | None:
@@ -185,18 +222,33 @@ class Group:
     def send(self, tensors: Tensors, peer: int) -> Work:
         check("send", MOVED, tensor := only(tensors))
         self._begin("send", [], tensors, ordered=False)
-        return self._point_to_point(self._wire.send(_snapshot(tensor), peer), [], tensors)
+        posted = self._wire.send(_snapshot(tensor), peer, self._next_turn(peer))
+        return Work(posted, [], tensors, group=self, ordered=False)
 
     @_collective
     def recv(self, tensors: Tensors, peer: int) -> Work:
         check("recv", MOVED, tensor := only(tensors))
         self._begin("recv", tensors, [], ordered=False)
-        return self._point_to_point(self._wire.recv(_snapshot(tensor), peer), tensors, [])
+        turn = self._next_turn(peer)
+
+        def in_turn(buffers: Tensors) -> Tensors:
+            require(
+                buffers[1].item() == turn,
+                f"a card would hang here. A send blocks until it is received, so this rank and "
+                f"rank {peer} must take turns in the same order, or use batch_isend_irecv",
+            )
+            return buffers
+
+        posted = self._wire.recv(runtime.on_host(tensor), peer, turn)
+        work = Work(posted, tensors, group=self, ordered=False, convert=in_turn)
+        work.poison()
+        return work
 
     def batch(self, kinds: Sequence[str], tensors: Tensors, peers: Sequence[int]) -> Batch:
         start = {"isend": self.send, "irecv": self.recv}
         operations = zip(kinds, tensors, peers, strict=True)
-        return Batch([start[kind]([tensor], peer) for kind, tensor, peer in operations])
+        with swapped(self, _is_batching=True):
+            return Batch([start[kind]([tensor], peer) for kind, tensor, peer in operations])
 
     @_collective
     def barrier(self) -> Work:
@@ -220,10 +272,12 @@ class Group:
             work.poison()
         return work
 
-    def _point_to_point(self, posted: Posted, outputs: Tensors, inputs: Tensors) -> Work:
-        work = Work(posted, outputs, inputs, group=self, ordered=False)
-        work.poison()
-        return work
+    def _next_turn(self, peer: int) -> int:
+        """Single transfers with one peer share a stream, where each waits for its counterpart."""
+        if self._is_batching or self._coalesced is not None:
+            return 0
+        self._turns[peer] += 1
+        return self._turns[peer]
 
     def _reduce(self, outputs: Tensors, inputs: Tensors, op: Any, start: int = 0) -> Work:
         check_reduction(op, inputs[0].dtype)

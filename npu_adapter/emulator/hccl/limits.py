@@ -45,5 +45,7 @@ def check(
 def check_reduction(op: Any, dtype: torch.dtype) -> None:
     name = op.op.name
     require(name not in ("BAND", "BOR", "BXOR"), f"Cannot use ReduceOp.{name} with HCCL")
+    if name == "PRODUCT":
+        require(dtype not in (torch.bfloat16, torch.int16), f"HCCL has no PRODUCT of {dtype}")
     if name in ("AVG", "PREMUL_SUM"):
         require(dtype in FLOATS, f"Cannot use ReduceOp.{name} on {dtype} with HCCL")

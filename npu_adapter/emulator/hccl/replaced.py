@@ -24,6 +24,7 @@ def batch_isend_irecv(p2p_op_list: list[dist.P2POp]) -> list[dist.Work]:
     backend: Any = group._get_backend(first.tensor.device)
     if not hasattr(backend, "batch_isend_irecv"):
         return _stock_batch(p2p_op_list)
+    backend._group.check_coalescing_card()  # From CANN 9 on, torch_npu coalesces the list.
     kinds = [op.op.__name__ for op in p2p_op_list]
     tensors = [op.tensor for op in p2p_op_list]
     return [backend.batch_isend_irecv(kinds, tensors, [op.group_peer for op in p2p_op_list])]

@@ -15,6 +15,8 @@ from torch import Tensor
 from npu_adapter.emulator.operators.definition import require
 
 _UNUSED_TAG = 1
+# Single transfers have a communicator for each pair of ranks. Batched ones use the group's.
+_BATCHED_TAG, _SINGLE_TAG = 0, 2
 
 
 class Posted(NamedTuple):
@@ -57,13 +59,18 @@ class Wire:
         )
         return Posted(request, received.split(list(incoming)))
 
-    def send(self, data: Tensor, peer: int) -> Posted:
+    def send(self, data: Tensor, peer: int, turn: int) -> Posted:
+        """`turn` travels with the data. It is 0 in a batch."""
         self._check_peer(peer)
-        return Posted(self.gloo.send([_bytes(data)], peer, 0), [])
+        message = torch.cat([_bytes(torch.tensor([turn], device="cpu")), _bytes(data)])
+        return Posted(self.gloo.send([message], peer, _SINGLE_TAG if turn else _BATCHED_TAG), [])
 
-    def recv(self, data: Tensor, peer: int) -> Posted:
+    def recv(self, data: Tensor, peer: int, turn: int) -> Posted:
+        """The buffers are the data, and the sender's turn."""
         self._check_peer(peer)
-        return Posted(self.gloo.recv([_bytes(data)], peer, 0), [data])
+        message = data.new_empty(8 + data.nbytes, dtype=torch.uint8)
+        request = self.gloo.recv([message], peer, _SINGLE_TAG if turn else _BATCHED_TAG)
+        return Posted(request, [message[8:].view(data.dtype), message[:8].view(torch.int64)])
 
     def set_timeout(self, timeout: timedelta) -> None:
         if self.gloo is not None:

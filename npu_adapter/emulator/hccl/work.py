@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Sequence
 from datetime import timedelta
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,7 +26,7 @@ class Work:
         outputs: Sequence[Tensor],
         inputs: Sequence[Tensor] = (),
         *,
-        group: object,
+        group: Any,
         ordered: bool = True,
         convert: Callable[[Sequence[Tensor]], Sequence[Tensor]] = list,
     ) -> None:
@@ -77,14 +78,16 @@ class Work:
                 return
             try:
                 if self._posted.request is not None:
-                    self._posted.request.wait(timeout)
+                    with self.group.waiting(timeout) as limit:
+                        self._posted.request.wait(limit)
                 results = self._convert(self._posted.buffers)
                 for output, result in zip(self._outputs, results, strict=False):
                     runtime.on_host(output).copy_(result.view(output.shape))
             except RuntimeError as error:
                 self._error = f"An HCCL collective failed: {error}"
-            self._posted, self._inputs = None, []
-            unfinished.pop(self, None)
+            finally:
+                self._posted, self._inputs = None, []
+                unfinished.pop(self, None)
 
 
 class Batch:

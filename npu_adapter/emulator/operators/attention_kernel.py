@@ -251,6 +251,11 @@ def forward(problem: Problem, seed: int, offset: int) -> tuple[Tensor, Tensor, T
 
 def backward(problem: Problem, seed: int, offset: int) -> tuple[Tensor, ...]:
     call = problem.call
+    is_band = problem.layout == "TND" and call.atten_mask is not None and call.sparse_mode in (0, 4)
+    require(
+        not is_band or call.pre_tockens + call.next_tockens > 0,
+        "TND has no backward for a band whose pre_tockens and next_tockens sum to 0",
+    )
     like = problem.new_output()
     for name in ("dy", "attention_in"):
         given = getattr(call, name)

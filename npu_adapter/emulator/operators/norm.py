@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from npu_adapter.emulator.operators.definition import FLOATS, Gradient, define, require
+from npu_adapter.emulator.operators.unordered import in_finishing_order
 
 
 def _normalised_dims(x: Tensor, gamma: Tensor) -> tuple[int, ...]:
@@ -37,7 +38,8 @@ def _backward(dy: Tensor, x: Tensor, gamma: Tensor, rstd: Tensor) -> tuple[Tenso
     normalised = x.float() * rstd
     scaled = dy.float() * gamma.float()
     dx = (scaled - normalised * (scaled * normalised).mean(dims, keepdim=True)) * rstd
-    return dx.to(x.dtype), (dy.float() * normalised).sum_to_size(gamma.shape)
+    (terms,) = in_finishing_order((dy.float() * normalised)[None].flatten(0, dims[0] - 1))
+    return dx.to(x.dtype), terms.sum(0)
 
 
 def _formula(saved: Any, dy: Tensor) -> dict[str, Tensor]:

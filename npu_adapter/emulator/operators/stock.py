@@ -13,6 +13,7 @@ from npu_adapter.emulator.operators.definition import (
     override,
     reserve_random,
 )
+from npu_adapter.emulator.operators.unordered import in_finishing_order
 
 
 def _dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
@@ -46,6 +47,13 @@ def _histc(x: Tensor, bins: int, low: float, high: float) -> Tensor:
     return torch.histc(x if x.is_floating_point() else x.double(), bins, low, high).to(x.dtype)
 
 
+def _embedding_backward(gradient: Tensor, indices: Tensor, *options: Any) -> Tensor:
+    rows = gradient.reshape(indices.numel(), gradient.shape[-1])
+    shuffled = in_finishing_order(rows, indices.flatten())
+    return torch.ops.aten.embedding_dense_backward(*shuffled, *options)
+
+
+override("embedding_dense_backward", _embedding_backward)
 override("native_dropout", _dropout)
 override("_fused_adamw_", _fused_adamw, count=False)
 override("histc", _histc)

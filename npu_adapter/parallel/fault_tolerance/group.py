@@ -62,7 +62,8 @@ class ProcessGroupHCCL(ProcessGroupWrapper):
         # torch_npu takes a group without ranks for the job's default group.
         options.global_ranks_in_group = self._global_ranks or list(range(world_size))
         # Read once, by this group alone. Otherwise a watchdog ends the process on any failure.
-        with swapped(os.environ, TORCH_HCCL_BLOCKING_WAIT="1"):
+        # torch_npu 2.10.0 knows only the shorter name.
+        with swapped(os.environ, TORCH_HCCL_BLOCKING_WAIT="1", HCCL_BLOCKING_WAIT="1"):
             self._backend = Backend(store, rank, world_size, options)
         group = torch_compat.group_around(self._backend, "npu", store, rank, world_size)
         self._error = None

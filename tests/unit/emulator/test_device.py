@@ -234,3 +234,33 @@ def test_usage():
     emulator.reset_usage()
     x.sum().item(), x.cpu(), x.nonzero(), x.to("cpu", non_blocking=True), x[x[:, 0].long()]
     assert emulator.usage().syncs == {"item": 1, "copy_to_host": 1, "nonzero": 1}
+
+    emulator.reset_usage()
+    ids = torch.arange(300, device="npu")
+    ids[ids < 100] = 0
+    ids[ids < 101] = 1
+    ids.argsort(), ids.float().argsort(), ids.cumsum(0), ids.cumsum(0, dtype=torch.int32)
+    assert emulator.usage().syncs == {"_index_put_impl_": 2}
+    assert emulator.usage().ai_cpu == {"_index_put_impl_": 1, "sort": 1, "cumsum": 1}
+
+
+@emulated
+def test_a_new_result_is_contiguous():
+    x = torch.arange(6.0, device="npu").view(2, 3).t()
+    assert (x * 2).is_contiguous() and (x * 2).tolist() == [[0, 6], [2, 8], [4, 10]]
+    assert not x.mul_(2).is_contiguous()
+
+
+@emulated
+def test_sums_across_cores_repeat_only_when_asked():
+    x, ids = torch.randn(256, 64, device="npu"), torch.zeros(256, dtype=torch.int64, device="npu")
+    sums = [
+        lambda: torch.ops.npu.npu_rms_norm_backward(x, x, x[0], x[:, :1])[1],
+        lambda: torch.ops.aten.embedding_dense_backward(x, ids, 1, -1, False),
+    ]
+    assert all(torch.equal(total(), total()) for total in sums)
+    ordered, states = [total() for total in sums], torch.get_rng_state()
+    torch.set_deterministic_debug_mode("default")
+    assert not any(torch.equal(total(), total()) for total in sums)
+    torch.testing.assert_close([total() for total in sums], ordered, rtol=1e-4, atol=1e-4)
+    assert torch.equal(states, torch.get_rng_state())

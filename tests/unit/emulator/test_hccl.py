@@ -1,3 +1,4 @@
+import os
 import threading
 
 import pytest
@@ -65,6 +66,7 @@ def test_limits():
         ("Unsupported data type", dist.reduce_scatter_tensor, wide[:1], wide),
         ("Unsupported data type", dist.reduce_scatter_tensor, flags[:1], flags),
         ("BOR", dist.all_reduce, x.int(), ReduceOp.BOR),
+        ("PRODUCT", dist.all_reduce, x.bfloat16(), ReduceOp.PRODUCT),
         ("AVG", dist.all_reduce, x.int(), ReduceOp.AVG),
         ("device type cpu", dist.all_reduce, x.cpu()),
         ("contiguous", dist.all_reduce, x.view(2, 2).t()),
@@ -133,6 +135,42 @@ def test_point_to_point():
     else:
         dist.recv(x, 0, tag=2), dist.recv(y := npu(0), 0, tag=1)
         assert (x.item(), y.item()) == (1, 2)
+
+
+@emulated(world=2)
+def test_two_ranks_cannot_both_send_first():
+    peer = 1 - dist.get_rank()
+    sending, receiving = dist.isend(npu(1), peer), dist.irecv(npu(0), peer)
+    sending.wait()
+    assert "a card would hang" in error_of(receiving.wait)
+
+
+@emulated(world=2)
+def test_a_late_peer_ends_the_process_unless_waits_block():
+    from datetime import timedelta
+
+    import torch_npu
+
+    from npu_adapter.emulator.hccl import timeouts
+
+    def group(name, link=60, collective=60):
+        store = dist.PrefixStore(name, dist.distributed_c10d._get_default_store())
+        made = torch_npu._C._distributed_c10d.ProcessGroupHCCL(store, dist.get_rank(), 2)
+        made._group._limits = timeouts.Limits(*(timedelta(seconds=s) for s in (link, collective)))
+        return made
+
+    assert [limit.total_seconds() for limit in timeouts.limits()] == [140, 1836]
+    unlinked, linked = group("a", link=0.05), group("b")
+    linked.allreduce([npu(1)]).wait()
+    linked._group._limits = linked._group._limits._replace(collective=timedelta(seconds=0.05))
+    os.environ["HCCL_BLOCKING_WAIT"] = "1"
+    blocking = group("c", link=0.05)
+    if dist.get_rank() == 0:
+        for late, variable in ((unlinked, "HCCL_CONNECT_TIMEOUT"), (linked, "HCCL_EXEC_TIMEOUT")):
+            with pytest.raises(timeouts.WatchdogExit, match=variable):
+                late.recv([npu(0)], 1, 0).wait()
+        assert error_of(blocking.recv([npu(0)], 1, 0).wait).startswith("RuntimeError")
+    dist.barrier()
 
 
 @emulated(world=2)

@@ -128,3 +128,14 @@ def long_sequence(window):
 @pytest.mark.parametrize("window", [None, (70, 0)])
 def test_tiles_add_up(window):
     assert on_npu(long_sequence, window)[0] < 1e-5
+
+
+@pytest.mark.emulated
+def test_a_packed_band_of_one_token_has_no_backward():
+    x = torch.ones(4, 1, 8, device="npu", requires_grad=True)
+    mask = torch.ones(2048, 2048, dtype=torch.bool, device="npu").triu(1)
+    band = {"atten_mask": mask, "sparse_mode": 4, "pre_tockens": 0, "next_tockens": 0}
+    lengths = {"actual_seq_qlen": [4], "actual_seq_kvlen": [4]}
+    output = torch.ops.npu.npu_fusion_attention(x, x, x, 1, "TND", **band, **lengths)[0]
+    with pytest.raises(RuntimeError, match="sum to 0"):
+        output.sum().backward()
