@@ -5,6 +5,7 @@ places where the mixer loses a sequence's state in silence are fixed too.
 Retire it when torch_npu can train the scan, and Megatron lets a backend register it.
 """
 
+from npu_adapter.mcore.options.declarations import SpeedOnly
 from npu_adapter.patching.patch import Patch, Target
 from npu_adapter.patching.wrap import around, constant, deferred, instead, returning
 
@@ -80,5 +81,6 @@ PATCH = Patch(
         ),
         Target(f"{_SSM}.mamba_context_parallel:is_te_min_version", returning(True), since="0.16"),
     ],
+    options=[SpeedOnly("mamba_replay_ssm", "each drafted token's state is kept instead")],
     feature=["npu_adapter.ops.ssm.mamba_scan:mamba_chunk_scan_combined"],
 )
