@@ -1,19 +1,22 @@
 """From 0.17, Megatron saves asynchronously through nvidia-resiliency-ext, which drives CUDA itself.
 Up to 0.19 Megatron's own writer is still there and makes the same files, so it is used instead.
-Later releases have no other, and the job is refused as it starts rather than at its first save.
+For the formats that it cannot write, and in later releases, the adapter's is used.
 
 Retire it when nvidia-resiliency-ext runs on other accelerators.
 """
 
 from npu_adapter.patching.patch import Patch, Target
-from npu_adapter.patching.wrap import around
+from npu_adapter.patching.wrap import around, constant, returning
 
 _STRATEGIES = "megatron.core.dist_checkpointing.strategies.torch:"
-_refuse = around("npu_adapter.mcore.saving.async_strategy:refuse")
+_TRAINING = "megatron.training."
+_HAS_WRITER = "has_nvrx_checkpointing_async_support"
+
+_ours = around("npu_adapter.mcore.saving.async_strategy:unless_nvidias_is_installed")
 
 PATCH = Patch(
     "checkpoint_async",
-    "Saves asynchronously with Megatron's own writer, or refuses where the release has none.",
+    "Saves asynchronously without nvidia-resiliency-ext.",
     [
         Target(
             f"{_STRATEGIES}get_async_strategy",
@@ -22,7 +25,22 @@ PATCH = Patch(
             since="0.17",
             until="0.19",
         ),
-        Target(f"{_STRATEGIES}TorchDistSaveShardedStrategy.async_save", _refuse, since="0.20"),
-        Target("megatron.training.async_utils:init_persistent_async_worker", _refuse, since="0.20"),
+        Target(
+            f"{_TRAINING}checkpointing:get_async_strategy",
+            around("npu_adapter.mcore.saving.async_strategy:strategy_for_dtensors"),
+            since="0.17",
+            until="0.19",
+        ),
+        Target(
+            f"{_TRAINING}async_utils:get_save_and_finalize_callbacks",
+            around("npu_adapter.mcore.saving.async_strategy:request_for_dtensors"),
+            parameters=["writer", "save_state_dict_ret", ...],
+            since="0.17",
+            until="0.19",
+        ),
+        Target(f"{_TRAINING}utils:{_HAS_WRITER}", returning(True), since="0.17"),
+        Target(f"{_STRATEGIES}HAVE_NVRX", constant(True), since="0.20"),
+        Target(f"{_STRATEGIES}TorchDistSaveShardedStrategy.async_save", _ours, since="0.20"),
+        Target(f"{_TRAINING}async_utils:init_persistent_async_worker", _ours, since="0.20"),
     ],
 )

@@ -27,4 +27,5 @@ PATCH = Patch(
             shared=True,
         ),
     ],
+    after=["checkpoint_load"],
 )

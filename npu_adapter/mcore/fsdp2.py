@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from torch.distributed.tensor import DTensor
@@ -17,18 +17,43 @@ Method = Callable[..., Any]
 
 
 def shard_by_layer(original: Method, *args: Any, **kwargs: Any) -> None:
-    """Megatron means the output layer by ColumnParallelLinear, but our TE layers are such too.
+    """Our TE layers are ColumnParallelLinears too, and Megatron makes a unit of each.
 
-    They would be sharded a second time, after the transformer layer that holds them.
+    They would be sharded a second time, after the transformer layer that holds them. So a linear
+    is a unit only outside all other units, and if it has weights: a tied output layer has none.
     """
     from megatron.core.tensor_parallel import ColumnParallelLinear
 
     call = bind(original, args, kwargs)
-    units = call.arguments["sub_modules_to_wrap"]
-    call.arguments["sub_modules_to_wrap"] = [u for u in units if u is not ColumnParallelLinear]
+    units = [u for u in call.arguments["sub_modules_to_wrap"] if u is not ColumnParallelLinear]
+    is_local_spec = getattr(call.arguments["config"], "transformer_impl", None) == "local"
+    if ColumnParallelLinear in call.arguments["sub_modules_to_wrap"] and not is_local_spec:
+        model = call.arguments["module"]
+        lone = [m for m in _outside(model, tuple(units)) if isinstance(m, ColumnParallelLinear)]
+        units.append(_class_of([m for m in lone if m is not model and m.weight is not None]))
+    call.arguments["sub_modules_to_wrap"] = units
     original(*call.args, **call.kwargs)
     # 0.12 does not keep it, yet its optimizer reads it.
     vars(call.arguments["self"]).setdefault("ddp_config", call.arguments["ddp_config"])
+
+
+def _outside(module: Any, units: tuple[type, ...]) -> Iterator[Any]:
+    # A module may name further units for what it holds.
+    units = (*units, *getattr(module, "_fsdp_modules", ()))
+    if not isinstance(module, units):
+        yield module
+        for child in module.children():
+            yield from _outside(child, units)
+
+
+def _class_of(modules: list[Any]) -> type:
+    """Megatron picks its units with isinstance. This class has just these instances."""
+
+    class Chosen(type):
+        def __instancecheck__(cls, instance: Any) -> bool:
+            return any(instance is module for module in modules)
+
+    return Chosen("LoneLinear", (), {})
 
 
 def finish_grad_sync(original: Method, self: Any, force_all_reduce: bool = False) -> Any:

@@ -5,11 +5,20 @@ import os
 
 import pytest
 import torch
+import torch.distributed as dist
 
-from tests.support.checkpoints import Resumable, assert_same, failure_of, without
+from tests.support.checkpoints import (
+    HAS_OWN_WRITER,
+    Resumable,
+    assert_same,
+    failure_of,
+    flip_a_bit,
+    give_stock_its_old_libraries,
+    without,
+)
 from tests.support.errors import error_of
 from tests.support.gpt import Job
-from tests.support.rank import device
+from tests.support.rank import device, on_npu_side
 from tests.support.ranks import on_npu, on_reference
 
 
@@ -86,8 +95,7 @@ def test_a_damaged_file_is_named_before_anything_is_read(fault, tmp_path):
         file.unlink()
     ((failure, overwritten),) = on_npu(load_damaged, tmp_path)
     assert overwritten == 0
-    # From 0.19 the common state is read first, from the same files, and meets the gap itself.
-    assert f"{file} {fault}" in failure or f"No such file or directory: '{file}'" in failure
+    assert f"{file} {fault}" in failure
 
 
 def resume_from_a_truncated_checkpoint(folder):
@@ -99,14 +107,97 @@ def resume_from_a_truncated_checkpoint(folder):
     os.truncate(file, file.stat().st_size - 100)
     before = run.state()
     failure = failure_of(run.load, folder)
-    after = run.state()
-    for found in (before, after):
-        # Megatron zeroes what may be padded, even before it plans the read.
-        del found["weights"]["embedding.word_embeddings.weight"]
-        del found["weights"]["output_layer.weight"]
-    assert_same(after, before)
+    assert_same(run.state(), before)
     return failure
 
 
 def test_in_a_real_run_nothing_is_read_from_a_truncated_checkpoint(tmp_path):
     assert "is truncated" in on_npu(resume_from_a_truncated_checkpoint, tmp_path)[0]
+
+
+def own_weights(fill):
+    """No rank reads what another wrote. Megatron zeroes such a tensor before it reads it."""
+    from megatron.core.dist_checkpointing.mapping import ShardedTensor
+
+    data, place = torch.full((2**14,), fill, device=device()), (0, dist.get_rank(), 2)
+    weight = ShardedTensor.from_rank_offsets("w", data, place, allow_shape_mismatch=True)
+    return {"w": weight, "step": "step" * 500}
+
+
+def let_stock_save():
+    give_stock_its_old_libraries()
+    if HAS_OWN_WRITER:
+        from megatron.core.dist_checkpointing.strategies import filesystem_async
+
+        # It asks psutil for a figure that is only logged.
+        filesystem_async._process_memory = lambda: 0
+
+
+def save_own_weights(folder):
+    from megatron.core import dist_checkpointing
+
+    if not on_npu_side():
+        let_stock_save()
+    dist_checkpointing.save(own_weights(2.0), str(folder))
+
+
+def load_own_weights(folder):
+    from megatron.core import dist_checkpointing
+
+    template = own_weights(5.0)
+    weight = template["w"].data
+    return failure_of(dist_checkpointing.load, template, str(folder)), weight.unique().tolist()
+
+
+def zero_a_block(file):
+    content = bytearray(file.read_bytes())
+    content[len(content) // 2 : len(content) // 2 + 16] = bytes(16)
+    file.write_bytes(content)
+
+
+def cut_in_half(file):
+    os.truncate(file, file.stat().st_size // 2)
+
+
+def damage_each_file(folder, damages):
+    found = {}
+    # Megatron's writer leaves some files empty.
+    for file in sorted(file for file in folder.iterdir() if file.stat().st_size):
+        whole = file.read_bytes()
+        for damage in damages:
+            dist.barrier()
+            if dist.get_rank() == 0:
+                damage(file)
+            dist.barrier()
+            found[file, damage.__name__] = load_own_weights(folder)
+            dist.barrier()
+            if dist.get_rank() == 0:
+                file.write_bytes(whole)
+        dist.barrier()
+    return found, load_own_weights(folder)
+
+
+@pytest.mark.feature("Damaged checkpoints are refused")
+@pytest.mark.parametrize(
+    ("writer", "damages"),
+    [(on_npu, [flip_a_bit, zero_a_block, cut_in_half]), (on_reference, [cut_in_half])],
+    ids=["ours", "stock"],
+)
+def test_damage_in_any_file_is_named_on_every_rank_and_nothing_changes(writer, damages, tmp_path):
+    writer(save_own_weights, tmp_path, world=2)
+    for found, repaired in on_npu(damage_each_file, tmp_path, damages, world=2):
+        assert {".metadata", "metadata.json"} < {file.name for file, _ in found}
+        assert len({file for file, _ in found if file.suffix == ".distcp"}) >= 2
+        for (file, damage), (failure, values) in found.items():
+            assert str(failure).startswith(f"CheckpointError: {file} "), (damage, failure)
+            assert values == [5.0]
+        assert repaired == (None, [2.0])
+
+
+def test_a_flipped_bit_in_stocks_checkpoint_is_refused_and_off_it_loads(tmp_path):
+    on_reference(save_own_weights, tmp_path, world=2)
+    flip_a_bit(max(tmp_path.glob("__1_*"), key=os.path.getsize))
+    for failure, _ in on_npu(load_own_weights, tmp_path, world=2):
+        assert "is damaged" in failure
+    _, (failure, values) = on_npu(without, "checkpoint_load", load_own_weights, tmp_path, world=2)
+    assert failure is None and len(values) == 2

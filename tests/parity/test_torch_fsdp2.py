@@ -126,3 +126,24 @@ def test_swiglu_is_saved_in_stock_order_and_steps_match():
 def test_without_the_patch_swiglu_is_saved_shuffled():
     shuffled = on_npu(sharded_run, 0, world=2, disable=["torch_fsdp2"])
     assert not torch.equal(joined(shuffled), joined(on_reference(stock_run, 0)))
+
+
+def units_of_models():
+    from megatron.core import distributed
+    from megatron.core.tensor_parallel import ColumnParallelLinear
+    from torch.distributed.fsdp import FSDPModule
+
+    trainer = gpt.Trainer(JOB.but(spec="te"))
+    config, model = trainer.config, trainer.build_gpt()
+    model.head = ColumnParallelLinear(8, 8, config=config, init_method=config.init_method)
+    sharding = distributed.DistributedDataParallelConfig()
+    distributed.TorchFullyShardedDataParallel(config, sharding, model)
+    modules = model.named_modules()
+    return {
+        n for n, m in modules if isinstance(m, FSDPModule) and isinstance(m, ColumnParallelLinear)
+    }
+
+
+@pytest.mark.megatron(since="0.13")
+def test_a_column_parallel_linear_is_a_unit_only_outside_the_layers():
+    assert on_npu(units_of_models) == [{"head", "output_layer"}]

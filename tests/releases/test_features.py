@@ -11,8 +11,7 @@ import pytest
 import torch
 
 from tests.support import checkpoints, context_parallel, moe, specs, tp_2d
-from tests.support.errors import error_of
-from tests.support.gpt import Job, Trainer, train
+from tests.support.gpt import Job, train
 from tests.support.pretrain import LLAMA, PLAIN, pretrain
 from tests.support.rank import device
 from tests.support.ranks import compared_with, on_npu, on_reference
@@ -144,21 +143,8 @@ def test_resume_is_exact(tmp_path):
 
 
 @feature("Asynchronous save")
-@pytest.mark.megatron(until="0.19")
 def test_asynchronous_save_holds_the_state_it_began_with(tmp_path):
     checkpoints.assert_same(*on_npu(checkpoints.train_during_a_save, tmp_path)[0])
-
-
-def save_asynchronously(folder):
-    trainer = Trainer(JOB)
-    trainer.run(1)
-    return error_of(trainer.save, folder, async_sharded_save=True)
-
-
-@feature("Asynchronous save is refused, with the cure")
-@pytest.mark.megatron(since="0.20")
-def test_asynchronous_save_is_refused(tmp_path):
-    assert "Save synchronously" in on_npu(save_asynchronously, tmp_path)[0]
 
 
 def train_as_a_cuda_script_does(folder):

@@ -75,6 +75,13 @@ def assert_same(found, expected, path=()):
         assert found == expected, path
 
 
+def flip_a_bit(file, at=None):
+    """By default in the middle. A second call undoes it."""
+    content = bytearray(file.read_bytes())
+    content[len(content) // 2 if at is None else at] ^= 1
+    file.write_bytes(content)
+
+
 def failure_of(function, *args):
     """Like `error_of`, but torch's CheckpointException is no Exception."""
     try:
@@ -97,7 +104,10 @@ def failed_save(cause, function, *args):
 
 
 def async_queue(persistent=False):
-    from megatron.core.dist_checkpointing.strategies.async_utils import AsyncCallsQueue
+    try:
+        from megatron.core.dist_checkpointing.strategies.async_utils import AsyncCallsQueue
+    except ModuleNotFoundError:
+        from npu_adapter.mcore.saving.async_calls import AsyncCallsQueue
 
     return AsyncCallsQueue(persistent=persistent)
 

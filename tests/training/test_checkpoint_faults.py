@@ -12,7 +12,6 @@ import torch.distributed as dist
 from tests.support.checkpoints import (
     BY_BUCKET,
     BY_MODEL,
-    HAS_OWN_WRITER,
     Resumable,
     assert_same,
     async_queue,
@@ -28,7 +27,7 @@ from tests.support.ranks import on_npu
 REPLICATED = Job(batch=2, dtype=torch.float16)
 SHARDED = REPLICATED.but(distributed_optimizer=True, dropout=0.1)
 EXPERTS = SHARDED.but(config={"num_moe_experts": 2, "expert_model_parallel_size": 2})
-MODES = ["synchronous", "asynchronous"] if HAS_OWN_WRITER else ["synchronous"]
+MODES = ["synchronous", "asynchronous"]
 
 
 @pytest.fixture(scope="module")
@@ -70,9 +69,8 @@ def go_on_and_save(last, folder, fault, mode):
 FAULTS = [
     *((kill_in_mid_write, mode, "died by signal 9") for mode in MODES),
     *((fill_the_disk, mode, "No space left on device") for mode in MODES),
+    pytest.param(fill_the_disk, "persistent", "No space left", marks=pytest.mark.slow),
 ]
-if HAS_OWN_WRITER:
-    FAULTS += [pytest.param(fill_the_disk, "persistent", "No space left", marks=pytest.mark.slow)]
 
 
 @pytest.mark.parametrize(("fault", "mode", "cause"), FAULTS)

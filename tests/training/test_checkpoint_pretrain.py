@@ -14,8 +14,7 @@ OFFLOAD = "--optimizer-cpu-offload --optimizer-offload-fraction 0.5 --use-precis
     "flags",
     [
         pytest.param(
-            "--bf16 --async-save --use-persistent-ckpt-worker",
-            marks=pytest.mark.megatron(until="0.19", training=True),
+            "--bf16 --async-save --use-persistent-ckpt-worker --ckpt-assume-constant-structure",
             id="asynchronous",
         ),
         pytest.param("--fp16 --initial-loss-scale 1024 --ckpt-format torch", id="torch format"),

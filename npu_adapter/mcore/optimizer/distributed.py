@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -13,6 +12,7 @@ import torch
 
 from npu_adapter.mcore.optimizer import groups, torch_state
 from npu_adapter.mcore.optimizer.atomic_load import all_or_nothing, refuse
+from npu_adapter.mcore.saving import integrity
 from npu_adapter.patching.in_call import swapped
 
 Method = Callable[..., Any]
@@ -185,9 +185,8 @@ def _refuse_on_all_ranks(optimizer: Any, find_fault: Callable[[], str | None]) -
 
 
 def _file_fault(filename: Any) -> str | None:
-    if not isinstance(filename, str | os.PathLike) or zipfile.is_zipfile(filename):
-        return None
-    return f"{filename} is {'truncated or damaged' if os.path.exists(filename) else 'missing'}"
+    fault = integrity.fault_of_file(filename) if isinstance(filename, str | os.PathLike) else None
+    return fault and f"{filename} {fault}"
 
 
 def _gathered_state_fault(optimizer: Any, saved: Any) -> str | None:

@@ -17,7 +17,7 @@ Method = Callable[..., Any]
 
 _POLL_SECONDS = 0.05
 # Before multiprocessing closes its queues, which it does at priority 10.
-_EXIT_PRIORITY = 20
+EXIT_PRIORITY = 20
 
 
 class Loop:
@@ -30,8 +30,7 @@ class Loop:
         return _find_loop, ()
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:
-        if rank := multiprocessing.parent_process():
-            threading.Thread(target=_end_with, args=(rank,), daemon=True).start()
+        end_with_the_rank()
         self.__wrapped__(*args, **kwargs)
 
 
@@ -39,6 +38,11 @@ def _find_loop() -> Any:
     from megatron.core.dist_checkpointing.strategies.async_utils import PersistentAsyncCaller
 
     return PersistentAsyncCaller.async_loop
+
+
+def end_with_the_rank() -> None:
+    if rank := multiprocessing.parent_process():
+        threading.Thread(target=_end_with, args=(rank,), daemon=True).start()
 
 
 def _end_with(rank: Any) -> None:
@@ -69,7 +73,7 @@ def schedule_async_call(original: Method, self: Any, async_req: Any) -> None:
     if self.process is not before:
         # A rank that ends on an exception never closes its worker, yet Python joins it.
         worker = self.process, _queue(self, "queue")
-        multiprocessing.util.Finalize(None, _dismiss, worker, exitpriority=_EXIT_PRIORITY)
+        multiprocessing.util.Finalize(None, _dismiss, worker, exitpriority=EXIT_PRIORITY)
 
 
 def is_current_async_call_done(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import pickle
 import queue
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -35,10 +36,14 @@ class Report:
         try:
             return pickle.loads(os.pread(descriptor, os.fstat(descriptor).st_size, 0))
         except (EOFError, pickle.UnpicklingError):
-            return CheckpointError(
-                f"The checkpoint writer died before it had finished. {_AFTERMATH} See the log "
-                "above, and whether the host ran out of memory."
-            )
+            return death_of_writer()
+
+
+def death_of_writer() -> CheckpointError:
+    return CheckpointError(
+        f"The checkpoint writer died before it had finished. {_AFTERMATH} See the log above, and "
+        "whether the host ran out of memory."
+    )
 
 
 def get_write_results_queue(mp_mode: Any = None) -> Report:
@@ -53,11 +58,18 @@ def write_buckets(transforms: list[Any], *args: Any) -> None:
     # From 0.13 the first of these says whether to write through the multi-storage client.
     *use_msc, _rank, buckets, report = args
     options = {"use_msc": True} if any(use_msc) else {}
-    outcome: Any
-    try:
+
+    def write() -> dict[int, Any]:
         with ThreadPoolExecutor(len(buckets) or 1) as pool:
             jobs = [pool.submit(_write, transforms, *job, options) for job in enumerate(buckets)]
-            outcome = {index: job.result() for index, job in enumerate(jobs)}
+            return {index: job.result() for index, job in enumerate(jobs)}
+
+    report_on(write, buckets, report)
+
+
+def report_on(write: Callable[[], Any], buckets: list[Bucket], report: Report) -> None:
+    try:
+        outcome = write()
     except Exception as error:
         # As text, since not every exception survives pickling.
         outcome = CheckpointError(
@@ -82,11 +94,15 @@ def _write(transforms: list[Any], index: int, bucket: Bucket, options: dict[str,
     )
     _, result = results.get_nowait()
     if isinstance(result, Exception):
-        # torch.save buries a full disk under an error about its archive.
-        while not isinstance(result, OSError) and result.__context__:
-            result = result.__context__
-        raise CheckpointError(f"Writing {bucket[0]} failed: {result}")
+        raise CheckpointError(f"Writing {bucket[0]} failed: {cause_of(result)}")
     return result
+
+
+def cause_of(error: BaseException) -> BaseException:
+    """torch.save buries a full disk under an error about its archive."""
+    while not isinstance(error, OSError) and error.__context__:
+        error = error.__context__
+    return error
 
 
 def resident_bytes() -> int:

@@ -1,0 +1,63 @@
+"""Megatron-FSDP counts on TransformerEngine. Without it, gradient accumulation fusion, which is on
+by default, is refused, or overwrites the gradients of earlier micro-batches. And torch's Adam keeps
+no state for an empty shard, so a save hangs, or takes its step count from a rank that has none.
+Nor can an fp32 model with SwiGLU be saved.
+
+Retire it when Megatron-FSDP trains and resumes with Megatron's own linears and torch's Adam.
+"""
+
+from npu_adapter.patching.patch import Patch, Target
+from npu_adapter.patching.wrap import around
+
+_FSDP = "megatron.core.distributed.fsdp."
+_OPTIMIZER = "megatron.core.optimizer.distrib_optimizer:DistributedOptimizer."
+_WRAP = ["config", "ddp_config", "module", ...]
+
+_unfused = around("npu_adapter.mcore.megatron_fsdp:without_fusion")
+
+PATCH = Patch(
+    "megatron_fsdp",
+    "Makes Megatron-FSDP train with default flags, save on several ranks and resume exactly.",
+    [
+        Target(
+            f"{_FSDP}mcore_fsdp_adapter:FullyShardedDataParallel.__init__",
+            _unfused,
+            parameters=["self", *_WRAP],
+            shared=True,
+            since="0.14",
+            until="0.19",
+        ),
+        Target(
+            f"{_FSDP}mcore_fsdp_adapter:FullyShardedDataParallelV1.__init__",
+            _unfused,
+            parameters=["self", *_WRAP],
+            shared=True,
+            since="0.20",
+            until="0.20",
+        ),
+        Target(
+            f"{_FSDP}mcore_adapter_v1:FullyShardedDataParallelV1.__init__",
+            _unfused,
+            parameters=["self", *_WRAP],
+            shared=True,
+            since="0.21",
+        ),
+        Target(
+            f"{_OPTIMIZER}_init_optimizer_states_with_dummy_values",
+            around("npu_adapter.mcore.megatron_fsdp:allocate_state"),
+            parameters=["self"],
+            since="0.14",
+        ),
+        Target(
+            f"{_OPTIMIZER}sharded_param_state_fsdp_dtensor",
+            around("npu_adapter.mcore.megatron_fsdp:sharded_state"),
+            parameters=["self", "is_loading"],
+            since="0.14",
+        ),
+        Target(
+            "megatron.training.checkpointing:preprocess_fsdp_dtensor_state_dict",
+            around("npu_adapter.mcore.megatron_fsdp:preprocess"),
+            since="0.17",
+        ),
+    ],
+)

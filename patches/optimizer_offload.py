@@ -1,0 +1,31 @@
+"""Up to 0.19, the optimizer's CPU offload cannot be built for a model that has an fp32 parameter,
+such as a norm or a router of a bf16 model: torch refuses its shard, which is no leaf. And
+such a parameter is never updated if it stays on the device: torch's Adam does not read the
+``decoupled_grad`` in which its gradient arrives.
+
+Retire it when Megatron offloads fp32 parameters with torch's Adam.
+"""
+
+from npu_adapter.patching.patch import Patch, Target
+from npu_adapter.patching.wrap import around
+
+PATCH = Patch(
+    "optimizer_offload",
+    "Lets the optimizer's CPU offload take fp32 parameters.",
+    [
+        Target(
+            "megatron.core.optimizer.distrib_optimizer:"
+            "DistributedOptimizer._build_model_and_main_param_groups",
+            around("npu_adapter.mcore.optimizer.offload:with_detached_shards"),
+            parameters=["cls", "gbuf_ranges", "param_gbuf_map", "opt_group_ranges", "config"],
+            until="0.19",
+        ),
+        Target(
+            "megatron.core.optimizer.cpu_offloading.hybrid_optimizer:"
+            "HybridDeviceOptimizer._set_sub_optimizer_grads",
+            around("npu_adapter.mcore.optimizer.offload:set_gradients"),
+            parameters=["self"],
+        ),
+    ],
+    feature=["npu_adapter.mcore.optimizer.offload:set_gradients"],
+)

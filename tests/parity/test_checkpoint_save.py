@@ -1,0 +1,239 @@
+"""Reference: stock Megatron, loading what a save has left."""
+
+import errno
+import os
+import signal
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from tests.support.checkpoints import async_queue, failure_of, flip_a_bit, without
+from tests.support.pretrain import PLAIN, pretrain_here
+from tests.support.rank import device
+from tests.support.ranks import RankFailure, on_npu, on_reference
+
+
+def state(step):
+    from megatron.core.dist_checkpointing.mapping import ShardedTensor
+
+    data = torch.full((256,), float(step), device=device())
+    place = 0, dist.get_rank(), dist.get_world_size()
+    return {"w": ShardedTensor.from_rank_offsets("w", data, place), "step": step}
+
+
+def save(step, folder, **options):
+    from megatron.core.dist_checkpointing import serialization
+
+    return serialization.save(state(step), str(folder), **options)
+
+
+def load(folder):
+    """The step, and the step that this rank's weights are of."""
+    from megatron.core import dist_checkpointing
+
+    loaded = dist_checkpointing.load(state(0), str(folder))
+    return loaded["step"], *loaded["w"].unique().tolist()
+
+
+def save_in_the_background(steps, folder):
+    saves = async_queue()
+    for request in [save(step, folder, async_sharded_save=True) for step in steps]:
+        saves.schedule_async_request(request)
+    saves.close()
+
+
+def full_disk(descriptor):
+    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+
+def death(descriptor):
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def fail_to_save_over(folder, fault, asynchronous):
+    save(100, folder)
+    if dist.get_rank() == 1:
+        os.fsync = fault
+    if asynchronous:
+        save_in_the_background([200], folder)
+    else:
+        save(200, folder)
+
+
+def save_again(folder):
+    old = load(folder)
+    save(300, folder)
+    return old, load(folder), sorted(os.listdir(folder))
+
+
+def save_afresh(folder):
+    save(300, folder)
+    return sorted(os.listdir(folder))
+
+
+@pytest.mark.feature("A failed save keeps the checkpoint in its folder")
+@pytest.mark.parametrize(
+    ("fault", "asynchronous", "cause"),
+    [(full_disk, False, "No space left"), (death, False, "signal 9"), (death, True, "writer died")],
+    ids=["full disk", "killed rank", "killed writer"],
+)
+def test_a_failed_save_leaves_the_old_checkpoint_whole(fault, asynchronous, cause, tmp_path):
+    (folder := tmp_path / "used").mkdir()
+    with pytest.raises(RankFailure, match=cause):
+        on_npu(fail_to_save_over, folder, fault, asynchronous, world=2, grace=5)
+    assert on_reference(load, folder, world=2) == [(100, 100)] * 2
+    old, new, files = on_npu(save_again, folder, world=2)[0]
+    assert (old, new) == ((100, 100), (300, 300))
+    assert not [name for name in files if name.startswith(".saving")]
+
+
+def give_up_on_a_save(folder):
+    save(100, folder)
+    save(200, folder, async_sharded_save=True)
+    return load(folder)
+
+
+@pytest.mark.megatron(until="0.18")
+def test_off_it_leaves_a_mixture(tmp_path):
+    assert on_npu(without, "checkpoint_save", give_up_on_a_save, tmp_path) == [(200, 100)]
+
+
+def overlap_then_replace(used, fresh):
+    save_in_the_background([100, 200], used)
+    last = load(used)
+    dist.barrier()
+    if dist.get_rank() == 0:
+        # Of a larger job, and of a release whose common.pt would be preferred.
+        (used / "__7_0.distcp").touch()
+        torch.save({"step": 1}, used / "common.pt")
+    save(300, used)
+    return last, sorted(os.listdir(used)), save_afresh(fresh)
+
+
+def test_the_last_save_wins_and_leaves_the_files_of_a_first_one(tmp_path):
+    for folder in (used := tmp_path / "used", fresh := tmp_path / "fresh"):
+        folder.mkdir()
+    for last, files, expected in on_npu(overlap_then_replace, used, fresh, world=2):
+        assert last == (200, 200) and files == expected
+    assert on_reference(load, used, world=2) == [(300, 300)] * 2
+
+
+def overtake_a_save(folder):
+    request = save(100, folder, async_sharded_save=True)
+    save(200, folder)
+    return failure_of(request.execute_sync), failure_of(load, folder)
+
+
+def test_a_save_that_writes_into_a_later_one_leaves_nothing_to_load(tmp_path):
+    ((saving, loading),) = on_npu(overtake_a_save, tmp_path)
+    assert "A later save" in saving and "not a distributed checkpoint" in loading
+
+
+def fail_in_a_thread(folder):
+    import threading
+
+    from torch.distributed import checkpoint
+
+    fsync, main = os.fsync, threading.current_thread()
+    started = threading.Event()
+
+    def fail_off_the_main_thread(descriptor):
+        if threading.current_thread() is not main:
+            started.set()
+            full_disk(descriptor)
+        started.wait(30)
+        fsync(descriptor)
+
+    os.fsync = fail_off_the_main_thread
+    writer = checkpoint.FileSystemWriter(folder, thread_count=2)
+    tensors = {"a": torch.ones(2), "b": torch.ones(2)}
+    return failure_of(lambda: checkpoint.save(tensors, storage_writer=writer))
+
+
+def test_a_thread_of_torchs_writer_that_fails_fails_the_save(tmp_path):
+    assert "Only 1 of 2 items were written" in on_npu(fail_in_a_thread, tmp_path)[0]
+    assert not (tmp_path / ".metadata").exists()
+
+
+def on_first_rank(action, *args):
+    dist.barrier()
+    if dist.get_rank() == 0:
+        action(*args)
+    dist.barrier()
+
+
+def spoil_saves_of_pretrain(folder, flags):
+    """Return what each load had to say, and whether a weight changed in it."""
+    from megatron.training import checkpointing, training
+
+    found, saved = {}, folder / "saved/iter_0000001"
+
+    def spoil(iteration, model, optimizer, scheduler, *args, **kwargs):
+        def save():
+            checkpointing.save_checkpoint(iteration, model, optimizer, scheduler, *args, **kwargs)
+
+        def load():
+            weights = [getattr(p, "_local_tensor", p).detach() for p in model[0].parameters()]
+            # Not what any save holds.
+            mark = 7 + len(found)
+            for weight in weights:
+                weight.fill_(mark)
+            failure = failure_of(checkpointing.load_checkpoint, model, optimizer, scheduler)
+            return failure, any((weight != mark).any() for weight in weights)
+
+        save()
+        tracker = saved.with_name("latest_checkpointed_iteration.txt")
+        names = "*01/*.pt", "__1_0.distcp", ".metadata"
+        for file in sorted(file for name in names for file in saved.glob(name)):
+            at = position_in_data(file)
+            on_first_rank(flip_a_bit, file, at)
+            found[str(file)] = load()
+            on_first_rank(flip_a_bit, file, at)
+        on_first_rank(tracker.write_text, "")
+        found[str(tracker)] = load()
+        on_first_rank(tracker.write_text, "1")
+        files = sorted(str(file.relative_to(saved)) for file in saved.rglob("*"))
+        dist.barrier()
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(checkpointing, "generate_state_dict", lambda *_, **__: full_disk(0))
+            assert "No space left" in failure_of(save)
+        found["did not finish"] = load()
+        assert set(files) >= {path.name for path in (saved / "previous_checkpoint").iterdir()}
+        save()
+        assert sorted(str(file.relative_to(saved)) for file in saved.rglob("*")) == files
+        checkpointing.get_args().consumed_train_samples = 0
+        found["saved again"] = load()
+        raise SystemExit(0)
+
+    training.save_checkpoint = spoil
+    paths = ["--save", str(saved.parent), "--load", str(saved.parent), "--save-interval", "1"]
+    pretrain_here(folder, [*flags.split(), *paths])
+    return found
+
+
+def position_in_data(file):
+    """Past the header and the padding of a record near the middle."""
+    content = file.read_bytes()
+    header = content.find(b"/data/", len(content) // 3)
+    return None if header < 0 else content.index(b"PK\x07\x08", header) - 1
+
+
+FSDP = "--use-megatron-fsdp --data-parallel-sharding-strategy optim_grads_params"
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        f"{PLAIN} --ckpt-format torch --tensor-model-parallel-size 2",
+        pytest.param(f"{FSDP} --ckpt-format fsdp_dtensor", marks=pytest.mark.slow),
+    ],
+    ids=["torch", "fsdp_dtensor"],
+)
+def test_pretrain_refuses_what_is_damaged_or_half_saved(flags, tmp_path):
+    call = spoil_saves_of_pretrain, tmp_path, f"{flags} --use-distributed-optimizer"
+    for found in on_npu(*call, world=2, init=False, training=True):
+        assert found.pop("saved again") == (None, True)
+        assert len(found) == 4
+        for cause, (failure, changed) in found.items():
+            assert str(failure).startswith("CheckpointError") and cause in failure and not changed
