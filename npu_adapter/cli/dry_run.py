@@ -60,6 +60,7 @@ def _usage(rank: int) -> dict[str, Any]:
         "syncs": used.syncs.total(),
         "collectives": {kind: traffic._asdict() for kind, traffic in used.collectives.items()},
         "fused_kernels": {k: n for k, n in sorted(used.launches.items()) if k.startswith("npu_")},
+        "ai_cpu": dict(used.ai_cpu),
         "fallbacks": [
             {"operator": operator, "reason": reason, "calls": calls}
             for (operator, reason), calls in fallbacks.items()
@@ -84,11 +85,14 @@ def _print_report(reports: list[dict[str, Any]], failure: str | None) -> None:
     ]
     kernels: Counter[str] = Counter()
     fallbacks: Counter[tuple[str, str]] = Counter()
+    on_ai_cpu: Counter[str] = Counter()
     for report in reports:
+        on_ai_cpu.update(report["ai_cpu"])
         kernels.update(report["fused_kernels"])
         fallbacks.update({(f["operator"], f["reason"]): f["calls"] for f in report["fallbacks"]})
     _print_section("collectives", sorted(collectives), ("COLLECTIVE", "RANK", "CALLS", "BYTES"))
     _print_section("fused kernels", list(kernels.items()), ("FUSED KERNEL", "CALLS, ALL RANKS"))
+    _print_section("operators on the AI CPU", list(on_ai_cpu.items()), ("ON THE AI CPU", "CALLS"))
     rows = [(operator, calls, reason) for (operator, reason), calls in fallbacks.items()]
     _print_section("fallbacks", rows, ("PLAIN TORCH INSTEAD OF", "CALLS", "REASON"))
 

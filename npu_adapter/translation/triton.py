@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any, NoReturn
 
 from npu_adapter.errors import UnsupportedError
 
 _KNOWN: dict[str, Any] = {
     "triton.__version__": "0.0.0",
+    # In deterministic mode Megatron reads these as it defines a kernel.
+    "triton.Config": lambda kwargs, *args, **options: SimpleNamespace(kwargs=kwargs, **options),
     "triton.cdiv": lambda a, b: -(-a // b),
     "triton.next_power_of_2": lambda n: 1 << max(n - 1, 0).bit_length(),
 }
