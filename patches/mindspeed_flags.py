@@ -152,7 +152,7 @@ _REPLACED = [
     _instead("--pre-tockens --next-tockens --sliding-window", "use --window-size LEFT,RIGHT"),
     _instead("--interleave-sliding-window", "use --window-size with --window-attn-skip-freq"),
     _instead(
-        "--rope-scaling-* --low-freq-factor --high-freq-factor",
+        "--rope-scaling-* --beta-fast --beta-slow --low-freq-factor --high-freq-factor",
         "for YaRN in MLA use --rope-type yarn, --rotary-scaling-factor, --mscale and "
         "--mscale-all-dim; for Llama 3 use --use-rope-scaling and --rope-scaling-factor",
     ),
@@ -229,6 +229,10 @@ _REPLACED = [
         "--enable-hf2mg-convert --enable-mg2hf-convert --model-type-hf",
         "convert weights with Megatron-Bridge",
     ),
+    _instead(
+        "--nnodes --nproc-per-node --node-rank --master-addr --master-port",
+        "give it to torchrun, before the script's name",
+    ),
     _instead("--handler-name", "prepare the data with Megatron's tools/preprocess_data.py"),
     _instead(
         "--enable-overlap-* --use-nd-matmul --unaligned-linear --cp-window-size --adaptive-cp-* "
@@ -240,9 +244,11 @@ _REPLACED = [
         "--use-dsa-absorb --use-fused-lightning-indexer* --use-fused-sparse-flash-attention "
         "--use-naive-l2norm --use-triton-* --auto-settings* --automated-pipeline* --jit-compile "
         "--aiqos* --param-and-grad-buffer-pad --async-log-allreduce --hccl-slice-size "
-        "--reset-bucket-group-order",
+        "--reset-bucket-group-order --target-nnodes --prof-file",
         "remove it; this way to gain speed or memory has no equivalent",
     ),
+    Replacement(["--tokenizer-type MagistralTokenizer"], "choose HuggingFaceTokenizer"),
+    Replacement(["--moe-router-score-function sqrtsoftplus"], "use Megatron 0.18 or later"),
     Replacement(["--position-embedding-type alibi", "--fp8-format hif8"], _LACKING),
     _instead(
         "--alibi-* --square-alibi-mask --fill-neg-inf --ema-decay --quant-states --quant-grads "

@@ -53,7 +53,8 @@ def shard_without_fused_gradients(original: Callable[..., Any], *args: Any, **kw
     replace_speed_only(settings)
     if fused and not settings.gradient_accumulation_fusion:
         modules = list(given["module"].modules())
-        for owner in (given["config"], *modules, *(getattr(m, "config", None) for m in modules)):
+        configs = [module.config for module in modules if hasattr(module, "config")]
+        for owner in (given["config"], *modules, *configs):
             if getattr(owner, "gradient_accumulation_fusion", False):
                 owner.gradient_accumulation_fusion = False
     return original(*args, **kwargs)

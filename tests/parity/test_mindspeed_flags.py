@@ -130,3 +130,26 @@ def taken_over():
 
 def test_a_patch_that_declares_a_flag_takes_it_over():
     assert on_npu(taken_over, init=False, training=True) == [(True, True, False)]
+
+
+def write_tokenizer(folder):
+    from tokenizers import Tokenizer, models
+    from transformers import PreTrainedTokenizerFast
+
+    words = Tokenizer(models.WordLevel({str(i): i for i in range(64)}, unk_token="0"))
+    PreTrainedTokenizerFast(tokenizer_object=words, eos_token="63").save_pretrained(folder)
+
+
+@pytest.mark.slow
+def test_a_script_with_its_tokenizer_and_swapped_optimizer_trains(tmp_path):
+    write_tokenizer(tmp_path / "words")
+    common = [*LLAMA.split(), "--bf16", "--use-distributed-optimizer"]
+    mindspeeds = ["--swap-optimizer", "--reuse-fp32-param", "--tokenizer-type", "PretrainedFromHF"]
+    (plain,) = pretrain(tmp_path, common)
+    (ours,) = pretrain(
+        tmp_path,
+        [*common, *mindspeeds, "--tokenizer-name-or-path", tmp_path / "words"],
+        env={"HF_HUB_OFFLINE": "1"},
+    )
+    assert ours["losses"] == pytest.approx(plain["losses"], rel=1e-3)
+    assert ours["grad_norms"] == pytest.approx(plain["grad_norms"], rel=1e-2)

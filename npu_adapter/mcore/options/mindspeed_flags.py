@@ -32,8 +32,8 @@ class MindSpeedFlags:
                 if self._allow(flag.option, flag.value):
                     self._accepted.append(flag)
             elif flag.option not in parser._option_string_actions:
-                ours = {"dest": _dest(flag), "default": SUPPRESS, "help": f"Read as: {flag.means}."}
-                group.add_argument(flag.option, **ours, **flag.settings)
+                settings = {"help": f"Read as: {flag.means}.", **flag.settings}
+                group.add_argument(flag.option, dest=_dest(flag), default=SUPPRESS, **settings)
                 self._accepted.append(flag)
         for replacement in declared(Replacement):
             for option, _, value in (use.partition(" ") for use in replacement.uses):
