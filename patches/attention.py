@@ -5,6 +5,7 @@ patched, so every spec that names it runs on ``npu_fusion_attention``.
 Retire it when Megatron lets a backend register its core attention.
 """
 
+from npu_adapter.mcore.micro_batch_targets import MICRO_BATCH
 from npu_adapter.patching.patch import Patch, Target
 from npu_adapter.patching.wrap import around
 
@@ -33,6 +34,7 @@ PATCH = Patch(
                 "attention_bias",
                 "packed_seq_params",
             ],
+            shared=True,
         ),
         Target(
             "megatron.core.transformer.attention:Attention._adjust_key_value_for_inference",
@@ -40,6 +42,7 @@ PATCH = Patch(
             parameters=["self", "inference_context", "query", "key", "value", ...],
             shared=True,
         ),
+        *MICRO_BATCH,
     ],
     operators=["npu_fusion_attention", "npu_fusion_attention_grad"],
 )

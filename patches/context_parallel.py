@@ -5,7 +5,13 @@ Retire it when Megatron's core attention can span ranks by itself.
 """
 
 from npu_adapter.mcore.attention.choice import spans_ranks
-from npu_adapter.mcore.options.declarations import CheckArguments, CheckConfig, Flag, Refusal
+from npu_adapter.mcore.options.declarations import (
+    CheckArguments,
+    CheckConfig,
+    Condition,
+    Flag,
+    Refusal,
+)
 from npu_adapter.patching.patch import Patch, Target
 from npu_adapter.patching.wrap import around, deferred
 
@@ -63,13 +69,16 @@ PATCH = Patch(
             "attention_cp_layout",
             "context parallelism on an NPU has only the 'zigzag' layout",
             allowed=["zigzag"],
-            only_if=spans_ranks,
+            only_if=Condition("with context parallelism", spans_ranks),
         ),
         Refusal(
             "dataloader_inter_document_masking",
             "it cuts whole samples for context parallelism, while attention and RoPE expect each "
             "document to be cut; use --reset-attention-mask or --sft",
-            only_if=lambda args: args.context_parallel_size > 1 and not args.sft,
+            only_if=Condition(
+                "with context parallelism, without `--sft`",
+                lambda args: args.context_parallel_size > 1 and not args.sft,
+            ),
         ),
     ],
     feature=["npu_adapter.mcore.attention.across_ranks:AcrossRanks.__call__"],

@@ -5,11 +5,13 @@ device once for each packed sequence. Both become ``npu_rotary_mul``.
 Retire it when Megatron lets a backend register its rotary embedding.
 """
 
+from npu_adapter.mcore.micro_batch_targets import MICRO_BATCH
 from npu_adapter.mcore.options.declarations import Accepts
 from npu_adapter.patching.patch import Patch, Target
-from npu_adapter.patching.wrap import around
+from npu_adapter.patching.wrap import around, deferred
 
-_MODULE = "megatron.core.models.common.embeddings.rope_utils"
+_PACKAGE = "megatron.core.models.common.embeddings"
+_MODULE = f"{_PACKAGE}.rope_utils"
 
 PATCH = Patch(
     "rope",
@@ -30,6 +32,17 @@ PATCH = Patch(
             around("npu_adapter.mcore.layers.rope:apply_thd"),
             parameters=["t", "cu_seqlens", "freqs", "rotary_interleaved", ...],
         ),
+        *(
+            Target(
+                f"{_PACKAGE}.{path}.forward",
+                deferred("npu_adapter.mcore.layers.rope:marking_tables"),
+            )
+            for path in (
+                "rotary_pos_embedding:RotaryEmbedding",
+                "yarn_rotary_pos_embedding:YarnRotaryEmbedding",
+            )
+        ),
+        *MICRO_BATCH,
     ],
     # MLA answers the flag with Triton kernels. Without it, MLA calls the functions above.
     options=[Accepts("apply_rope_fusion", stays_off_with="multi_latent_attention")],

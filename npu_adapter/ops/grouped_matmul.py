@@ -11,6 +11,7 @@ import torch
 import torch_npu
 from torch import Tensor
 
+from npu_adapter.ops.derivatives import first_order_only
 from npu_adapter.ops.fallback import falls_back, why_not_kernel_input
 
 _MOST_IN_A_LIST, _MOST_STACKED, _WIDEST = 128, 1024, 65535
@@ -68,6 +69,7 @@ class _GroupedMatmul(torch.autograd.Function):
         return _multiply(x, list(weights), ctx.ends, _SPLIT_ROWS)
 
     @staticmethod
+    @first_order_only("The grouped matmul of experts")
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         x, *weights = ctx.saved_tensors
         gradient = gradient.contiguous()

@@ -1,8 +1,16 @@
-"""Results derived from a tensor that every layer is handed: computed once, freed with it."""
+"""Results derived from a tensor that every layer is handed: computed once for each micro-batch.
+
+No change of a tensor can be detected for sure: a collective, ``.data`` and NumPy leave its version
+as it was. So nothing is remembered from one micro-batch to the next, or outside of one, except
+what comes from the tables that `mark_constant` was given.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+import contextlib
+import threading
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import torch
@@ -13,36 +21,129 @@ from npu_adapter import torch_compat
 
 T = TypeVar("T")
 
-_MOST_PER_TENSOR = 8
+_MOST_PER_CONSTANT = 8
 
-# By storage, since activation recomputation hands each layer a detached alias.
-_results: WeakIdKeyDictionary = WeakIdKeyDictionary()
+
+@dataclass(eq=False)
+class MicroBatch:
+    """One forward pass. Whatever recomputes a part of it later holds this, and enters it again.
+
+    Attributes:
+        documents: Where the documents of each sample end, if that is known without a mask.
+        results: By storage, since recomputation hands each layer a detached alias.
+        is_over: The forward pass has ended, so the caller may have refilled its buffers.
+    """
+
+    documents: tuple[tuple[int, ...], ...] | None = None
+    results: WeakIdKeyDictionary = field(default_factory=WeakIdKeyDictionary)
+    is_over: bool = False
+
+
+class _Thread(threading.local):
+    batch: MicroBatch | None = None
+
+
+_thread = _Thread()
+_constants: WeakIdKeyDictionary = WeakIdKeyDictionary()
+
+
+def current() -> MicroBatch | None:
+    return _thread.batch
+
+
+@contextlib.contextmanager
+def micro_batch(documents: tuple[tuple[int, ...], ...] | None = None) -> Iterator[None]:
+    """Start with nothing remembered. The documents of an enclosing micro-batch still hold."""
+    outer = current()
+    batch = MicroBatch(documents or (outer.documents if outer else None))
+    try:
+        with _entered(batch):
+            yield
+    finally:
+        batch.is_over = True
+
+
+def in_this_micro_batch(function: Callable[..., T]) -> Callable[..., T]:
+    """Bind `function` to the current micro-batch, for a later call on any thread."""
+    batch = current()
+
+    def bound(*args: Any, **kwargs: Any) -> T:
+        with _entered(batch):
+            return function(*args, **kwargs)
+
+    return bound if batch else function
+
+
+@contextlib.contextmanager
+def _entered(batch: MicroBatch | None) -> Iterator[None]:
+    outer, _thread.batch = _thread.batch, batch
+    try:
+        yield
+    finally:
+        _thread.batch = outer
+
+
+def mark_constant(table: Tensor) -> None:
+    """Nobody refills `table`, so what is derived from it may live as long as it does."""
+    _constants.setdefault(table.untyped_storage(), {})
 
 
 def derived(
     source: Tensor, purpose: Hashable, compute: Callable[[], T], *, also: Sequence[Tensor] = ()
 ) -> T:
-    """Return `compute()`, remembered until `source` is freed or an input is changed in place.
+    """Return `compute()`, remembered for this micro-batch. `also` names further inputs.
 
-    `also` names further inputs. The result must not be a view of `source`, which it would keep
-    alive for ever.
+    `compute` must not communicate, and its result must not be a view of `source`.
     """
     inputs = (source, *also)
-    if any(tensor.is_inference() or tensor.requires_grad for tensor in inputs):
-        return compute()  # The first has no version counter; the second needs a graph each time.
-    owner = source.untyped_storage()
-    known: dict[Hashable, Any] = _results.setdefault(owner, {})
+    if any(tensor.requires_grad for tensor in inputs):
+        return compute()  # It needs a graph each time.
+    owner, batch = source.untyped_storage(), current()
+    known = None if also else _constants.get(owner)
+    is_constant = known is not None
+    if not is_constant:
+        if batch is None:
+            return compute()
+        known = batch.results.setdefault(owner, {})
     key = (purpose, *map(_identity, inputs), torch.is_inference_mode_enabled())
+    versions = [_version(tensor) for tensor in inputs]
     entry = known.pop(key, None)
-    if entry is None:
+    recomputing = not is_constant and batch is not None and batch.is_over
+    if entry is None or (entry[1] != versions and not recomputing):
         # Holding the other storages keeps their ids from being reused.
-        entry = compute(), [s for tensor in also if (s := tensor.untyped_storage()) is not owner]
+        others = [s for tensor in also if (s := tensor.untyped_storage()) is not owner]
+        entry = compute(), versions, others
     known[key] = entry
-    if len(known) > _MOST_PER_TENSOR:
+    if is_constant and len(known) > _MOST_PER_CONSTANT:
         del known[next(iter(known))]
     return entry[0]
 
 
+def once(source: Tensor, purpose: Hashable, compute: Callable[[], T]) -> T:
+    """Call `compute`, which may communicate, in the first layer that is handed `source`.
+
+    Only the order of calls decides when it runs, and that is the same on every rank. A version is
+    not: the rank that fills a buffer and broadcasts it is the only one that sees it change.
+    """
+    if (batch := current()) is None:
+        return compute()
+    known = batch.results.setdefault(source.untyped_storage(), {})
+    key = purpose, _identity(source)
+    if key not in known:
+        known[key] = compute(), _version(source)
+    result, version = known[key]
+    if version != _version(source) and not batch.is_over:
+        raise RuntimeError(
+            "The attention mask was changed in place between two layers, but it is read once for "
+            "each micro-batch. Give the later layer a new tensor."
+        )
+    return result
+
+
 def _identity(tensor: Tensor) -> Hashable:
     place = id(tensor.untyped_storage()), tensor.storage_offset(), tensor.stride()
-    return place, tensor.shape, tensor.dtype, torch_compat.version_counter(tensor)
+    return place, tensor.shape, tensor.dtype
+
+
+def _version(tensor: Tensor) -> int | None:
+    return None if tensor.is_inference() else torch_compat.version_counter(tensor)

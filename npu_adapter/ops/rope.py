@@ -21,11 +21,15 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Te
     """
     cos, sin = cos.to(x.dtype), sin.to(x.dtype)
     if not x.numel() or falls_back("npu_rotary_mul", _why_not(x, cos, sin, interleaved)):
-        pair_dim, pair_shape = (-1, (-1, 2)) if interleaved else (-2, (2, -1))
-        first, second = x.unflatten(-1, pair_shape).unbind(pair_dim)
-        return x * cos + torch.stack([-second, first], pair_dim).flatten(-2) * sin
+        return x * cos + _quarter_turn(x, interleaved) * sin
     mode = "interleave" if interleaved else "half"
     return _Rotate.apply(x.contiguous(), cos.contiguous(), sin.contiguous(), mode)
+
+
+def _quarter_turn(x: Tensor, interleaved: bool) -> Tensor:
+    pair_dim, pair_shape = (-1, (-1, 2)) if interleaved else (-2, (2, -1))
+    first, second = x.unflatten(-1, pair_shape).unbind(pair_dim)
+    return torch.stack([-second, first], pair_dim).flatten(-2)
 
 
 def _why_not(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> str | None:
@@ -56,8 +60,11 @@ class _Rotate(torch.autograd.Function):
         return torch_npu.npu_rotary_mul(x, cos, sin, mode)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():  # A second derivative may follow, and the kernel has none.
+            cos, sin = ctx.saved_tensors
+            turned = _quarter_turn(grad * sin, ctx.mode == "interleave")
+            return grad * cos - turned, None, None, None
         grad = grad.contiguous()
         grads = torch_npu.npu_rotary_mul_backward(grad, grad, *ctx.saved_tensors, ctx.mode)
         return grads[0], None, None, None

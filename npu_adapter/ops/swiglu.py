@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import compress
 from typing import Any
 
 import torch
@@ -23,12 +24,16 @@ def swiglu(x: Tensor, bias: Tensor | None = None, weights: Tensor | None = None)
         x = x + bias
     # An expert that gets no token is routine, and nothing to warn of.
     if not x.numel() or falls_back("npu_swiglu", why_not_kernel_input(x)):
-        gate, linear = x.tensor_split(2, -1)
-        y = functional.silu(gate) * linear
-        return y if weights is None else (y * weights).to(x.dtype)
+        return _plain(x, weights)
     rows = x.contiguous().view(-1, x.shape[-1])
     y = _SwiGLU.apply(rows, None if weights is None else weights.reshape(len(rows), 1))
     return y.view(*x.shape[:-1], -1)
+
+
+def _plain(x: Tensor, weights: Tensor | None) -> Tensor:
+    gate, linear = x.tensor_split(2, -1)
+    y = functional.silu(gate) * linear
+    return y if weights is None else (y * weights).to(x.dtype)
 
 
 class _SwiGLU(torch.autograd.Function):
@@ -41,9 +46,14 @@ class _SwiGLU(torch.autograd.Function):
         return y if weights is None else (y * weights).to(x.dtype)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weights = ctx.saved_tensors
+        if torch.is_grad_enabled():  # A second derivative may follow, and the kernel has none.
+            # Aliases, or a path from x through the weights would be counted twice.
+            inputs = x.view_as(x), None if weights is None else weights.view_as(weights)
+            wanted = list(compress(inputs, ctx.needs_input_grad))
+            found = iter(torch.autograd.grad(_plain(*inputs), wanted, grad, create_graph=True))
+            return tuple(next(found) if needed else None for needed in ctx.needs_input_grad)
         weights_grad = None
         if ctx.needs_input_grad[1]:
             product = torch_npu.npu_swiglu(x, -1) * grad.float()

@@ -1,6 +1,7 @@
 """Reference: stock Megatron's own attention."""
 
 import gc
+import itertools
 import weakref
 
 import torch
@@ -114,7 +115,8 @@ def packed(real, padded=None):
     from megatron.core.packed_seq_params import PackedSeqParams
 
     sides = [offsets(*ends) if ends else None for ends in (real, real, padded, padded)]
-    return PackedSeqParams("thd", *sides, max_seqlen_q=8, max_seqlen_kv=8)
+    longest = max(end - start for start, end in itertools.pairwise(padded or real))
+    return PackedSeqParams("thd", *sides, max_seqlen_q=longest, max_seqlen_kv=longest)
 
 
 def logits_and_gradients(gpt, tokens, mask, real, **options):
@@ -232,6 +234,61 @@ def test_takes_what_megatron_passes_to_transformer_engine():
     assert cp_comm_type == "a2a"
 
 
+def masks_of_a_causal_layer():
+    """Under the TransformerEngine spec: whether each is applied, is warned of, and stays a mask."""
+    from unittest import mock
+
+    import torch_npu
+
+    from npu_adapter.mcore.attention import masks
+    from tests.support.context_parallel import hidden_pairs
+
+    start_megatron()
+    q, k, v = (leaf(sample(S, B, heads, 8)) for heads in (4, 2, 2))
+    module, reference, found = build(), build("arbitrary", backend="unfused"), {}
+    module.mask_type_decides = True
+    left = (torch.arange(S, device=device()) < 3).expand(B, 1, 1, S)
+    for name, mask in {
+        "causal": future(S),
+        "documents": hidden_pairs([3, 5])[None, None].to(device()),
+        "left padding": left | future(S),
+        "right padding": left.flip(-1) | future(S),
+        "a hole": future(S) | (torch.arange(S, device=device()) == 1),
+        "keys, left padding": left,
+        "keys, right padding": left.flip(-1),
+        "a prefix": future(S) & ~left,
+        "two dimensions": left[:, 0, 0],
+    }.items():
+        kernel = torch_npu.npu_fusion_attention
+        with (
+            mock.patch.object(masks, "warn_once") as warn,
+            mock.patch.object(torch_npu, "npu_fusion_attention", wraps=kernel) as call,
+        ):
+            output = module(q, k, v, mask)
+        is_ignored = any("ignores" in warning.args[0] for warning in warn.call_args_list)
+        applied = future(S) if is_ignored else mask | future(S)
+        real = ~applied.diagonal(0, -2, -1)[0, 0]
+        assert distance([output[real]], [reference(q, k, v, applied)[real]]) < 1e-5, name
+        layout, mode = (call.call_args.kwargs[n] for n in ("input_layout", "sparse_mode"))
+        route = "packed" if layout == "TND" else "causal" if mode == 3 else "masked"
+        found[name] = "warned" if is_ignored else route
+    return found
+
+
+def test_a_mask_under_the_transformer_engine_spec_is_honoured_or_warned_of():
+    assert on_npu(masks_of_a_causal_layer)[0] == {
+        "causal": "causal",
+        "documents": "packed",
+        "left padding": "packed",
+        "right padding": "causal",
+        "a hole": "masked",
+        "keys, left padding": "warned",
+        "keys, right padding": "causal",
+        "a prefix": "warned",
+        "two dimensions": "warned",
+    }
+
+
 def dropout_on_this_rank():
     from megatron.core import tensor_parallel
 
@@ -268,8 +325,8 @@ def costs():
         emulator.reset_usage()
         trainer.gpt(tokens, tokens, None, packed_seq_params=params).sum().backward()
         syncs.append(emulator.usage().syncs.total())
-    params.cu_seqlens_q[1] = 4
-    follows_changes = packing_of(params).query_lengths == (4, 9)
+    params.cu_seqlens_q[1:] = offsets(4, 12)
+    follows_changes = packing_of(params).query_lengths == (4, 8)
     storage = weakref.ref(params.cu_seqlens_q.untyped_storage())
     del params
     gc.collect()

@@ -235,3 +235,14 @@ def refusals():
 def test_calls_without_a_meaning_are_refused():
     for cure, error in on_npu(refusals)[0].items():
         assert error.startswith("ValueError") and cure in error
+
+
+def with_a_window_of_one_token():
+    inputs, grad = operands([3, 6], [3, 6], key_heads=HEADS)
+    found = run(inputs, grad, options_for([3, 6], [3, 6], window=(0, 0)))
+    wanted = [inputs[2], torch.zeros_like(grad), torch.zeros_like(grad), grad]
+    return [(a.cpu() - b.cpu()).abs().max().item() for a, b in zip(found, wanted, strict=True)]
+
+
+def test_packed_tokens_that_see_only_themselves_have_a_backward():
+    assert max(on_npu(with_a_window_of_one_token)[0]) < 1e-5

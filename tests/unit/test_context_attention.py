@@ -36,6 +36,9 @@ CASES = {
     "sink": {"sink": True},
     "documents in a cut mask": {"mask": DOCUMENTS},
     "documents in an uncut mask, window": {"mask": DOCUMENTS, "cut": False, "window": (6, 0)},
+    "other documents in each sample": {
+        "mask": torch.stack([hidden_pairs([1, 2, 14, 15]), hidden_pairs([30, 2])])[:, None]
+    },
     "a mask that is causal on rank 0 only": {
         "mask": hidden_pairs([LENGTH]).index_fill(0, torch.tensor(13), False)[None, None]
     },
@@ -174,13 +177,15 @@ def refusals(algorithm):
 def traffic(algorithm):
     """Collectives of a second layer, which is handed the causal mask that the first one saw."""
     from npu_adapter import emulator
+    from npu_adapter.ops import memo
 
     module = core_attention(algorithm)
     inputs = [own(x).requires_grad_() for x in sample()[:3]]
     mask = own(hidden_pairs([LENGTH])).bool()[None, None]
-    module(*inputs, mask)
-    emulator.reset_usage()
-    output = module(*inputs, mask)
+    with memo.micro_batch():
+        module(*inputs, mask)
+        emulator.reset_usage()
+        output = module(*inputs, mask)
     forward = emulator.usage()
     output.backward(output.detach())
     totals = forward.collectives, emulator.usage().collectives

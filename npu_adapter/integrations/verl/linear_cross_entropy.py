@@ -11,7 +11,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.autograd.function import once_differentiable
+
+from npu_adapter.ops.derivatives import first_order_only
 
 # A block of logits takes 256 MiB in fp32.
 _BLOCK_ELEMENTS, _BLOCK_MULTIPLE = 2**26, 128
@@ -89,7 +90,7 @@ class _LogProbsAndEntropy(torch.autograd.Function):
         return label_logit - log_mass, log_mass - mean_logit
 
     @staticmethod
-    @once_differentiable
+    @first_order_only("The fused linear cross entropy")
     def backward(ctx: Any, of_log_probs: Tensor, of_entropy: Tensor) -> tuple[Tensor | None, ...]:
         rows, weight, labels, *statistics = ctx.saved_tensors
         temperature, group = ctx.options

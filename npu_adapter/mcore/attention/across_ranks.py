@@ -55,21 +55,14 @@ class AcrossRanks:
         if self.requested == choice.BOTH and wanted > 1:
             self._hierarchy()
 
-    def __call__(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        options: Options,
-        packed: Any,
-        *,
-        mask_replaces_causality: bool,
-    ) -> Tensor:
+    def group_for(self, packed: Any) -> dist.ProcessGroup | None:
         group = getattr(packed, "cp_group", None) or self._group()
-        if group.size() == 1 or getattr(packed, "local_cp_size", None) == 1:
-            return attention(query, key, value, options)
+        return None if group.size() == 1 or getattr(packed, "local_cp_size", None) == 1 else group
+
+    def __call__(
+        self, query: Tensor, key: Tensor, value: Tensor, options: Options, group: dist.ProcessGroup
+    ) -> Tensor:
         ends = _checked_ends(query, key, options, group.size())
-        options = masks.with_own_rows(options, query, key, group, mask_replaces_causality)
         algorithm = choice.choose(self.config, self.requested, group.size())
         with own_dropout_stream(group.rank()) if options.dropout else contextlib.nullcontext():
             if algorithm == choice.RING:
@@ -138,6 +131,8 @@ def _ulysses(
     order, kv_order = (zigzag(side, ranks, query.device) for side in ends)
     if options.sink is not None:
         options = replace(options, sink=options.sink.chunk(ranks)[rank])
+    if options.largest_logits is not None:
+        options = replace(options, largest_logits=options.largest_logits.chunk(ranks)[rank])
     if options.mask is not None:
         mask = masks.gather_rows(options.mask, group, order)
         options = replace(options, mask=mask if mask.shape[1] == 1 else mask.chunk(ranks, 1)[rank])

@@ -5,7 +5,7 @@ Two attributes of a module, or of a subclass, change what `forward` does:
 ``across_ranks``
     An `AttentionAcrossRanks`, which context parallelism sets.
 ``mask_type_decides``
-    Read masks as TransformerEngine does: the ``causal`` and ``no_mask`` types ignore them.
+    As in TransformerEngine, no mask changes the ``no_mask`` type or lifts causality.
 """
 
 from __future__ import annotations
@@ -17,10 +17,11 @@ from itertools import pairwise
 from typing import Any, Protocol
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from npu_adapter.errors import UnsupportedError
-from npu_adapter.log import warn_once
+from npu_adapter.mcore.attention.masks import with_mask
 from npu_adapter.ops.attention import Options, Packing, attention
 from npu_adapter.ops.attention.options import check
 from npu_adapter.ops.memo import derived
@@ -33,20 +34,13 @@ _UNFUSED_BACKENDS = ("unfused", "local")
 class AttentionAcrossRanks(Protocol):
     """Called in place of `npu_adapter.ops.attention.attention`."""
 
-    def __call__(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        options: Options,
-        packed: Any,
-        *,
-        mask_replaces_causality: bool,
-    ) -> Tensor:
-        """The tensors hold this rank's tokens, while `options` describes the whole sequences.
+    def group_for(self, packed: Any) -> dist.ProcessGroup | None:
+        """The ranks that share this micro-batch, or None if this one has all of it."""
 
-        With `mask_replaces_causality`, `options` is not causal, but its mask may well be.
-        """
+    def __call__(
+        self, query: Tensor, key: Tensor, value: Tensor, options: Options, group: dist.ProcessGroup
+    ) -> Tensor:
+        """The tensors and a mask's rows are this rank's. `options` describes whole sequences."""
 
 
 def init(
@@ -88,35 +82,28 @@ def forward(
     packing = packing_of(packed_seq_params)
     mask_type = (attn_mask_type or self.attn_mask_type).name
     across_ranks: AttentionAcrossRanks | None = getattr(self, "across_ranks", None)
-    mask = _read_mask(self, mask_type, attention_mask, packing)
-    replaced = _mask_replaces_causality(mask_type, mask)
-    causal = mask_type in _CAUSAL_TYPES and not replaced
-    if across_ranks is None and packing is None and len(query) == 1:
-        causal = False  # The last token has no future.
-    options = _options(
-        self, query.device, causal=causal, mask=mask, packing=packing, bias=attention_bias
+    group = across_ranks.group_for(packed_seq_params) if across_ranks else None
+    is_last_token = group is None and packing is None and len(query) == 1  # It has no future.
+    causal = mask_type in _CAUSAL_TYPES and not is_last_token
+    options = options_of(self, query.device, causal=causal, packing=packing, bias=attention_bias)
+    decides = getattr(self, "mask_type_decides", False)
+    options = with_mask(
+        options, attention_mask, mask_type, (query, key), group, type_decides=decides
     )
     if across_ranks is None:
-        if replaced and options.fused:
-            warn_once(
-                "attention was given a full mask and must read all of it. If it is only causal, "
-                "attention_mask=None (--no-create-attention-mask-in-dataloader) is faster"
-            )
         _refuse_split_sequences(self.config, packed_seq_params)
         if _backend(self.config) == "local" and _megatron_supports(self, query, value, options):
             check(query, key, value, options)
-            return original(self, query, key, value, mask)
+            return original(self, query, key, value, options.mask)
     with _dropout_generator(self.config, options):
-        if across_ranks is None:
-            output = attention(query, key, value, options)
+        if across_ranks and group:
+            output = across_ranks(query, key, value, options, group)
         else:
-            output = across_ranks(
-                query, key, value, options, packed_seq_params, mask_replaces_causality=replaced
-            )
+            output = attention(query, key, value, options)
     return output if packing else output.flatten(2)
 
 
-def _options(module: Any, device: torch.device, **of_this_call: Any) -> Options:
+def options_of(module: Any, device: torch.device, **of_this_call: Any) -> Options:
     softmax = module.scale_mask_softmax
     # Query-key layer scaling divides the scores by the layer's number, to keep them within fp16,
     # and multiplies them back in the softmax. The kernel's scores are fp32 throughout.
@@ -131,13 +118,16 @@ def _options(module: Any, device: torch.device, **of_this_call: Any) -> Options:
         sink=None if sink is None else sink.to(device),
         softcap=softcap and softcap * layer_scale,
         fused=_backend(module.config) not in _UNFUSED_BACKENDS,
+        largest_logits=getattr(module, "current_max_attn_logits", None),
         **of_this_call,
     )
 
 
 def _megatron_supports(module: Any, query: Tensor, value: Tensor, options: Options) -> bool:
     """Whether Megatron's own forward computes what `options` asks for."""
-    if options.packing or options.window or options.bias is not None:
+    if options.packing or options.documents or options.window or options.bias is not None:
+        return False
+    if options.largest_logits is not None:
         return False
     if query.shape[-1] != value.shape[-1] or query.dtype != value.dtype:
         return False
@@ -161,18 +151,27 @@ def packing_of(params: Any) -> Packing | None:
     if key_padded is None:
         key_padded = query_padded if key is query else key
     offsets = (query_padded, key_padded, query, key)
-    return derived(query, "packing", lambda: _read_offsets(offsets), also=offsets)
+    limits = params.max_seqlen_q, params.max_seqlen_kv
+    purpose = "packing", *(None if isinstance(limit, Tensor) else limit for limit in limits)
+    return derived(query, purpose, lambda: _read_offsets(offsets, limits), also=offsets)
 
 
-def _read_offsets(offsets: tuple[Tensor, ...]) -> Packing:
+def _read_offsets(offsets: tuple[Tensor, ...], limits: tuple[Any, Any]) -> Packing:
     shapes = [list(tensor.shape) for tensor in offsets]
     if len(shapes[0]) != 1 or shapes.count(shapes[0]) != 4 or offsets[0].is_floating_point():
         raise ValueError(
             f"cu_seqlens must be integer vectors of one length, not of shapes {shapes}."
         )
-    rows = torch.stack([tensor.to(offsets[0]) for tensor in offsets]).tolist()
+    # The limits may be on the device too, and then travel in the same copy.
+    on_device = [
+        limit.reshape(1).expand(shapes[0]) for limit in limits if isinstance(limit, Tensor)
+    ]
+    rows = torch.stack([tensor.to(offsets[0]) for tensor in (*offsets, *on_device)]).tolist()
+    rows, copied = rows[:4], iter(rows[4:])
     if any(row[:1] != [0] for row in rows):
         raise ValueError(f"cu_seqlens must start at 0, but they are {rows[2]} and {rows[3]}.")
+    for name, limit, real in zip(("q", "kv"), limits, rows[2:], strict=True):
+        _check_limit(name, next(copied)[0] if isinstance(limit, Tensor) else limit, real)
     query_lengths, key_lengths = (
         None if real == padded else tuple(end - start for start, end in pairwise(real))
         for padded, real in zip(rows[:2], rows[2:], strict=True)
@@ -180,21 +179,15 @@ def _read_offsets(offsets: tuple[Tensor, ...]) -> Packing:
     return Packing(tuple(rows[0][1:]), tuple(rows[1][1:]), query_lengths, key_lengths)
 
 
-def _read_mask(module: Any, mask_type: str, mask: Any, packing: Packing | None) -> Tensor | None:
-    """Return the mask that applies, if any."""
-    type_decides = getattr(module, "mask_type_decides", False)
-    if packing or (type_decides and mask_type in ("causal", "causal_bottom_right", "no_mask")):
-        return None
-    if isinstance(mask, tuple | list) and len(mask) == 2:
-        mask = mask[1]  # Cross-attention's padding of queries and keys. Only the second matters.
-    if mask is not None and not isinstance(mask, Tensor):
-        raise ValueError(f"The attention mask must be a bool tensor, not {type(mask).__name__}.")
-    return mask
-
-
-def _mask_replaces_causality(mask_type: str, mask: Tensor | None) -> bool:
-    """As in Megatron's own attention, a mask with a row for each query does."""
-    return mask_type == "causal" and mask is not None and mask.dim() > 1 and mask.shape[-2] > 1
+def _check_limit(side: str, limit: int | None, offsets: list[int]) -> None:
+    """Megatron makes that many rotary angles, so later tokens would get wrong ones."""
+    longest = max((end - start for start, end in pairwise(offsets)), default=0)
+    if limit is not None and limit < longest:
+        raise ValueError(
+            f"max_seqlen_{side} is {limit}, but cu_seqlens_{side} has a sequence of {longest} "
+            "tokens. Set it to the length of the longest sequence, before any cut for context "
+            "parallelism."
+        )
 
 
 def _backend(config: Any) -> str:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from npu_adapter.mcore.attention.dot_product import _options as options_of
+from npu_adapter.mcore.attention.dot_product import options_of
 from npu_adapter.mcore.generation.latents import latent_attention
 from npu_adapter.mcore.generation.positions import rotate_by_table
 from npu_adapter.ops.attention import Options

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npu_adapter.ops.memo import derived
+from npu_adapter.ops.memo import current, derived, mark_constant
 from npu_adapter.ops.rope import rotate
 from npu_adapter.patching.in_call import bind
 
@@ -44,6 +44,20 @@ def apply_thd(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Tensor
     for name in ("cu_seqlens", "cp_group", "max_seqlen"):
         call.pop(name, None)
     return unpacked(call.pop("t").unsqueeze(1), call.pop("freqs"), **call).squeeze(1)
+
+
+def marking_tables(original: Callable[..., Any]) -> Callable[..., Any]:
+    """Megatron caches the angles that it makes, so their cos and sin may be cached as long."""
+
+    @functools.wraps(original)
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
+        mark_constant(result[0] if isinstance(result, tuple) else result)
+        return result
+
+    methods = ("cache_clear", "cache_info", "cache_parameters")
+    vars(forward).update({n: getattr(original, n) for n in methods if hasattr(original, n)})
+    return forward
 
 
 @functools.cache
@@ -97,12 +111,14 @@ def _tables(
 
 
 def _by_token(call: dict[str, Any], *tables: Tensor) -> list[Tensor]:
-    """The rows for this rank's packed tokens. The host never reads `cu_seqlens`."""
+    """The rows for this rank's packed tokens. Within a model, the host does not wait for them."""
     cu_seqlens, group = call["cu_seqlens"], call.get("cp_group")
     if group is None:
         from megatron.core import parallel_state
 
         group = parallel_state.get_context_parallel_group()
+    if current() is None:  # Otherwise attention checks, which has the lengths on the host.
+        _check_lengths(cu_seqlens, len(tables[0]))
     layout = (len(call["t"]), len(tables[0]), call.get("max_seqlen"), group.size(), group.rank())
 
     def gather() -> list[Tensor]:
@@ -110,6 +126,14 @@ def _by_token(call: dict[str, Any], *tables: Tensor) -> list[Tensor]:
         return [table.index_select(0, rows.to(table.device)) for table in tables]
 
     return derived(cu_seqlens, ("rows by token", layout), gather, also=tables)
+
+
+def _check_lengths(cu_seqlens: Tensor, rows: int) -> None:
+    if (longest := max(cu_seqlens.diff().tolist(), default=0)) > rows:
+        raise ValueError(
+            f"A packed sequence has {longest} tokens, but rotary embedding got angles for {rows}. "
+            "Set max_seqlen_q and max_seqlen_kv to the length of the longest sequence."
+        )
 
 
 def _positions(
@@ -129,6 +153,7 @@ def _positions(
     # Megatron's own rule: a table with a row for every token of the pack does not restart.
     if longest is None:
         position += start * (offsets[-1] == rows)
-    else:
-        position = (position + start if rows > longest else position).clamp(max=rows - 1)
-    return position * (index < local_offsets[-1])
+    elif rows > longest:
+        position += start
+    # Padding may reach beyond the table, whose length is that of the longest real sequence.
+    return position.clamp(max=rows - 1) * (index < local_offsets[-1])

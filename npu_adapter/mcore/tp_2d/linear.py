@@ -19,7 +19,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 
 from npu_adapter.errors import UnsupportedError
 from npu_adapter.mcore.layers.extra_state import KEY, ExtraState
@@ -33,6 +32,7 @@ from npu_adapter.mcore.tp_2d.collectives import (
 )
 from npu_adapter.mcore.tp_2d.grid import Axis, grid_of, require_multiple
 from npu_adapter.mcore.tp_2d.shards import Layout, Sharded2D
+from npu_adapter.ops.derivatives import first_order_only
 
 _TOKENS, _FEATURES = 0, -1
 
@@ -221,7 +221,7 @@ class _GatheredProduct(torch.autograd.Function):
         return start_gather(part, axis, dim)().matmul(weight.t())
 
     @staticmethod
-    @once_differentiable
+    @first_order_only("A linear layer under 2D tensor parallelism")
     @torch.amp.custom_bwd(device_type="npu")
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         part, weight = ctx.saved_tensors

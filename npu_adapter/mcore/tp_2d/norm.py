@@ -7,13 +7,13 @@ from typing import Any, ClassVar
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 
 from npu_adapter.errors import UnsupportedError
 from npu_adapter.mcore.layers.initialization import remember_marks, restore_marks
 from npu_adapter.mcore.tp_2d.collectives import start_gather
 from npu_adapter.mcore.tp_2d.grid import Axis, grid_of, require_multiple
 from npu_adapter.mcore.tp_2d.shards import Layout, Sharded2D
+from npu_adapter.ops.derivatives import first_order_only
 from npu_adapter.ops.norm import layer_norm, rms_norm
 
 
@@ -103,7 +103,7 @@ class _Normalize(torch.autograd.Function):
         return (y if bias is None else y.add_(bias.float())).to(x.dtype)
 
     @staticmethod
-    @once_differentiable
+    @first_order_only("A norm under 2D tensor parallelism")
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, mean, scale = ctx.saved_tensors
         z, dy = _standardized(x, mean, scale), dy.float()

@@ -7,6 +7,7 @@ the query's dtype.
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from dataclasses import replace
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -16,7 +17,13 @@ import torch_npu
 from torch import Tensor
 
 from npu_adapter.ops.attention import plain
-from npu_adapter.ops.attention.options import Options, Packing, check, outside_band
+from npu_adapter.ops.attention.options import (
+    Options,
+    Packing,
+    check,
+    outside_band,
+    raise_largest_logits,
+)
 from npu_adapter.ops.fallback import falls_back, why_not_kernel_input
 from npu_adapter.ops.memo import derived
 
@@ -52,6 +59,12 @@ class Block(NamedTuple):
 
 def attention(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
     """Return ``[s, b, n, dv]``, or ``[t, n, dv]`` for packed input. Differentiable."""
+    if documents := options.documents:
+        length, batch = query.shape[:2]
+        samples = enumerate(documents * (batch // len(documents)))
+        ends = tuple(index * length + end for index, sample in samples for end in sample)
+        packed = replace(options, documents=None, packing=Packing(ends, ends))
+        return end_to_end(lambda q, k, v: attention(q, k, v, packed), query, key, value)
     segments = _checked_segments(query, key, value, options)
     if len(segments) > _MOST_SEQUENCES:
         return _in_several_calls(query, key, value, options, segments)
@@ -60,7 +73,16 @@ def attention(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Te
         return plain.forward(query, key, value, options)[0]
     arguments = _arguments(operands[0], operands[1], options, segments)
     output = torch_npu.npu_fusion_attention(*map(_fold, operands), scale=options.scale, **arguments)
+    if options.largest_logits is not None:
+        highest = _by_query(output[1][..., 0], query, options, segments)
+        raise_largest_logits(options.largest_logits, highest.flatten(0, -2))
     return output[0].view(*query.shape[:-1], -1).to(query.dtype)
+
+
+def end_to_end(packed_attention: Callable[..., Tensor], *operands: Tensor) -> Tensor:
+    """Run attention for ``[t, n, d]`` on ``[s, b, n, d]``, with one sample after the other."""
+    output = packed_attention(*(tensor.transpose(0, 1).flatten(0, 1) for tensor in operands))
+    return output.unflatten(0, (operands[0].shape[1], -1)).transpose(0, 1).contiguous()
 
 
 @torch.no_grad()
@@ -76,12 +98,10 @@ def block_forward(query: Tensor, key: Tensor, value: Tensor, options: Options) -
     output, highest, total, _, seed, offset, numels = torch_npu.npu_fusion_attention(
         *map(_fold, operands), scale=options.scale, **arguments
     )
-    lse = highest[..., 0] + total[..., 0].log()
-    if options.packing:
-        order = _statistic_order(tuple(q for q, _ in segments), query.shape[1], query.device)[0]
-        lse = lse.flatten().index_select(0, order).view(query.shape[:-1])
-    else:
-        lse = lse.permute(2, 0, 1)
+    lse = _by_query(highest[..., 0] + total[..., 0].log(), query, options, segments)
+    if options.largest_logits is not None:
+        highest = _by_query(highest[..., 0], query, options, segments)
+        raise_largest_logits(options.largest_logits, highest.flatten(0, -2))
     output = output.view(*query.shape[:-1], -1).to(query.dtype)
     return Block(output, lse, {"seed": seed, "offset": offset, "numels": numels})
 
@@ -125,6 +145,14 @@ def block_backward(
         **replay,
     )
     return tuple(grads[i].view(like.shape).to(like.dtype) for i, like in enumerate(originals))
+
+
+def _by_query(statistic: Tensor, query: Tensor, options: Options, segments: Segments) -> Tensor:
+    """From the kernel's order to that of ``query[..., 0]``."""
+    if not options.packing:
+        return statistic.permute(2, 0, 1)
+    order = _statistic_order(tuple(q for q, _ in segments), query.shape[1], query.device)[0]
+    return statistic.flatten().index_select(0, order).view(query.shape[:-1])
 
 
 def _checked_segments(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Segments:
@@ -194,12 +222,16 @@ def _why_not_options(options: Options, segments: Segments) -> str | None:
     after = options.band[1]
     if options.softcap is not None:
         return "the logits are soft-capped"
+    if options.sink is not None and options.largest_logits is not None:
+        return "the largest logits are asked for beside a sink"
     if options.dropout == 1:
         return "dropout is 1"
     if options.bias is not None and options.bias.requires_grad and torch.is_grad_enabled():
         return "the attention bias is trained"
     if options.bias is not None and not options.scale:
         return "there is a bias and the scale is 0"
+    if options.packing and options.band == (0, 0):
+        return "the window of packed sequences is one token"  # The kernel's backward refuses it.
     if after is not None and any(queries > keys + after for queries, keys in segments):
         return "causality or the window leaves some queries without a key"
     return None

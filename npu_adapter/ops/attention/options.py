@@ -8,6 +8,9 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+#: For each sample, or one for all, where its documents end. The last ends with the sample.
+Documents = tuple[tuple[int, ...], ...]
+
 
 @dataclass(frozen=True)
 class Packing:
@@ -75,6 +78,8 @@ class Options:
         sink: One more logit for each head, ``[n]``, that takes part in the softmax only.
         softcap: Scaled scores become ``softcap * tanh(scores / softcap)``.
         fused: False asks for plain torch.
+        documents: A query sees only the keys of its own document. For ``[s, b, n, d]`` input.
+        largest_logits: ``[n]`` in fp32, raised in place to each head's largest scaled score.
     """
 
     scale: float
@@ -87,12 +92,21 @@ class Options:
     sink: Tensor | None = None
     softcap: float | None = None
     fused: bool = True
+    documents: Documents | None = None
+    largest_logits: Tensor | None = None
 
     @property
     def band(self) -> tuple[int | None, int | None]:
         """Causality and the window in one: the keys seen before and after, None for all."""
         before, after = (None if side < 0 else side for side in self.window or (-1, -1))
         return before, 0 if self.causal else after
+
+
+def raise_largest_logits(largest: Tensor, scores: Tensor) -> None:
+    """`scores` has the heads in its second dimension."""
+    if scores.numel():
+        by_head = scores.detach().amax([0, *range(2, scores.dim())])
+        largest.copy_(torch.maximum(largest, by_head.to(largest.dtype)))
 
 
 def outside_band(options: Options, queries: int, keys: int, device: torch.device) -> Tensor | None:
@@ -123,17 +137,22 @@ def check(query: Tensor, key: Tensor, value: Tensor, options: Options) -> None:
         )
     if not 0 <= options.dropout <= 1:
         raise ValueError(f"Attention dropout must lie between 0 and 1, not {options.dropout}.")
-    if options.mask is not None and options.mask.dtype != torch.bool:
-        raise ValueError(
-            f"The attention mask is {options.mask.dtype}. Pass a bool tensor that is True where "
-            "a key is hidden."
-        )
+    if options.mask is not None:
+        check_mask_dtype(options.mask)
     for name, tensor in (("mask", options.mask), ("bias", options.bias)):
         if tensor is not None:
-            _check_broadcast(name, tensor, query, key)
+            check_broadcast(name, tensor, query, key)
 
 
-def _check_broadcast(name: str, tensor: Tensor, query: Tensor, key: Tensor) -> None:
+def check_mask_dtype(mask: Tensor) -> None:
+    if mask.dtype != torch.bool:
+        raise ValueError(
+            f"The attention mask is {mask.dtype}. Pass a bool tensor that is True where a key is "
+            "hidden."
+        )
+
+
+def check_broadcast(name: str, tensor: Tensor, query: Tensor, key: Tensor) -> None:
     if query.dim() == 3:
         raise ValueError(f"Packed sequences take no attention {name}. Pass None.")
     full = [query.shape[1], query.shape[2], query.shape[0], key.shape[0]]

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from npu_adapter.ops.attention.options import Options, outside_band
+from npu_adapter.ops.attention.options import Options, outside_band, raise_largest_logits
 
 
 def forward(
@@ -17,6 +17,8 @@ def forward(
     outputs, sums, kept = [], [], []
     for q, k, v in _sequences(options, [query], [key, value]):
         scores = _scores(q, k, options)
+        if options.largest_logits is not None:
+            raise_largest_logits(options.largest_logits, scores)
         logits = scores
         if options.sink is not None:
             sink = options.sink.to(scores.dtype).view(1, -1, 1, 1)

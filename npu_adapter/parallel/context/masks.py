@@ -2,28 +2,23 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from npu_adapter.errors import UnsupportedError
-from npu_adapter.ops.attention import Options
-from npu_adapter.ops.memo import derived
+from npu_adapter.ops.memo import once
 from npu_adapter.parallel.context.order import Order, zigzag
 
 
-def with_own_rows(
-    options: Options, query: Tensor, key: Tensor, group: dist.ProcessGroup, may_be_causal: bool
-) -> Options:
-    """Return the options with a mask ``[b, n, rows of this rank or 1, all keys]``, or with none.
+def own_positions(tokens: int, group: dist.ProcessGroup, device: torch.device) -> Tensor:
+    """The places in the sequence of this rank's `tokens`."""
+    ranks = group.size()
+    return zigzag((tokens * ranks,), ranks, device).positions.chunk(ranks)[group.rank()]
 
-    Megatron's loader supplies the causal mask by default. With `may_be_causal`, that one is
-    recognised, and gives way to causal attention.
-    """
-    if (given := options.mask) is None:
-        return options
+
+def own_rows(given: Tensor, query: Tensor, key: Tensor, group: dist.ProcessGroup) -> Tensor:
+    """Return the mask as ``[b, n, rows of this rank or 1, all keys]``."""
     ranks = group.size()
     queries, keys = len(query), len(key) * ranks
     mask = given[None, None] if given.dim() == 2 else given
@@ -35,17 +30,10 @@ def with_own_rows(
             f"parallel ranks it must be bool [batch, 1, {queries}, {keys}], as "
             "get_batch_on_this_cp_rank cuts it, or uncut, or None."
         )
-    if mask.shape[2] == 1:
-        return replace(options, mask=mask)
-    rows = zigzag((queries * ranks,), ranks, mask.device).positions.chunk(ranks)[group.rank()]
-    if mask.shape[2] != queries:
-        whole = mask
-        mask = derived(whole, ("own rows", group), lambda: whole.index_select(2, rows))
-    if may_be_causal and derived(
-        mask, ("only causal", group), lambda: _only_causal(mask, rows, group)
-    ):
-        return replace(options, mask=None, causal=True)
-    return replace(options, mask=mask)
+    if mask.shape[2] in (1, queries):
+        return mask
+    rows = own_positions(queries, group, mask.device)
+    return once(mask, ("own rows", group), lambda: mask.index_select(2, rows))
 
 
 def gather_rows(mask: Tensor, group: dist.ProcessGroup, order: Order) -> Tensor:
@@ -57,12 +45,4 @@ def gather_rows(mask: Tensor, group: dist.ProcessGroup, order: Order) -> Tensor:
         dist.all_gather(list(rows.chunk(group.size())), own, group=group)
         return rows.index_select(0, order.sources).movedim(0, 2).contiguous()
 
-    return mask if mask.shape[2] == 1 else derived(mask, ("all rows", group), gather)
-
-
-def _only_causal(mask: Tensor, rows: Tensor, group: dist.ProcessGroup) -> bool:
-    future = torch.arange(mask.shape[-1], device=mask.device) > rows[:, None]
-    # The answer decides which collectives follow, so all ranks need the same one.
-    differs = (mask != future).any().to(torch.int32).view(1)
-    dist.all_reduce(differs, group=group)
-    return not differs.item()
+    return mask if mask.shape[2] == 1 else once(mask, ("all rows", group), gather)

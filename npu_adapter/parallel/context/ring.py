@@ -7,15 +7,15 @@ overlaps, and read only after its wait.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from npu_adapter.ops.attention import Options, block_backward, block_forward
+from npu_adapter.ops.attention import Options, Packing, block_backward, block_forward, end_to_end
+from npu_adapter.ops.derivatives import first_order_only
 from npu_adapter.parallel.context.ring_calls import Call, calls_of_step
 
 # A log-sum-exp of minus this weighs nothing, and one of plus this zeroes every probability.
@@ -28,6 +28,12 @@ def ring_attention(
 ) -> Tensor:
     """Take and return this rank's tokens. `options` describe whole sequences, but a mask has only
     this rank's rows."""
+    if options.documents and not options.packing:
+        length, batch = len(query) * group.size(), query.shape[1]
+        ends = tuple(range(length, length * batch + 1, length))
+        documents = options.documents * (batch // len(options.documents))
+        packed = replace(options, documents=documents, packing=Packing(ends, ends))
+        return end_to_end(lambda q, k, v: ring_attention(q, k, v, packed, group), query, key, value)
     ring = _Ring(group, options, len(query), key.shape, value.shape)
     keys_and_values = torch.cat([key.flatten(), value.flatten()])
     return _RingAttention.apply(query.contiguous(), keys_and_values, options.sink, ring)
@@ -95,7 +101,7 @@ class _RingAttention(torch.autograd.Function):
         return output
 
     @staticmethod
-    @once_differentiable
+    @first_order_only("Ring attention")
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         query, own, sink, output, lse = ctx.saved_tensors
         ring, replays = ctx.ring, iter(ctx.replays)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, repeat
 from typing import NamedTuple
 
 import torch
@@ -65,7 +65,7 @@ def calls_of_step(
     device: torch.device,
 ) -> list[Call]:
     """The calls of `rank` on the keys of `source`. `sizes` are a rank's queries and keys."""
-    documents = _documents(options.packing, sizes[0] * ranks, sizes[1] * ranks)
+    documents = _documents(options, sizes[0] * ranks, sizes[1] * ranks)
     if options.band != (None, None) and documents[0] != documents[1]:
         raise UnsupportedError(
             "ring attention with causality or a window needs queries and keys of equal lengths, "
@@ -78,19 +78,26 @@ def calls_of_step(
     for queries, keys, window in _planned(rank, source, ranks, *documents, options.band, device):
         before, after = (-1 if side is None else side for side in window)
         packing = options.packing and Packing(queries.ends, keys.ends)
-        block = replace(options, causal=False, window=(before, after), packing=packing, sink=None)
+        block = replace(
+            options,
+            causal=False,
+            window=(before, after),
+            packing=packing,
+            sink=None,
+            documents=None,
+        )
         calls.append(Call(queries, keys, block))
     return calls
 
 
 def _documents(
-    packing: Packing | None, queries: int, keys: int
+    options: Options, queries: int, keys: int
 ) -> tuple[tuple[Document, ...], tuple[Document, ...]]:
     def side(ends: Sequence[int], real: Sequence[int] | None) -> tuple[Document, ...]:
         padded = [end - start for start, end in pairwise([0, *ends])]
-        return tuple(map(Document, padded, real or padded))
+        return tuple(map(Document, padded, real or padded, options.documents or repeat(())))
 
-    packing = packing or Packing((queries,), (keys,))
+    packing = options.packing or Packing((queries,), (keys,))
     return (
         side(packing.query_ends, packing.query_lengths),
         side(packing.key_ends, packing.key_lengths),

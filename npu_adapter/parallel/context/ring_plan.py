@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 #: How far a query sees to its left and to its right. None is no limit, so (None, 0) is causal.
@@ -19,6 +20,8 @@ class Document(NamedTuple):
 
     padded: int
     real: int
+    parts: tuple[int, ...] = ()
+    """Where its parts end, if it was cut as a whole but holds some that do not see each other."""
 
 
 class Block(NamedTuple):
@@ -36,6 +39,10 @@ class _Chunk(NamedTuple):
     def rows(self, start: int, stop: int) -> range:
         shift = self.row - self.positions.start
         return range(start + shift, stop + shift)
+
+    def within(self, start: int, stop: int) -> _Chunk:
+        start, stop = max(start, self.positions.start), min(stop, self.positions.stop)
+        return _Chunk(self.rows(start, stop).start, range(start, stop))
 
 
 _Halves = tuple[_Chunk, _Chunk]
@@ -70,13 +77,12 @@ def plan_step(
 
 def _halves(documents: Sequence[Document], rank: int, ranks: int) -> Iterator[_Halves]:
     row = 0
-    for padded, real in documents:
+    for padded, real, parts in documents:
         size = padded // (2 * ranks)
-        early, late = rank * size, (2 * ranks - 1 - rank) * size
-        yield (
-            _Chunk(row, range(early, min(early + size, real))),
-            _Chunk(row + size, range(late, min(late + size, real))),
-        )
+        early = _Chunk(row, range(rank * size, (rank + 1) * size))
+        late = _Chunk(row + size, range(padded - (rank + 1) * size, padded - rank * size))
+        for start, stop in pairwise([0, *(parts or [real])]):
+            yield early.within(start, stop), late.within(start, stop)
         row += 2 * size
 
 
@@ -90,8 +96,9 @@ def _whole_step(queries: _Halves, keys: _Halves, source_lead: int, causal: bool)
 
 
 def _real_rows(chunks: Sequence[_Chunk]) -> range:
-    # The late chunk has real tokens only if the early one is full, so the rows are adjacent.
-    return range(chunks[0].row, chunks[0].row + sum(len(chunk.positions) for chunk in chunks))
+    # What is in both chunks covers the end of the early one and the start of the late one.
+    first = next((chunk.row for chunk in chunks if chunk.positions), 0)
+    return range(first, first + sum(len(chunk.positions) for chunk in chunks))
 
 
 def _band(query: _Chunk, key: _Chunk, window: Window) -> _Piece:

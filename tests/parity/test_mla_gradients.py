@@ -1,0 +1,26 @@
+"""Reference: stock Megatron on one rank."""
+
+import pytest
+
+from tests.support.differential import Case, faults
+
+NORMS = {"qk_layernorm": True}
+RECOMPUTED = {"recompute_granularity": "selective", "recompute_modules": ["mla_up_proj"]}
+
+
+@pytest.mark.feature("MLA under tensor parallelism")
+def test_every_gradient_is_that_of_one_rank():
+    cases = [
+        Case("mla", spec, layout, both={"qk_layernorm": norms}, ours={} if norms else RECOMPUTED)
+        for spec in ("local", "te")
+        for layout in ("tp", "sp")
+        for norms in (True, False)
+    ]
+    assert faults(cases) == [[]] * len(cases)
+
+
+def test_off_the_loss_is_right_and_gradients_are_not():
+    cases = [Case("mla", "te", "tp", both=NORMS), Case("mla", "local", "sp", both=NORMS)]
+    for found in faults(cases, disable=["mla_gradients"]):
+        assert any("linear_kv_down_proj" in fault for fault in found)
+        assert not any(fault.startswith("loss") for fault in found)
