@@ -1,7 +1,7 @@
 """Loads a checkpoint with and without the check for damaged bytes, and saves over one.
 
-Runs on an NPU where there is one, and otherwise on the emulator. The files are in the page cache,
-which is the worst case: the slower the disk, the smaller the check's share.
+Runs on an NPU where there is one, and otherwise on the emulator. Times are processor time, over all
+threads. They leave out the wait for the disk, which the check does not lengthen.
 """
 
 import argparse
@@ -24,9 +24,9 @@ def with_and_without(patch: str, work: Callable[[], Any], rounds: int) -> list[f
 
     def seconds(switch: Callable[[str], Any]) -> float:
         switch(patch)
-        start = time.perf_counter()
+        start = time.process_time()
         work()
-        return time.perf_counter() - start
+        return time.process_time() - start
 
     pairs = [(seconds(npu_adapter.undo), seconds(npu_adapter.apply)) for _ in range(rounds)]
     return [statistics.median(times) for times in zip(*pairs, strict=True)]

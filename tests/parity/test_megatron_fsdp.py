@@ -7,11 +7,15 @@ import pytest
 from tests.support.checkpoints import without
 from tests.support.pretrain import LLAMA, PLAIN, pretrain, pretrain_here
 from tests.support.ranks import RankFailure, on_npu, on_reference
+from tests.support.releases import installed_version, release_of
 
 pytestmark = pytest.mark.megatron(since="0.17", training=True)
 
 FSDP = "--use-megatron-fsdp --ckpt-format fsdp_dtensor --use-distributed-optimizer"
 SHARDED = f"{FSDP} --data-parallel-sharding-strategy optim_grads_params"
+BF16 = "--bf16"
+if release_of(installed_version(training=True)) >= (0, 21):
+    BF16 += " --megatron-fsdp-main-grads-dtype fp32"
 DROPOUT = "--hidden-dropout 0.1 --attention-dropout 0.1"
 EXPERTS = "--num-experts 2 --moe-grouped-gemm --expert-model-parallel-size 2"
 
@@ -46,8 +50,8 @@ def test_micro_batches_and_tied_weights_add_up_where_gradients_are_not_sharded(t
 @pytest.mark.parametrize(
     "flags",
     [
-        f"--bf16 {DROPOUT} --init-model-with-meta-device",
-        f"--bf16 {LLAMA} {EXPERTS} --async-save --use-persistent-ckpt-worker",
+        f"{BF16} {DROPOUT} --init-model-with-meta-device",
+        f"{BF16} {LLAMA} {EXPERTS} --async-save --use-persistent-ckpt-worker",
     ],
     ids=["born on meta", "experts, saved asynchronously"],
 )

@@ -26,7 +26,6 @@ def test_pretrain_resumes_exactly(flags, tmp_path):
     flags, saved = f"{JOB} {flags}".split(), tmp_path / "saved"
     (whole,) = pretrain(tmp_path, [*flags, "--save", saved, "--save-interval", 2])
     assert (saved / "latest_checkpointed_iteration.txt").read_text().strip() == "4"
-    (saved / "latest_checkpointed_iteration.txt").write_text("2")
-    (resumed,) = pretrain(tmp_path, [*flags, "--load", saved])
+    (resumed,) = pretrain(tmp_path, [*flags, "--load", saved, "--ckpt-step", 2])
     for measure in ("iterations", "losses", "grad_norms"):
         assert resumed[measure] == whole[measure][2:]
