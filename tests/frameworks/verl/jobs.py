@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import secrets
 import signal
 import subprocess
@@ -20,6 +21,7 @@ _RAY = {
     "RAY_DEFAULT_OBJECT_STORE_MAX_MEMORY_BYTES": str(2**28),
     "RAY_memory_monitor_refresh_ms": "0",
     "RAY_DEDUP_LOGS": "0",
+    "RAY_worker_niceness": "0",
     # Otherwise Ray writes one into the home folder.
     "RAY_AUTH_TOKEN": secrets.token_hex(),
 }
@@ -60,6 +62,5 @@ def run(trainer, folder, options, **env):
 
 
 def false_alarms(output):
-    words = ("mindspeed", "apex", "transformer engine", "transformer_engine'", "traceback")
-    lines = [line for line in output.splitlines() if "TF config" not in line]
-    return [line[:300] for line in lines if any(word in line.lower() for word in words)]
+    alarm = re.compile(r"mindspeed|\bapex\b|transformer.?engine\W* (is|and|not)|traceback", re.I)
+    return [line[:300] for line in output.splitlines() if alarm.search(line)]

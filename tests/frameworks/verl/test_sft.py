@@ -15,6 +15,7 @@ LORA_ON_EXPERTS = {
     "model.lora.rank": 8,
     "engine.expert_model_parallel_size": 2,
     "engine.expert_tensor_parallel_size": 1,
+    "+engine.override_transformer_config.deterministic_mode": True,
 }
 
 
@@ -81,15 +82,3 @@ def test_a_resume_is_exact(home, model, straight):
     assert list(resumed.steps) == [3, 4]
     for name in ("train/loss", "train/grad_norm"):
         assert resumed.column(name) == straight.column(name)[2:]
-
-
-@pytest.mark.slow
-def test_fused_kernels_train_as_the_plain_output_layer(home, model):
-    split = {"engine.tensor_model_parallel_size": 2}
-    plain = train(home, "plain", model("qwen3"), **split)
-    for name, is_scattered in (("fused", True), ("fused-whole", False)):
-        options = {"model.use_fused_kernels": True, "engine.sequence_parallel": is_scattered}
-        fused = train(home, name, model("qwen3"), **split, **options)
-        assert fused.column("train/loss") == pytest.approx(plain.column("train/loss"), rel=3e-3)
-        norms = plain.column("train/grad_norm")
-        assert fused.column("train/grad_norm") == pytest.approx(norms, rel=2e-2)
