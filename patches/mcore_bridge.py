@@ -25,6 +25,11 @@ PATCH = Patch(
         Target(f"{_CONFIG}._augment_mindspeed_defaults", returning(None), parameters=["self"]),
         Target(f"{_CONFIG}._check_npu", returning(None), parameters=["self"]),
         Target(
+            "mcore_bridge.model.register:get_mcore_model",
+            around("npu_adapter.integrations.mcore_bridge:with_split_weights_marked"),
+            parameters=["config"],
+        ),
+        Target(
             f"{_LAYER}._patch_apply_rotary_pos_emb",
             around("npu_adapter.integrations.mcore_bridge:rope_on_the_kernel"),
             parameters=["self"],
