@@ -68,10 +68,11 @@ def test_smollm2_learns_with_lora(training, tmp_path):
     named = {"model": base, "model_type": "llama", "template": "chatml"}
     options = {**training("qwen3"), **named, "dataset": tmp_path / "facts.jsonl"}
     options |= {"tuner_type": "lora", "merge_lora": False, "train_iters": 20, "lr": 1e-3}
-    options |= {"micro_batch_size": 4, "recompute_granularity": "none"}
-    job = jobs.run("sft", tmp_path / "job", timeout=3000, **options)
+    # Most CPUs multiply bf16 many times more slowly.
+    options |= {"micro_batch_size": 4, **jobs.FP32}
+    job = jobs.run_command("sft", tmp_path / "job", world=1, timeout=3000, **options)
     adapter = {"adapters": job.folder / "checkpoint-20", "merge_lora": True}
-    jobs.run("export", tmp_path / "merged", **named, **adapter, to_hf=True)
+    jobs.run_command("export", tmp_path / "merged", world=1, **named, **adapter, to_hf=True)
 
     before, after = answers(base), answers(tmp_path / "merged")
     print(job.logged("loss"), before, after)
