@@ -21,13 +21,18 @@ from tests.support.generation import (
     score_all,
     start_engine,
 )
-from tests.support.ranks import on_npu, on_reference
+from tests.support.ranks import has_npu, on_npu, on_reference
 from tests.support.releases import installed_version, release_of
+
+counted = pytest.mark.skipif(has_npu(), reason="only the emulator counts launches")
 
 KERNEL = "npu_fused_infer_attention_score"
 HALF = torch.float16
 LATENTS = {**MLA, "cache_mla_latents": True}
 CHUNKS = {"enable_chunked_prefill": True, "max_tokens": 64}
+PREFIXES = {"enable_prefix_caching": True}
+# Requests wait for blocks, and are paused for more. One more block takes the padding.
+EIGHT_BLOCKS = {"buffer_size_gb": 9 * 4096 / 2**30}
 YARN = {
     "yarn_rotary_scaling_factor": 4.0,
     "yarn_original_max_position_embeddings": 32,
@@ -47,6 +52,9 @@ ONE_RANK = {
     "flash decode in fp32": (12, Case(gpt(flash_decode=True, rotary_interleaved=True), "legacy")),
     "flash decode, gated": (16, Case(gpt(flash_decode=True, attention_output_gate=True), "legacy")),
     "chunked prefill": (15, Case(gpt(HALF), lengths=(3, 120, 70, 1), context=CHUNKS)),
+    "shared prefix": (17, Case(gpt(HALF), shared=40, context=PREFIXES)),
+    "full cache": (16, Case(gpt(HALF), lengths=(30,) * 6, new_tokens=6, context=EIGHT_BLOCKS)),
+    "learned positions": (13, Case(gpt(HALF).but(llama=False), positions="learned_absolute")),
     "experts": (13, Case(gpt(HALF, **MOE, moe_grouped_gemm=True))),
     "window and sink": (15, Case(gpt(HALF, window_size=(15, 0), softmax_type="learnable"))),
     "sink": (15, Case(gpt(HALF, softmax_type="learnable"))),
@@ -109,7 +117,7 @@ def kernels_in(case):
     return generate_all({"it": case}), emulator.usage().launches[KERNEL]
 
 
-@pytest.mark.emulated
+@counted
 @pytest.mark.feature("Generation on the paged attention kernel")
 @pytest.mark.parametrize("flash_decode", [False, True])
 def test_the_static_engine_decodes_on_the_kernel_as_stock_megatron_scores(flash_decode):
@@ -140,7 +148,7 @@ def costs_by_requests(jobs):
     return [[cost_of_two_steps(job, requests) for requests in (2, 10)] for job in jobs]
 
 
-@pytest.mark.emulated
+@counted
 @pytest.mark.megatron(since="0.14")
 def test_a_decode_step_launches_and_waits_no_more_for_more_requests():
     routes = on_npu(costs_by_requests, [gpt(torch.bfloat16), gpt(), gpt(**LATENTS)])[0]

@@ -34,6 +34,7 @@ class Case:
     job: Job = GPT
     engine: str = "dynamic"  # Or "static", as built by default, or "legacy".
     lengths: tuple = (35, 3, 14, 1)  # With blocks of 16, the third gets a block while decoding.
+    shared: int = 0  # Further tokens, with which every prompt begins.
     new_tokens: int = 4
     positions: str = "rope"
     # Further keywords for the dynamic context, and attributes for the model's config.
@@ -43,7 +44,8 @@ class Case:
     @property
     def prompts(self):
         generator = torch.Generator().manual_seed(0)
-        return [torch.randint(60, (n,), generator=generator).tolist() for n in self.lengths]
+        own = [torch.randint(60, (n,), generator=generator).tolist() for n in self.lengths]
+        return [[*range(self.shared), *tokens] for tokens in own]
 
 
 class Digits:
