@@ -1,4 +1,4 @@
-"""Loads SmolLM2 into Megatron's GPTModel, checks its logits against transformers', and fine-tunes.
+"""Loads SmolLM2 into Megatron's GPTModel, answers a prompt as transformers does, and fine-tunes.
 
 Start it with torchrun: the ranks share each layer. It needs `pip install transformers`.
 """
@@ -6,9 +6,11 @@ Start it with torchrun: the ranks share each layer. It needs `pip install transf
 import npu_adapter  # noqa: F401  # isort: skip
 
 import argparse
+import inspect
 import os
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -19,6 +21,16 @@ from megatron.core.distributed import (
     DistributedDataParallel,
     DistributedDataParallelConfig,
     finalize_model_grads,
+)
+from megatron.core.inference import utils as inference_utils
+from megatron.core.inference.contexts import StaticInferenceContext
+from megatron.core.inference.engines import StaticInferenceEngine
+from megatron.core.inference.model_inference_wrappers.gpt.gpt_inference_wrapper import (
+    GPTInferenceWrapper,
+)
+from megatron.core.inference.sampling_params import SamplingParams
+from megatron.core.inference.text_generation_controllers.text_generation_controller import (
+    TextGenerationController,
 )
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_with_transformer_engine_spec
@@ -43,11 +55,15 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--text", type=Path, help="a file to train on (default: two sentences)")
     parser.add_argument("--sequence", type=int, default=128, help="tokens in a step")
     parser.add_argument("--steps", type=int, default=3)
+    parser.add_argument("--prompt", default="What is the capital of France?")
+    parser.add_argument("--new-tokens", type=int, default=16, help="the longest answer")
     args = parser.parse_args()
     if args.text and not args.text.is_file():
         parser.error(f"--text {args.text}: no such file")
-    if args.sequence < 1:
-        parser.error("--sequence must be at least 1")
+    if args.sequence < 1 or args.new_tokens < 1:
+        parser.error("--sequence and --new-tokens must be at least 1")
+    if not args.prompt:
+        parser.error("--prompt is empty")
     return args
 
 
@@ -125,8 +141,7 @@ def convert_weights(source: Any, config: Any) -> dict[str, Tensor]:
 
 
 @torch.no_grad()
-def load_and_compare(name: str, tokens: Tensor) -> Any:
-    source = transformers.AutoModelForCausalLM.from_pretrained(name).float().eval()
+def load_and_compare(source: Any, tokens: Tensor) -> Any:
     model = build_model(source.config, dist.get_world_size())
     model.load_state_dict(convert_weights(source, model.config))
     expected = source(tokens).logits
@@ -136,6 +151,51 @@ def load_and_compare(name: str, tokens: Tensor) -> Any:
     if not difference <= TOLERANCE:
         sys.exit(f"FAILED: that is more than {TOLERANCE}.")
     return model
+
+
+def start_engine(model: Any, tokenizer: Any, longest: int) -> Any:
+    """Megatron's static engine, for one request. Its arguments differ between releases."""
+    config, ranks = model.config, dist.get_world_size()
+    settings = []
+    if "inference_wrapper_config" in inspect.signature(GPTInferenceWrapper).parameters:
+        from megatron.core.inference.model_inference_wrappers import inference_wrapper_config
+
+        sizes = config.hidden_size, config.params_dtype, -1, model.vocab_size, 4 * ranks, longest
+        settings = [inference_wrapper_config.InferenceWrapperConfig(*sizes)]
+    wrapper = GPTInferenceWrapper(model, *settings, StaticInferenceContext(4 * ranks, longest))
+    for_megatron = SimpleNamespace(
+        tokenize=lambda text: tokenizer.encode(text, add_special_tokens=False),
+        detokenize=lambda ids, **_: tokenizer.decode(ids, skip_special_tokens=True),
+        eod=tokenizer.eos_token_id,
+        bos=None,
+        pad=tokenizer.pad_token_id,
+        vocab_size=model.vocab_size,
+    )
+    controller = TextGenerationController(wrapper, for_megatron)
+    is_paged = "buffer_size_gb" in inspect.signature(StaticInferenceEngine).parameters
+    return StaticInferenceEngine(controller, **({"buffer_size_gb": 1} if is_paged else {}))
+
+
+def answer_and_compare(model: Any, source: Any, tokenizer: Any, prompt: str, limit: int) -> None:
+    if tokenizer.chat_template:
+        chat = [{"role": "user", "content": prompt}]
+        prompt = tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
+    given = tokenizer(prompt, add_special_tokens=False, return_tensors="pt")
+    length = given["input_ids"].shape[1]
+    expected = source.generate(**given, max_new_tokens=limit, do_sample=False)[0, length:]
+    engine = start_engine(model.eval(), tokenizer, length + limit)
+    greedy = SamplingParams(top_k=1, num_tokens_to_generate=limit)
+    (done,) = engine.generate(prompts=[prompt], sampling_params=greedy)
+    done = done.merge() if hasattr(done, "merge") else done  # 0.16 returns a record.
+    if hasattr(inference_utils, "InferenceMode"):  # From 0.18, an engine leaves it on.
+        inference_utils.InferenceMode.unset_active()
+    ours, theirs = (
+        tokenizer.decode([int(token) for token in tokens], skip_special_tokens=True)
+        for tokens in (done.generated_tokens, expected)
+    )
+    report(f"answer: {ours}")
+    if ours != theirs:
+        sys.exit(f"FAILED: transformers answers: {theirs}")
 
 
 def fine_tune(module: Any, rows: list[Tensor], steps: int) -> None:
@@ -160,7 +220,8 @@ def report(line: str) -> None:
 def main() -> None:
     args = parse_arguments()
     text = args.text.read_text(encoding="utf-8") if args.text else TEXT
-    tokens = transformers.AutoTokenizer.from_pretrained(args.model)(text, return_tensors="pt")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
+    tokens = tokenizer(text, return_tensors="pt")
     rows = [row for row in tokens["input_ids"].split(args.sequence + 1, 1) if row.numel() > 1]
     if not rows:
         sys.exit(f"--text {args.text}: give a file of at least two tokens.")
@@ -169,7 +230,11 @@ def main() -> None:
     dist.init_process_group("nccl")
     parallel_state.initialize_model_parallel(dist.get_world_size())
     tensor_parallel.model_parallel_cuda_manual_seed(0)
-    fine_tune(load_and_compare(args.model, rows[0]), rows, args.steps)
+    source = transformers.AutoModelForCausalLM.from_pretrained(args.model).float().eval()
+    model = load_and_compare(source, rows[0])
+    answer_and_compare(model, source, tokenizer, args.prompt, args.new_tokens)
+    del source
+    fine_tune(model.train(), rows, args.steps)
     dist.destroy_process_group()
 
 

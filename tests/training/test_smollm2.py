@@ -15,13 +15,14 @@ def run_example():
 
 
 @pytest.mark.slow
-def test_logits_match_transformers_and_fine_tuning_is_the_same_at_tp_1_and_2():
+def test_logits_and_the_answer_match_transformers_and_fine_tuning_is_the_same_at_tp_1_and_2():
     compared_with("transformers on the CPU")
     losses = {}
     for ranks in (1, 2):
         output = on_npu(run_example, world=ranks, init=False, timeout=800).output
         (difference,) = re.findall(r"largest difference .*: (\S+)", output)
         assert float(difference) <= 1e-3
+        assert "answer: The capital of France is Paris." in output
         losses[ranks] = [float(loss) for loss in re.findall(r"step \d+: loss (\S+)", output)]
     first, second = losses[1]
     assert second < first - 0.1
