@@ -1,0 +1,45 @@
+"""The largest attention logit of each head, since Megatron last took it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from npu_adapter.errors import UnsupportedError
+from npu_adapter.patching.activation import activate
+
+
+def forward(
+    original: Callable[..., Tensor], self: Any, query: Tensor, *args: Any, **kwargs: Any
+) -> Tensor:
+    if _is_asked(self.config) and self.current_max_attn_logits is None:
+        self.current_max_attn_logits = no_logits_yet(query)
+    return original(self, query, *args, **kwargs)
+
+
+def no_logits_yet(query: Tensor) -> Tensor:
+    with torch.inference_mode(False):
+        return query.new_full(query.shape[-2:-1], -torch.inf, dtype=torch.float32)
+
+
+def check_config(config: Any) -> None:
+    """Megatron checks the numbers together with TransformerEngine's version, which is hidden."""
+    if not _is_asked(config):
+        return
+    if not activate().target_modules("attention"):
+        raise UnsupportedError(
+            "--qk-clip and --log-max-attention-logit need the attention patch, which is off. "
+            "Turn it on, or leave those flags out."
+        )
+    if config.qk_clip and not (0 < config.qk_clip_alpha < 1 and config.qk_clip_threshold > 0):
+        raise ValueError(
+            f"qk_clip_alpha is {config.qk_clip_alpha} and qk_clip_threshold is "
+            f"{config.qk_clip_threshold}. Set the first between 0 and 1, and the second above 0."
+        )
+
+
+def _is_asked(config: Any) -> bool:
+    return getattr(config, "qk_clip", False) or getattr(config, "log_max_attention_logit", False)

@@ -1,0 +1,33 @@
+"""QK clipping, and the log of the largest attention logit, read a statistic that only
+TransformerEngine's attention keeps. The NPU's kernel returns each row's maximum too.
+
+Retire it when Megatron's own attention keeps that statistic.
+"""
+
+from npu_adapter.mcore.options.declarations import Accepts, CheckConfig
+from npu_adapter.patching.patch import Patch, Target
+from npu_adapter.patching.wrap import around, constant
+
+_CLASS = "megatron.core.transformer.dot_product_attention:DotProductAttention"
+
+PATCH = Patch(
+    "qk_clip",
+    "Keeps each head's largest attention logit, for --qk-clip and --log-max-attention-logit.",
+    [
+        Target(f"{_CLASS}.current_max_attn_logits", constant(None), since="0.16", create=True),
+        Target(
+            f"{_CLASS}.forward",
+            around("npu_adapter.mcore.attention.qk_clip:forward"),
+            parameters=["self", "query", ...],
+            since="0.16",
+            shared=True,
+        ),
+    ],
+    after=["attention"],
+    options=[
+        Accepts("qk_clip", checker="arguments"),
+        Accepts("log_max_attention_logit", checker="arguments"),
+        CheckConfig("npu_adapter.mcore.attention.qk_clip:check_config"),
+    ],
+    feature=["npu_adapter.mcore.attention.qk_clip:no_logits_yet"],
+)
