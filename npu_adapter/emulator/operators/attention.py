@@ -68,10 +68,12 @@ def _by_name(name: str, function: Callable[[Any], Any]) -> Callable[..., Any]:
 
 
 def _forward(call: Any) -> tuple[Any, ...]:
-    require(getattr(call, "dropout_mask", None) is None, "the emulator lacks dropout_mask")
     problem = kernel.Problem(call, call.scale)
     count_hidden_copies(call.query, call.key, call.value)
-    seed, offset = reserve_random() if call.keep_prob < 1 else (0, 0)
+    if getattr(call, "dropout_mask", None) is not None:
+        seed, offset = call.seed, call.offset  # Backward draws the mask again from these.
+    else:
+        seed, offset = reserve_random() if call.keep_prob < 1 else (0, 0)
     results = kernel.forward(problem, seed, offset)
     return *results, call.query.new_empty(0), seed, offset, problem.numels
 

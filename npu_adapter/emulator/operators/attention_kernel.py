@@ -14,7 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npu_adapter.emulator.operators.definition import FLOATS, host_generator, require
+from npu_adapter.emulator.operators.definition import FLOATS, require
+from npu_adapter.emulator.operators.dropout_mask import bits_at, is_kept
 
 _SCORES_AT_ONCE = 2**20
 _COMPRESSED = (2048, 2048)
@@ -89,7 +90,7 @@ class Problem:
 
     def tiles(self, q: Tensor, k: Tensor, seed: int, offset: int) -> Iterator[Tile]:
         call = self.call
-        generator = host_generator(seed, offset)
+        before = 0  # The scores of earlier sequences, each [B, N, queries, keys] in a mask.
         for rows, columns in self.spans:
             queries, keys = rows.stop - rows.start, columns.stop - columns.start
             low, high = self._diagonals(queries, keys)
@@ -113,9 +114,17 @@ class Problem:
                     scores += torch.where((distance < low) | (distance > high), -torch.inf, 0.0)
                 keep: Tensor | float = 1.0
                 if call.keep_prob < 1:
-                    drawn = torch.rand(scores.shape, generator=generator)
-                    keep = (drawn < call.keep_prob) / call.keep_prob
+                    heads = torch.arange(len(q) * self.heads).view(len(q), -1, 1, 1)
+                    row = heads * queries + torch.arange(first, last)[:, None]
+                    positions = before + row * keys + torch.arange(left, right)
+                    keep = self._kept(positions, seed, offset) / call.keep_prob
                 yield Tile(own_rows, own_columns, scores, keep)
+            before += len(q) * self.heads * queries * keys
+
+    def _kept(self, positions: Tensor, seed: int, offset: int) -> Tensor:
+        if (mask := getattr(self.call, "dropout_mask", None)) is not None:
+            return bits_at(mask, positions)
+        return is_kept(positions, 1 - self.call.keep_prob, seed, offset)
 
     def widened(self) -> tuple[Tensor, Tensor, Tensor]:
         repeats = self.heads // self.key_heads

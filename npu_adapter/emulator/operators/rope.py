@@ -21,7 +21,10 @@ def _fits(x: Tensor, r: Tensor, layout: str, mode: str) -> bool:
 
 
 def _factors(x: Tensor, cos: Tensor, sin: Tensor, mode: str) -> tuple[Tensor, Tensor]:
-    require(mode in ("half", "interleave"), f"rotary_mode should be half or interleave, not {mode}")
+    require(
+        mode in ("half", "interleave"),
+        f"The rotary_mode of npu_rotary_mul should be half or interleave, but got {mode}",
+    )
     require(x.dim() in (3, 4), f"npu_rotary_mul takes 3 or 4 dimensions, not {x.dim()}")
     require(all(t.dtype in FLOATS for t in (x, cos, sin)), "npu_rotary_mul: unsupported dtype")
     require(x.shape[-1] % 2 == 0 and x.shape[-1] < 896, "npu_rotary_mul needs an even D below 896")

@@ -139,3 +139,16 @@ def test_a_packed_band_of_one_token_has_no_backward():
     output = torch.ops.npu.npu_fusion_attention(x, x, x, 1, "TND", **band, **lengths)[0]
     with pytest.raises(RuntimeError, match="sum to 0"):
         output.sum().backward()
+
+
+@pytest.mark.emulated
+def test_dropout_keeps_the_bits_of_the_generated_mask():
+    torch.npu.manual_seed(5)
+    zeros, one_hot = torch.zeros(1, 2, 64, 64, device="npu"), torch.eye(64, device="npu")
+    mask = torch.ops.npu._npu_dropout_gen_mask(zeros, zeros.shape, 0.25, 5, 0)
+    bits = (mask.cpu()[:, None] >> torch.arange(8) & 1).view(zeros.shape).bool()
+    assert 0.73 < bits.float().mean() < 0.77
+    for given in (None, mask):
+        operands = zeros, zeros, one_hot.expand_as(zeros), 2, "BNSD"
+        output = torch.ops.npu.npu_fusion_attention(*operands, keep_prob=0.75, dropout_mask=given)
+        assert torch.equal(output[0].cpu() > 0, bits)
