@@ -11,8 +11,6 @@ from npu_adapter.mcore.options.declarations import SpeedOnly
 from npu_adapter.patching.patch import Patch, Target
 from npu_adapter.patching.wrap import around, deferred
 
-_FSDP = "megatron.core.distributed.fsdp.mcore_fsdp_adapter:FullyShardedDataParallel"
-
 PATCH = Patch(
     "missing_te",
     "Fixes the paths of Megatron that fail only because TransformerEngine is absent.",
@@ -48,20 +46,6 @@ PATCH = Patch(
             around("npu_adapter.mcore.missing_te:linear_in_output_dtype"),
             parameters=["input", "weight", "bias", "output_dtype"],
             since="0.20",
-        ),
-        *(
-            Target(
-                path,
-                around("npu_adapter.mcore.missing_te:shard_without_fused_gradients"),
-                parameters=[*first, "config", "ddp_config", "module", ...],
-                since=since,
-                until=until,
-                shared=True,
-            )
-            for path, first, since, until in [
-                (f"{_FSDP}.__init__", ["self"], "0.14", "0.19"),
-                (_FSDP, [], "0.20", None),
-            ]
         ),
     ],
     options=[

@@ -30,8 +30,8 @@ def without_fusion(original: Method, *args: Any, **kwargs: Any) -> Any:
             owner.gradient_accumulation_fusion = False
             if is_rank_zero():
                 warn_once(
-                    "gradient accumulation fusion is disabled under Megatron-FSDP, where it needs "
-                    "TransformerEngine. Only speed changes."
+                    "--gradient-accumulation-fusion is disabled under Megatron-FSDP, where it "
+                    "needs TransformerEngine. Only speed changes."
                 )
     return original(*args, **kwargs)
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-from megatron.core.transformer.heterogeneous import linear_replacements
 from torch import Tensor
 
 from npu_adapter.mcore.layers.te_linear import TELayerNormColumnParallelLinear
@@ -33,6 +32,9 @@ class TELayerNormColumnParallelLinearGathered(TELayerNormColumnParallelLinear):
         )
 
     def forward(self, x: Tensor, **unused: Any) -> tuple[Tensor, None]:
+        # Importing it applies the patch that names this class.
+        from megatron.core.transformer.heterogeneous import linear_replacements
+
         gather = linear_replacements._gather_from_tensor_parallel_region
         group = [self.tp_group] if "tp_group" in signature_of(gather).parameters else []
         return gather(super().forward(x)[0], self.config, *group), None
