@@ -125,3 +125,32 @@ def error_of_prefix_caching():
 @pytest.mark.megatron(since="0.17")
 def test_a_delta_net_refuses_prefix_caching():
     assert "cannot generate with enable_prefix_caching" in on_npu(error_of_prefix_caching)[0]
+
+
+SHARED_PREFIX = {
+    "enable_prefix_caching": True,
+    "prefix_caching_mamba_gb": 0.01,
+    "materialize_only_last_token_logits": True,
+    "max_sequence_length": 384,
+    "max_tokens": 384,
+    "block_size_tokens": 128,
+    "buffer_size_gb": 0.01,
+}
+
+
+def ask_twice(case):
+    """The second answer, and the most tokens that one of its steps computed."""
+    engine, sizes = start_engine(case), []
+    generation.ask(engine, case, return_log_probs=False)
+    mixer = generation.build(case).decoder.layers[0].mixer
+    mixer.register_forward_pre_hook(lambda module, args: sizes.append(len(args[0])))
+    return generation.ask(engine, case, skip_prompt_log_probs=True), max(sizes)
+
+
+@pytest.mark.slow
+@pytest.mark.megatron(since="0.17")
+def test_mamba_goes_on_from_a_cached_prefix():
+    case = Case(gpt(**MAMBA), lengths=(260,), context=SHARED_PREFIX)
+    ((answers, computed),) = on_npu(ask_twice, case)
+    assert computed < 128
+    assert_as_without_cache(case, answers, on_npu(score_all, {"": case}, {"": answers})[0][""])

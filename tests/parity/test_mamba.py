@@ -50,6 +50,7 @@ def stock_spec(spec, layer):
     mamba_mixer.mamba_split_conv1d_scan_combined = stock_kernel
     mamba, attention = spec.submodules.mamba_layer.submodules, spec.submodules.attention_layer
     mamba.norm = sys.modules[spec.module.__module__].TENorm = layer.input_layernorm
+    spec.submodules.final_norm = layer.input_layernorm  # Since 0.21.
     mamba.sharded_state_dict_keys_map = {"norm.": "mixer.in_proj.layer_norm_"}
     mamba.mixer.submodules.in_proj = ColumnParallelLinear
     mamba.mixer.submodules.out_proj = RowParallelLinear
