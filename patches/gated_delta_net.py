@@ -6,6 +6,7 @@ norm under tensor parallelism without sequence parallelism.
 Retire it when torch_npu can train the gated delta rule, and Megatron lets a backend register it.
 """
 
+from npu_adapter.mcore.options.conditions import not_given
 from npu_adapter.mcore.options.declarations import Refusal, SpeedOnly
 from npu_adapter.patching.patch import Patch, Target
 from npu_adapter.patching.wrap import around, constant, instead
@@ -93,7 +94,7 @@ PATCH = Patch(
             "experimental_attention_variant",
             "GDN2 has no chunked form on an NPU; add --deterministic-mode for Megatron's own",
             values=["gdn2"],
-            only_if=lambda settings: not settings.deterministic_mode,
+            only_if=not_given("deterministic_mode"),
         ),
     ],
     feature=["npu_adapter.ops.ssm.gated_delta_rule:chunk_gated_delta_rule"],

@@ -140,6 +140,9 @@ SHARED_PREFIX = {
 
 def ask_twice(case):
     """The second answer, and the most tokens that one of its steps computed."""
+    from megatron.core.inference.config import PrefixCachingEvictionPolicy
+
+    case.context["prefix_caching_eviction_policy"] = PrefixCachingEvictionPolicy.LRU
     engine, sizes = start_engine(case), []
     generation.ask(engine, case, return_log_probs=False)
     mixer = generation.build(case).decoder.layers[0].mixer
