@@ -37,7 +37,7 @@ PATCH = Patch(
             parameters=["self", "module"],
         ),
         # Guards only the cutting of packed batches for context parallelism, which we supply.
-        Target(f"{_BRIDGE}.training.gpt_step:is_te_min_version", returning(True)),
+        Target(f"{_BRIDGE}.training.gpt_step:is_te_min_version", returning(True), create=True),
         # Allocates TransformerEngine's buffers for tp_comm_overlap, which our layers do not use.
         Target(
             f"{_BRIDGE}.training.initialize:_initialize_tp_communicators",
@@ -56,6 +56,11 @@ PATCH = Patch(
             "transformer_engine_torch",
             "npu_adapter.integrations.te_stand_in:transformer_engine_torch",
             seen_by=[_BRIDGE],
+        ),
+        StandIn(
+            "nvidia_resiliency_ext",
+            "npu_adapter.integrations.megatron_bridge:nvidia_resiliency_ext",
+            seen_by=[f"{_BRIDGE}.training.pretrain"],
         ),
     ],
     needs=["megatron_source", "te_spec"],

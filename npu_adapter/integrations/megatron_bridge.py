@@ -1,8 +1,9 @@
-"""Megatron-Bridge's LoRA adapters for experts, and the models that it cannot convert."""
+"""Megatron-Bridge's LoRA adapters for experts, its trainer, and the models it cannot convert."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -10,6 +11,13 @@ from torch import Tensor
 
 from npu_adapter.errors import UnsupportedError
 from npu_adapter.ops.grouped_matmul import grouped_matmul
+from npu_adapter.translation.stand_ins import module
+
+
+def nvidia_resiliency_ext() -> ModuleType:
+    """The trainer imports one class for an annotation. In-process restarts need the real one."""
+    inprocess = module("nvidia_resiliency_ext.inprocess", CallWrapper=type("CallWrapper", (), {}))
+    return module("nvidia_resiliency_ext", inprocess=inprocess)
 
 
 def can_use_grouped_matmul(original: Callable[..., bool], self: Any, x: Tensor) -> bool:
@@ -31,13 +39,13 @@ def with_visible_gradients(original: Callable[..., None], self: Any) -> None:
     original(self)
 
 
-def refuse_2d(original: Callable[..., str], self: Any, module: torch.nn.Module) -> str:
+def refuse_2d(original: Callable[..., str], self: Any, layer: torch.nn.Module) -> str:
     """Upstream would take a 2D layer for a replicated one, by the "Norm" in its name."""
     from npu_adapter.mcore.tp_2d.shards import Sharded2D
 
-    if isinstance(module, Sharded2D):
+    if isinstance(layer, Sharded2D):
         raise UnsupportedError(
             "Megatron-Bridge cannot convert weights that 2D tensor parallelism has cut both ways. "
             "Convert with tp_2d off, and load that Megatron checkpoint into the 2D model."
         )
-    return original(self, module)
+    return original(self, layer)

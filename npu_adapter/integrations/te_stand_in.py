@@ -30,6 +30,7 @@ def transformer_engine() -> ModuleType:
         Linear=_base_class("Linear", extension.TELinear),
         LayerNormLinear=_base_class("LayerNormLinear", extension.TELayerNormColumnParallelLinear),
         GroupedLinear=_base_class("GroupedLinear", extension.TEGroupedLinear),
+        LayerNorm=_base_class("LayerNorm"),
         TransformerLayer=_base_class("TransformerLayer"),
         ops=module("transformer_engine.pytorch.ops", Sequential=_base_class("ops.Sequential")),
         optimizers=optimizers,

@@ -42,6 +42,10 @@ BRIDGE = {
                 return "replicated"
     """,
     "megatron/bridge/training/gpt_step.py": "from megatron.core.utils import is_te_min_version",
+    "megatron/bridge/training/pretrain.py": """
+        from nvidia_resiliency_ext.inprocess import CallWrapper
+        wrapper: CallWrapper | None
+    """,
     "megatron/bridge/training/initialize.py": """
         def _initialize_tp_communicators(model_config, micro_batch_size):
             from transformer_engine.pytorch import module
@@ -56,7 +60,7 @@ def start(folder):
 
 def stand_in(folder):
     bridge = start(folder)
-    from megatron.bridge.training import gpt_step, initialize
+    from megatron.bridge.training import gpt_step, initialize, pretrain  # noqa: F401
     from megatron.core.extensions import transformer_engine as extension
 
     te = bridge.te

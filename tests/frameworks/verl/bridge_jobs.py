@@ -17,6 +17,7 @@ LAYOUTS = {"one": {}, "tp": TP, "ep": EP, "tp_ep": {**TP, **EP}}
 def run(cases):
     """`cases` maps a name to a function of this module and its arguments."""
     with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
         import megatron.bridge.training.utils.train_utils  # noqa: F401
     results = {name: job(*arguments) for name, (job, *arguments) in cases.items()}
     return {**results, "warnings": [f"{w.filename}: {w.message}" for w in caught]}

@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 
 from tests.frameworks.verl import bridge_jobs as jobs
 from tests.frameworks.verl.inputs import OFFLINE
+from tests.frameworks.verl.jobs import false_alarms
 from tests.support.checkpoints import assert_same
 from tests.support.ranks import compared_with, on_npu
 
@@ -123,5 +124,4 @@ def test_a_2d_model_is_refused(results):
 
 def test_fusion_stays_on_and_nothing_asks_for_nvidias_packages(results):
     assert results["back", DENSE, "tp"]
-    lines = [*results["warnings"], *results["output"].splitlines()]
-    assert not [line for line in lines if "apex" in line.lower() or "mer engine" in line.lower()]
+    assert not false_alarms("\n".join([*results["warnings"], results["output"]]))

@@ -10,7 +10,7 @@ import pytest
 
 from tests.frameworks.verl import inputs, jobs
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(jobs.TIMEOUT + 60)]
 
 WORKERS = {
     "model.use_remove_padding": True,
