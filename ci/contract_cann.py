@@ -10,7 +10,7 @@ from pathlib import Path
 
 WHEEL_LIBRARIES = ["_C.*.so", "lib/libtorch_npu.so", "lib/libtensorpipe.so", "lib/libnpu_prof*.so"]
 # These hold no code. The wheel asks for them by name, and finds its functions in libascendcl.
-ALIASES = "hccl hcomm acl_op_compiler ge_runner graph acl_tdt_channel ascend_hal"
+ALIASES = ["hccl", "acl_op_compiler", "ge_runner", "graph", "acl_tdt_channel", "ascend_hal"]
 CANN_NAME = re.compile(r"acl|Msprof|rt[A-Z]|Hccl")
 
 
@@ -36,7 +36,7 @@ def main(folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     stubs = "".join(f"int {name}(void) {{ return 1; }}\n" for name in sorted(failing))
     link(folder / "libascendcl.so", working + stubs)
-    for name in ALIASES.split():
+    for name in ALIASES:
         link(folder / f"lib{name}.so", "", f"-L{folder}", "-Wl,--no-as-needed", "-lascendcl")
 
 

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from npu_adapter.cli.output import format_bytes, print_json, print_table
+from npu_adapter.cli.output import format_bytes, print_json, print_section, print_table
 from npu_adapter.cli.ranks import REPORT, end_with_launcher, run_ranks
 from npu_adapter.patching.catalogue import built_in_patches
 from npu_adapter.settings import read_settings
@@ -90,16 +90,8 @@ def _print_report(reports: list[dict[str, Any]], failure: str | None) -> None:
         on_ai_cpu.update(report["ai_cpu"])
         kernels.update(report["fused_kernels"])
         fallbacks.update({(f["operator"], f["reason"]): f["calls"] for f in report["fallbacks"]})
-    _print_section("collectives", sorted(collectives), ("COLLECTIVE", "RANK", "CALLS", "BYTES"))
-    _print_section("fused kernels", list(kernels.items()), ("FUSED KERNEL", "CALLS, ALL RANKS"))
-    _print_section("operators on the AI CPU", list(on_ai_cpu.items()), ("ON THE AI CPU", "CALLS"))
+    print_section("collectives", sorted(collectives), ("COLLECTIVE", "RANK", "CALLS", "BYTES"))
+    print_section("fused kernels", list(kernels.items()), ("FUSED KERNEL", "CALLS, ALL RANKS"))
+    print_section("operators on the AI CPU", list(on_ai_cpu.items()), ("ON THE AI CPU", "CALLS"))
     rows = [(operator, calls, reason) for (operator, reason), calls in fallbacks.items()]
-    _print_section("fallbacks", rows, ("PLAIN TORCH INSTEAD OF", "CALLS", "REASON"))
-
-
-def _print_section(name: str, rows: list[Any], header: tuple[str, ...]) -> None:
-    print()
-    if rows:
-        print_table(rows, header)
-    else:
-        print(f"No {name}.")
+    print_section("fallbacks", rows, ("PLAIN TORCH INSTEAD OF", "CALLS", "REASON"))

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Sequence
 
 from npu_adapter.errors import AdapterError
+from npu_adapter.planning.request import INTERNAL_COMMAND
 from npu_adapter.version import __version__
 
 COMMANDS = {
@@ -18,12 +19,15 @@ COMMANDS = {
     "scan": "find what is CUDA-specific in a script or package, without running it",
     "check": "test a card: the kernels, the RNG, collectives, a training step and a resume",
     "run": "run an unedited script under the adapter, or dry-run it on the emulator",
+    "plan": "tell whether a full-size job fits, and estimate its speed, on shapes alone",
     "exec": "run any command, with the adapter in every Python process that it starts",
 }
 EXIT_CODES = "exit status: 0 all is well, 1 problems were found, 2 the command could not be done"
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    if sys.argv[1:] == [INTERNAL_COMMAND]:
+        return importlib.import_module("npu_adapter.planning.launcher").main()
     parser = argparse.ArgumentParser(
         prog="npu-adapter", description="Stock Megatron on Ascend NPUs.", epilog=EXIT_CODES
     )

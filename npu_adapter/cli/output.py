@@ -32,6 +32,14 @@ def print_table(rows: Iterable[Sequence[object]], header: Sequence[str] = ()) ->
             lead = " " * len(lead)
 
 
+def print_section(name: str, rows: list[Any], header: tuple[str, ...]) -> None:
+    print()
+    if rows:
+        print_table(rows, header)
+    else:
+        print(f"No {name}.")
+
+
 def printable(text: str) -> str:
     """Keep file names and source text from acting as terminal commands."""
     return "".join(c if c.isprintable() else " " if c.isspace() else ascii(c)[1:-1] for c in text)

@@ -60,13 +60,18 @@ def run_ranks(job: list[str], files: list[Path], output: Any) -> str | None:
 
 def end_with_launcher() -> None:
     """In a rank: end, with all its children, if the launcher is killed."""
+    if lifeline := os.environ.pop(_LIFELINE, None):
+        end_with(int(lifeline))
 
-    def wait(lifeline: int) -> None:
-        os.read(lifeline, 1)
+
+def end_with(pipe: int) -> None:
+    """Kill this process's group once the other end of the pipe is closed."""
+
+    def wait() -> None:
+        os.read(pipe, 1)
         os.killpg(0, signal.SIGKILL)
 
-    if lifeline := os.environ.pop(_LIFELINE, None):
-        threading.Thread(target=wait, args=[int(lifeline)], daemon=True).start()
+    threading.Thread(target=wait, daemon=True).start()
 
 
 def _environment(ranks: int) -> dict[str, str]:

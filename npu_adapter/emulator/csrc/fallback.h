@@ -105,6 +105,7 @@ inline void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack)
   use_device();
   if (host_waits(op, values)) wait_for(current_stream(*device), schema.name());
   if (schema.name() != "aten::_local_scalar_dense") launches.add(schema.name());
+  if (planner && answered_by_planner(op, stack, host_waits(op, values))) return;
 
   Aliases aliases;
   const bool seeded = op.hasTag(at::Tag::nondeterministic_seeded);

@@ -33,6 +33,7 @@ inline at::Tensor empty_strided(c10::IntArrayRef size, c10::IntArrayRef stride,
 
 inline at::Tensor copy_from(const at::Tensor& source, const at::Tensor& target, bool non_blocking) {
   at::AutoDispatchBelowADInplaceOrView no_autograd;
+  if (planner && planner_skips_copy(source, target)) return target;
   Aliases aliases;
   if (on_device(source) && on_device(target)) {
     launches.add("aten::copy_");

@@ -9,6 +9,7 @@
 #include <map>
 
 #include "device.h"
+#include "shapes.h"
 
 namespace emulator {
 
@@ -30,6 +31,7 @@ class DeviceAllocator final : public c10::DeviceAllocator {
   // New memory reads as NaN or -1, so that code which counts on its contents shows.
   c10::DataPtr allocate_on(c10::DeviceIndex device, size_t bytes) {
     use_device();
+    if (planner) return adopt(device, untouched_memory(bytes));
     c10::Storage host(c10::Storage::use_byte_size_t(), bytes, c10::GetCPUAllocator());
     if (bytes > 0) std::memset(host.mutable_data(), 0xFF, bytes);
     return adopt(device, std::move(host));
@@ -78,6 +80,11 @@ class DeviceAllocator final : public c10::DeviceAllocator {
       peak = std::max(peak, held.peak);
     }
     return peak;
+  }
+
+  int64_t held_bytes() {
+    std::lock_guard lock(mutex_);
+    return held_[current_device].current;
   }
 
   std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex device) override {

@@ -44,6 +44,9 @@ PYBIND11_MODULE(npu_emulator_runtime, module) {
     return at::autocast::cached_cast(dtype, tensor, kNpu);
   });
 
+  module.def("use_shapes_alone", [](py::object object) { planner = object.release(); });
+  module.def("planner", [] { return py::reinterpret_borrow<py::object>(planner ? planner : Py_None); });
+  module.def("held_bytes", [] { return DeviceAllocator::instance().held_bytes(); });
   module.def("usage_peak", [](bool reset) { return DeviceAllocator::instance().usage_peak(reset); },
              py::arg("reset"));
   py::class_<Counter>(module, "Counter")

@@ -145,6 +145,10 @@ def _on_device(op: Any, kernel: Callable[..., Any], count: bool) -> Callable[...
 
         if count:
             count_launch(name)
+        if planner := runtime.planner():
+            planned = planner.answer(op, list(_bind(op, args, kwargs).values()))
+            if planned is not None:
+                return planned[0] if len(planned) == 1 else planned or None
         with (
             torch._C.DisableTorchFunction(),
             torch._C._DisableAutocast(),

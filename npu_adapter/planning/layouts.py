@@ -1,0 +1,62 @@
+"""The command lines that ``--vary`` asks for."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import shlex
+from typing import NamedTuple
+
+from npu_adapter.errors import AdapterError
+
+MOST_LAYOUTS = 64
+
+
+class Layout(NamedTuple):
+    """`choices` has the value of each varied flag."""
+
+    choices: dict[str, str]
+    arguments: list[str]
+
+
+def expand(arguments: list[str], varied: list[str]) -> list[Layout]:
+    """Each of `varied` is ``FLAG=VALUE,VALUE``. ``on`` is the bare flag; ``off`` leaves it out."""
+    axes: dict[str, list[str]] = {}
+    for text in varied:
+        name, _, listed = text.partition("=")
+        flag = "--" + name.strip().lstrip("-").replace("_", "-")
+        choices = [value.strip() for value in listed.split(",") if value.strip()]
+        if flag == "--" or not choices:
+            raise AdapterError(
+                f"--vary {text!r} names no flag and values. Write it as "
+                "--vary tensor-model-parallel-size=1,2,4."
+            )
+        axes[flag] = list(dict.fromkeys([*axes.get(flag, []), *choices]))
+    if (count := math.prod(map(len, axes.values()))) > MOST_LAYOUTS:
+        raise AdapterError(f"--vary makes {count} layouts. Give at most {MOST_LAYOUTS}.")
+    kept = _without(arguments, set(axes))
+    layouts = []
+    for chosen in itertools.product(*axes.values()):
+        choices_by_flag = dict(zip(axes, chosen, strict=True))
+        added = [word for item in choices_by_flag.items() for word in _words(*item)]
+        layouts.append(Layout(choices_by_flag, [*kept, *added]))
+    return layouts
+
+
+def _words(flag: str, value: str) -> list[str]:
+    if value in ("on", "off"):
+        return [flag] * (value == "on")
+    try:
+        return [flag, *shlex.split(value)]
+    except ValueError as error:
+        raise AdapterError(f"--vary cannot read {value!r}: {error}. Close its quotes.") from None
+
+
+def _without(arguments: list[str], flags: set[str]) -> list[str]:
+    kept, dropping = [], False
+    for word in arguments:
+        if word.startswith("--"):
+            dropping = word.partition("=")[0] in flags
+        if not dropping:
+            kept.append(word)
+    return kept

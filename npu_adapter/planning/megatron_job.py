@@ -1,0 +1,140 @@
+"""Fits a Megatron job to a plan: few steps, few micro-batches, even experts and no files."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from npu_adapter.emulator.native import runtime
+from npu_adapter.patching.activation import activate
+from npu_adapter.patching.patch import Patch, Target
+from npu_adapter.planning import values
+from npu_adapter.planning.steps import MOST_STEPS, Steps
+
+Original = Callable[..., Any]
+
+_NO_FILES = (
+    "load",
+    "save",
+    "pretrained_checkpoint",
+    "save_interval",
+    "non_persistent_save_interval",
+    "tensorboard_dir",
+    "wandb_project",
+)
+_NO_SCHEDULE = (
+    "train_samples",
+    "rampup_batch_size",
+    "lr_decay_iters",
+    "lr_decay_samples",
+    "lr_warmup_fraction",
+    "exit_interval",
+    "exit_duration_in_mins",
+)
+_FOR_A_PLAN = {
+    **dict.fromkeys((*_NO_FILES, *_NO_SCHEDULE)),
+    "iterations_to_skip": [],
+    "train_iters": MOST_STEPS + 1,
+    "lr_warmup_iters": 0,
+    "lr_warmup_samples": 0,
+    "lr_decay_style": "constant",
+    "eval_iters": 0,
+    "num_workers": 0,
+    "async_save": False,
+    "use_checkpoint_args": False,
+    "exit_on_missing_checkpoint": False,
+    "enable_one_logger": False,
+    "profile": False,
+    # It would build the whole model in host memory.
+    "use_cpu_initialization": None,
+}
+_SCHEDULES = (
+    "forward_backward_no_pipelining",
+    "forward_backward_pipelining_without_interleaving",
+    "forward_backward_pipelining_with_interleaving",
+)
+_STEPPERS = ("ChainedOptimizer", "MixedPrecisionOptimizer", "FP32Optimizer")
+
+
+def install(steps: Steps, scratch: str) -> None:
+    def target(path: str, logic: Original) -> Target:
+        def wrap(original: Any) -> Any:
+            return functools.wraps(original)(lambda *args, **kw: logic(original, *args, **kw))
+
+        return Target(f"megatron.{path}", wrap, shared=True)
+
+    schedule = functools.partial(_schedule, steps)
+    targets = [
+        target("training.arguments:validate_args", functools.partial(_arguments, scratch)),
+        target("core.transformer.moe.router:TopKRouter.routing", _route_evenly),
+        target("core.dist_checkpointing.serialization:save", lambda *args, **kwargs: None),
+        target("core.dist_checkpointing.serialization:load", _load_nothing),
+        *(target(f"core.pipeline_parallel.schedules:{name}", schedule) for name in _SCHEDULES),
+        *(target(f"core.optimizer.optimizer:{name}.step", steps.around_step) for name in _STEPPERS),
+    ]
+    activate().register(Patch("plan", "Runs the job on shapes alone.", targets))
+
+
+def _arguments(scratch: str, original: Original, args: Any, *more: Any, **kwargs: Any) -> Any:
+    vars(args).update({name: value for name, value in _FOR_A_PLAN.items() if hasattr(args, name)})
+    # Rank 0 builds the dataset's indices there, and the later stages read them.
+    args.data_cache_path = scratch
+    return original(args, *more, **kwargs)
+
+
+def _schedule(steps: Steps, original: Original, **call: Any) -> Any:
+    from megatron.core import parallel_state
+    from megatron.core.utils import get_model_config
+
+    chunks = call["model"] if isinstance(call["model"], list) else [call["model"]]
+    stages = torch.distributed.get_process_group_ranks(
+        parallel_state.get_pipeline_model_parallel_group()
+    )
+    if len(chunks) > 1:
+        unit = get_model_config(chunks[0]).microbatch_group_size_per_vp_stage or len(stages)
+        enough = 3 * unit
+    else:
+        # This stage's micro-batches in flight, and one more that finds their gradients there.
+        unit, enough = 1, len(stages) - parallel_state.get_pipeline_model_parallel_rank() + 1
+    asked = call["num_microbatches"]
+    replicas = parallel_state.get_data_parallel_world_size()
+    steps.layout.update(
+        stage_ranks=stages,
+        virtual_stages=len(chunks),
+        micro_batches=asked,
+        tokens=asked * call["micro_batch_size"] * call["seq_length"] * replicas,
+        overlaps_data_parallel=bool(
+            getattr(getattr(chunks[0], "ddp_config", None), "overlap_grad_reduce", False)
+        ),
+    )
+    with steps.in_schedule(min(asked, enough), unit) as count:
+        return original(**{**call, "num_microbatches": count})
+
+
+def _route_evenly(original: Original, router: Any, *args: Any, **kwargs: Any) -> Any:
+    probabilities, routing_map = original(router, *args, **kwargs)
+    values.overwritten(routing_map)
+    runtime.on_host(routing_map).copy_(_even_routes(*routing_map.shape, router.topk))
+    return probabilities, routing_map
+
+
+@functools.lru_cache(maxsize=4)
+def _even_routes(tokens: int, experts: int, chosen: int) -> Tensor:
+    turns = torch.arange(tokens * chosen, device="cpu").view(tokens, chosen) % experts
+    return torch.zeros(tokens, experts, dtype=torch.bool, device="cpu").scatter_(1, turns, True)
+
+
+def _load_nothing(original: Original, sharded_state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+    from megatron.core.dist_checkpointing.dict_utils import dict_list_map_outplace
+    from megatron.core.dist_checkpointing.mapping import LocalNonpersistentObject, ShardedBase
+
+    def held(entry: Any) -> Any:
+        if isinstance(entry, LocalNonpersistentObject):
+            return entry.unwrap()
+        return entry.data if isinstance(entry, ShardedBase) else entry
+
+    return dict_list_map_outplace(held, sharded_state_dict)

@@ -1,0 +1,86 @@
+"""A plan as text."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Any
+
+from npu_adapter.cli.output import format_bytes, print_section, print_table
+
+_PARTS = ("weights", "gradients", "optimizer", "activations", "temporaries")
+
+
+def print_plan(plan: dict[str, Any]) -> None:
+    stages = plan["ranks"]
+    capacity = f"{plan['chip']}'s {format_bytes(plan['chip_memory_bytes'])}"
+    print(f"The job {'fits' if plan['fits'] else 'DOES NOT FIT'} {capacity}, planned on shapes.")
+    print("Kernels' workspaces, fragmentation and CANN's own memory come on top.\n")
+    print_table(
+        [
+            (
+                stage["rank"],
+                format_bytes(stage["peak_memory_bytes"]),
+                *(format_bytes(stage["memory_bytes"][part]) for part in _PARTS),
+                format_bytes(stage["hccl_buffer_bytes"]),
+                "yes" if stage["fits"] else "NO",
+            )
+            for stage in stages
+        ],
+        ("RANK", "PEAK", *map(str.upper, _PARTS), "+ HCCL", "FITS"),
+    )
+    traffic = [
+        (
+            stage["rank"],
+            row["group"],
+            row["kind"],
+            "between nodes" if row["between_nodes"] else "inside a node",
+            row["calls"],
+            format_bytes(row["bytes"]),
+        )
+        for stage in stages
+        for row in stage["collectives"]
+    ]
+    kernels: Counter[str] = Counter()
+    fallbacks: Counter[tuple[str, str]] = Counter()
+    for stage in stages:
+        kernels.update(stage["fused_kernels"])
+        fallbacks.update({(f["operator"], f["reason"]): f["calls"] for f in stage["fallbacks"]})
+    header = ("RANK", "GROUP", "COLLECTIVE", "WHERE", "CALLS", "BYTES IN A STEP")
+    print_section("collectives", traffic, header)
+    print_section("fused kernels", list(kernels.items()), ("FUSED KERNEL", "CALLS, ALL STAGES"))
+    rows = [(operator, calls, reason) for (operator, reason), calls in fallbacks.items()]
+    print_section("fallbacks", rows, ("PLAIN TORCH INSTEAD OF", "CALLS", "REASON"))
+    print(f"\nEstimated step: {_speed(plan)}.")
+    _print_error(plan)
+    constants = plan["estimate"]["constants"].items()
+    rows = [(name, f"{entry['value']:.3g}", entry["origin"]) for name, entry in constants]
+    print_section("constants", rows, ("CONSTANT", "VALUE", "SOURCE"))
+
+
+def print_ranking(layouts: list[dict[str, Any]]) -> None:
+    rows = []
+    for layout in layouts:
+        if "error" in layout:
+            verdict = f"fails: {layout['error']}"
+        else:
+            peak = format_bytes(max(stage["peak_memory_bytes"] for stage in layout["ranks"]))
+            verdict = f"{peak}, {_speed(layout)}" if layout["fits"] else f"{peak}: does not fit"
+        rows.append((*layout["choices"].values(), verdict))
+    print_table(rows, (*layouts[0]["choices"], "PEAK AND ESTIMATED STEP, FASTEST FIRST"))
+    if "error" not in layouts[0]:
+        print()
+        _print_error(layouts[0])
+
+
+def _speed(plan: dict[str, Any]) -> str:
+    tokens = plan["tokens_per_second"]
+    return f"{plan['step_seconds']:.3g} s" + (f", {tokens:,.0f} tokens/s" if tokens else "")
+
+
+def _print_error(plan: dict[str, Any]) -> None:
+    estimate = plan["estimate"]
+    print(
+        f"Times are estimates. On six one-node jobs that A2 cards recorded, their median error is "
+        f"{estimate['median_error']:.0%} and the worst {estimate['worst_error']:.0%}.\n"
+        "It has not been measured across nodes, or on A3."
+    )

@@ -1,0 +1,119 @@
+"""Watches one rank's steps, and works out from a few micro-batches what all of them would do."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from npu_adapter import emulator
+from npu_adapter.ops.fallback import fallbacks
+from npu_adapter.planning.memory import Memory
+from npu_adapter.planning.peers import Collective
+from npu_adapter.planning.work import Work
+
+#: The first step, a steady one, and one with fewer micro-batches.
+MOST_STEPS = 3
+_ONCE_A_STEP = ("data parallel", "embedding")
+
+# By ("work", field), ("kernel", name), ("fallback", operator, reason), or
+# ("calls" or "bytes", kind, group, ranks).
+Counts = Counter[tuple[Any, ...]]
+
+
+class Finished(BaseException):
+    """Ends the script, past any ``except Exception`` of its own."""
+
+
+class Steps:
+    def __init__(self, progress: Callable[[str], None]) -> None:
+        self.layout: dict[str, Any] = {}
+        self.memory = Memory()
+        self._progress = progress
+        self._depth = 0
+        self._work = [0.0, 0.0, 0.0]
+        self._traffic: Counts = Counter()
+        self._ends: list[Counts] = []
+        self._in_schedule: Counts = Counter()
+        self._micro_batches: list[int] = []
+        self._can_shrink = False
+
+    def launch(self, work: Work) -> None:
+        totals = self._work
+        totals[0] += work.launches
+        totals[1] += work.flops
+        totals[2] += work.bytes
+        if len(self._ends) == 1:
+            self.memory.sample()
+
+    def collective(self, collective: Collective) -> None:
+        kind, group, ranks, size = collective
+        self._traffic["calls", kind, group, ranks] += 1
+        self._traffic["bytes", kind, group, ranks] += size
+
+    @contextlib.contextmanager
+    def in_schedule(self, enough: int, unit: int) -> Iterator[int]:
+        """Yield the number of micro-batches to run in this step."""
+        self._can_shrink = enough > unit
+        self._micro_batches.append(unit if len(self._ends) == 2 else enough)
+        before = self._totals()
+        yield self._micro_batches[-1]
+        self._in_schedule = self._totals() - before
+
+    def around_step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._depth += 1
+        try:
+            result = original(*args, **kwargs)
+        finally:
+            self._depth -= 1
+        self._stepped()
+        return result
+
+    def after_torch_step(self, optimizer: torch.optim.Optimizer, *call: Any) -> None:
+        self.memory.optimizers[id(optimizer)] = optimizer
+        self._stepped()
+
+    def record(self) -> dict[str, Any]:
+        """What a steady step does for each micro-batch, and what it does once."""
+        first, second, *third = self._ends
+        steady, ran = second - first, self._micro_batches or [1]
+        if third:
+            smaller = third[0] - second
+            each = {key: (steady[key] - smaller[key]) / (ran[-2] - ran[-1]) for key in steady}
+            count = ran[-2]
+        else:
+            inside = self._in_schedule if self._micro_batches else steady
+            count = ran[-1]
+            each = {key: total / count for key, total in inside.items() if not _is_once(key)}
+        # Something that only the steady step did, such as a log line, is no micro-batch's.
+        each = {key: max(0, value) for key, value in each.items()}
+        rows = [[key, each.get(key, 0), steady[key] - count * each.get(key, 0)] for key in steady]
+        links = {(key[2], frozenset(key[3])) for key in self._traffic}
+        return {**self.layout, **self.memory.record(), "counts": rows, "communicators": len(links)}
+
+    def _stepped(self) -> None:
+        if self._depth:
+            return
+        self._ends.append(self._totals())
+        self._progress(f"step {len(self._ends)}")
+        if len(self._ends) == 1:
+            self.memory.after_first_step()
+        elif len(self._ends) == 2:
+            self.memory.after_steady_step()
+        if len(self._ends) == (MOST_STEPS if self._can_shrink else 2):
+            raise Finished
+
+    def _totals(self) -> Counts:
+        totals = Counter(self._traffic)
+        totals.update({("work", name): n for name, n in zip(Work._fields, self._work, strict=True)})
+        launches = emulator.usage().launches.items()
+        totals.update({("kernel", name): n for name, n in launches if name.startswith("npu_")})
+        totals.update({("fallback", *key): calls for key, calls in fallbacks.items()})
+        return totals
+
+
+def _is_once(key: tuple[Any, ...]) -> bool:
+    return key[0] in ("calls", "bytes") and any(name in key[2] for name in _ONCE_A_STEP)

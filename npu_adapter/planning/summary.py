@@ -1,0 +1,77 @@
+"""A plan as the data that ``--json`` prints."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from typing import Any
+
+from npu_adapter.errors import AdapterError
+from npu_adapter.planning import estimate
+
+_DEFAULT_BUFFER_MB = 200
+
+
+def summarize(stages: list[dict[str, Any]], chip_name: str) -> dict[str, Any]:
+    chip = estimate.CHIPS[chip_name]
+    ranks = [_stage(stage, chip) for stage in stages]
+    seconds, tokens = estimate.step_seconds(stages, chip), stages[0].get("tokens")
+    return {
+        "chip": chip_name,
+        "chip_memory_bytes": chip.memory_bytes,
+        "fits": all(rank["fits"] for rank in ranks),
+        "step_seconds": seconds,
+        "tokens_per_second": tokens and tokens / seconds,
+        "micro_batches": stages[0].get("micro_batches", 1),
+        "estimate": {
+            "median_error": estimate.MEDIAN_ERROR,
+            "worst_error": estimate.WORST_ERROR,
+            "constants": {
+                name: {"value": value, "origin": estimate.ORIGINS[name]}
+                for name, value in estimate.RATES._asdict().items()
+            },
+        },
+        "ranks": ranks,
+    }
+
+
+def buffer_bytes() -> int:
+    """Each communicator has one buffer for sending and one for receiving."""
+    size = os.environ.get("HCCL_BUFFSIZE", "").strip() or str(_DEFAULT_BUFFER_MB)
+    if not size.isdecimal():
+        raise AdapterError(f"HCCL_BUFFSIZE is {size!r}. Set it to a whole number of megabytes.")
+    return 2 * int(size) * 2**20
+
+
+def _stage(stage: dict[str, Any], chip: estimate.Chip) -> dict[str, Any]:
+    traffic: dict[tuple[str, str, bool], Counter[str]] = {}
+    kernels, fallbacks = {}, []
+    for (kind, *key), each, once in stage["counts"]:
+        total = round(each * stage.get("micro_batches", 1) + once)
+        if kind in ("calls", "bytes"):
+            row = key[1], key[0], estimate.crosses_nodes(key[2], chip)
+            traffic.setdefault(row, Counter())[kind] += total
+        elif kind == "kernel":
+            kernels[key[0]] = total
+        elif kind == "fallback":
+            fallbacks.append({"operator": key[0], "reason": key[1], "calls": total})
+    buffers = stage["communicators"] * buffer_bytes()
+    return {
+        "rank": stage["rank"],
+        "fits": stage["peak_memory_bytes"] + buffers <= chip.memory_bytes,
+        **{key: stage[key] for key in ("peak_memory_bytes", "memory_bytes", "first_step")},
+        "hccl_buffer_bytes": buffers,
+        "collectives": [
+            {
+                "group": group,
+                "kind": kind,
+                "between_nodes": crosses,
+                "calls": totals["calls"],
+                "bytes": totals["bytes"],
+            }
+            for (group, kind, crosses), totals in sorted(traffic.items())
+        ],
+        "fused_kernels": dict(sorted(kernels.items())),
+        "fallbacks": fallbacks,
+        "memory_over_step": stage["memory_over_step"],
+    }
