@@ -1,6 +1,6 @@
 """Holds npu-adapter plan to what cards recorded, and times it on three large jobs.
 
-    MEGATRON_LM=checkout-of-0.18 ci/environment 0.18 -m benchmarks.plan [cards] [large]
+MEGATRON_LM=checkout-of-0.18 ci/environment 0.18 -m benchmarks.plan [cards] [large]
 """
 
 from __future__ import annotations

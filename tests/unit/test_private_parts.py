@@ -16,7 +16,8 @@ from tests.support.ranks import ROOT, on_npu
 
 PACKAGE = ROOT / "npu_adapter"
 GATHERED = [PACKAGE / "torch_compat.py", PACKAGE / "python_compat.py"]
-# The emulator and the planner are a device backend. The acceptance test makes the calls that Megatron makes.
+# The emulator and the planner are a device backend. The acceptance test makes the calls that
+# Megatron makes.
 EXEMPT = [PACKAGE / "emulator", PACKAGE / "planning", PACKAGE / "acceptance"]
 # Documented, for all their underscores.
 PUBLIC = ("_foreach_", "_exit", "_load_from_state_dict")
