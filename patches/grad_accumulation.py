@@ -1,10 +1,12 @@
 """Gradient accumulation fusion, which Megatron's training turns on by default, calls a CUDA
 extension from Apex, and its linears refuse to be built without it. They get a stand-in with the
-extension's two functions, which add each weight gradient into ``main_grad`` on the NPU.
+extension's two functions, which add each weight gradient into ``main_grad`` inside the matmul.
+Grouped experts do the same.
 
 Retire it when Megatron accumulates without Apex.
 """
 
+from npu_adapter.mcore.options.declarations import Flag
 from npu_adapter.patching.patch import Patch, Target
 from npu_adapter.patching.wrap import around, constant, provides
 
@@ -13,7 +15,7 @@ _ACCUMULATE = "npu_adapter.ops.grad_accumulation:accumulate"
 
 PATCH = Patch(
     "grad_accumulation",
-    "Adds weight gradients straight into main_grad, for gradient_accumulation_fusion.",
+    "Adds weight gradients to main_grad inside the matmul, for gradient_accumulation_fusion.",
     [
         Target(
             f"{_LAYERS}:fused_weight_gradient_mlp_cuda",
@@ -25,5 +27,20 @@ PATCH = Patch(
             "megatron.core.utils:drain_embedding_wgrad_compute",
             around("npu_adapter.mcore.layers.grad_accumulation:with_the_extension"),
         ),
+        Target(
+            "megatron.core.transformer.moe.experts:GroupedMLP.forward",
+            around("npu_adapter.mcore.layers.grouped_matmul:legacy_forward"),
+            parameters=["self", ...],
+            until="0.16",
+        ),
     ],
+    options=[
+        Flag(
+            "--gemm-gradient-accumulation-fusion",
+            action="store_true",
+            help="Grouped experts add their weight gradients to main_grad in the matmul, even "
+            "under --no-gradient-accumulation-fusion.",
+        )
+    ],
+    operators=["npu_grouped_matmul_add_"],
 )

@@ -116,8 +116,7 @@ _TUNES = "it tunes MindSpeed's own implementation"
 _WITHOUT_EFFECT = [
     *_without_effect("--use-fused-moe-token-permute-and-unpermute", "the kernel is on by default"),
     *_without_effect(
-        "--gemm-gradient-accumulation-fusion",
-        "experts follow Megatron's gradient accumulation fusion, which is on by default",
+        "--gemm-gradient-accumulation-fusion", "the grad_accumulation patch is disabled"
     ),
     *_without_effect(
         "--moe-permutation-async-comm --moe-alltoall-overlap-comm --moe-allgather-overlap-comm",

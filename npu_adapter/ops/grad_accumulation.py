@@ -2,7 +2,21 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Sequence
+
+import torch
+import torch_npu
 from torch import Tensor
+
+from npu_adapter.ops.fallback import falls_back, why_not_kernel_input
+from npu_adapter.ops.group_ends import group_ends, upload
+
+_OPERATOR = "npu_grouped_matmul_add_"
+# The kernel works out its offsets in 32 bits.
+_MOST_ELEMENTS = 2**31 - 1
+_MISSING = "this CANN does not have it"
+_is_missing = False
 
 
 def accumulate(inputs: Tensor, grad_output: Tensor, main_grad: Tensor) -> None:
@@ -10,9 +24,105 @@ def accumulate(inputs: Tensor, grad_output: Tensor, main_grad: Tensor) -> None:
     if not inputs.numel():
         return  # An expert that got no token.
     inputs = inputs.reshape(-1, inputs.shape[-1])
-    grad_output = grad_output.reshape(-1, grad_output.shape[-1]).t()
+    grad_output = grad_output.reshape(-1, grad_output.shape[-1])
+    accumulate_grouped(inputs, grad_output, [main_grad], [len(inputs)])
+
+
+def accumulate_grouped(
+    inputs: Tensor, grad_output: Tensor, main_grads: Sequence[Tensor], counts: Sequence[int]
+) -> None:
+    """The same for each expert, whose rows of the two 2-D operands are the next of `counts`.
+
+    Experts whose `main_grads` follow each other in memory share one launch.
+    """
+    shape = grad_output.shape[1], inputs.shape[1]
+    # The kernel checks none of this, and would write outside the buffer.
+    if (
+        len(counts) != len(main_grads)
+        or not sum(counts) == len(inputs) == len(grad_output)
+        or any(main_grad.shape != shape for main_grad in main_grads)
+    ):
+        raise ValueError(
+            f"Inputs of {list(inputs.shape)} and output gradients of {list(grad_output.shape)}, in "
+            f"groups of {list(counts)} rows, do not fit {len(main_grads)} main_grad of "
+            f"{[list(size) for size in {main_grad.shape for main_grad in main_grads}]}."
+        )
+    if not inputs.numel() or not grad_output.numel():
+        return
+    if _is_mixed(inputs, grad_output, main_grads) and not falls_back(
+        _OPERATOR, _why_not(inputs, grad_output, main_grads)
+    ):
+        if _on_kernel(inputs.contiguous(), grad_output.contiguous(), main_grads, tuple(counts)):
+            return
+        falls_back(_OPERATOR, _MISSING)
+    parts = zip(inputs.split(list(counts)), grad_output.split(list(counts)), strict=True)
+    for (x, dy), main_grad in zip(parts, main_grads, strict=True):
+        if len(x):
+            accumulate_plainly(x, dy, main_grad)
+
+
+def accumulate_plainly(inputs: Tensor, grad_output: Tensor, main_grad: Tensor) -> None:
     if inputs.dtype == grad_output.dtype == main_grad.dtype:
-        main_grad.addmm_(grad_output, inputs)
+        main_grad.addmm_(grad_output.t(), inputs)
     else:
-        # Half-precision operands with an fp32 result are not verified for the NPU's matmul.
-        main_grad.add_(grad_output @ inputs)
+        main_grad.add_(grad_output.t() @ inputs)
+
+
+def _is_mixed(inputs: Tensor, grad_output: Tensor, main_grads: Sequence[Tensor]) -> bool:
+    """With one dtype throughout, torch's own matmul adds in place."""
+    return (
+        inputs.dtype == grad_output.dtype
+        and inputs.dtype in (torch.float16, torch.bfloat16)
+        and all(main_grad.dtype == torch.float32 for main_grad in main_grads)
+    )
+
+
+def _why_not(inputs: Tensor, grad_output: Tensor, main_grads: Sequence[Tensor]) -> str | None:
+    if _is_missing:
+        return _MISSING
+    if max(inputs.numel(), grad_output.numel(), main_grads[0].numel()) > _MOST_ELEMENTS:
+        return "an operand has 2**31 elements or more"
+    if not all(main_grad.is_contiguous() for main_grad in main_grads):
+        return "main_grad is not contiguous"
+    return why_not_kernel_input(inputs)
+
+
+def _on_kernel(
+    inputs: Tensor, grad_output: Tensor, main_grads: Sequence[Tensor], counts: tuple[int, ...]
+) -> bool:
+    """False if CANN lacks the kernel, which the first call tells before it adds anything."""
+    global _is_missing
+    blocks = _blocks(main_grads)
+    if len(blocks) == 1:
+        ends = group_ends(counts, inputs.device)
+    else:
+        each = (itertools.accumulate(counts[block]) for block in blocks)
+        ends = upload([end for block in each for end in block], inputs.device)
+    height, width = main_grads[0].shape
+    rows = slice(0, 0)
+    for block in blocks:
+        rows = slice(rows.stop, rows.stop + sum(counts[block]))
+        if rows.start == rows.stop:
+            continue
+        size = (block.stop - block.start) * height, width
+        total = main_grads[block.start].as_strided(size, (width, 1))
+        try:
+            torch_npu.npu_grouped_matmul_add_(total, grad_output[rows], inputs[rows], ends[block])
+        except RuntimeError as error:
+            if rows.start or "aclnnGroupedMatmulAddGetWorkspaceSize not in" not in str(error):
+                raise
+            _is_missing = True
+            return False
+    return True
+
+
+def _blocks(main_grads: Sequence[Tensor]) -> list[slice]:
+    """The runs of experts whose gradients are one stretch of one buffer."""
+    starts = [0]
+    for expert, (before, own) in enumerate(itertools.pairwise(main_grads), 1):
+        if (
+            own.storage_offset() != before.storage_offset() + before.numel()
+            or own.untyped_storage() is not before.untyped_storage()
+        ):
+            starts.append(expert)
+    return [slice(*ends) for ends in itertools.pairwise([*starts, len(main_grads)])]

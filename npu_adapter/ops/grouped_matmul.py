@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
-from itertools import accumulate
 from typing import Any
 
 import torch
@@ -13,6 +11,7 @@ from torch import Tensor
 
 from npu_adapter.ops.derivatives import first_order_only
 from npu_adapter.ops.fallback import falls_back, why_not_kernel_input
+from npu_adapter.ops.group_ends import group_ends
 
 _MOST_IN_A_LIST, _MOST_STACKED, _WIDEST = 128, 1024, 65535
 _SPLIT_ROWS, _SPLIT_INNER = 0, 2
@@ -43,13 +42,6 @@ def _why_not(x: Tensor, weights: Tensor | Sequence[Tensor]) -> str | None:
     return why_not_kernel_input(x)
 
 
-@functools.lru_cache(maxsize=2)
-def _ends(counts: tuple[int, ...], device: torch.device) -> Tensor:
-    """Cached, because both linears of a layer ask for the same and the copy is a sync."""
-    with torch.inference_mode(False):
-        return torch.tensor(list(accumulate(counts)), dtype=torch.int64, device=device)
-
-
 def _multiply(x: Tensor, weights: list[Tensor], ends: Tensor, group_type: int) -> Tensor:
     if len(weights) > _MOST_IN_A_LIST or (len(weights) > 1 and x.dtype == torch.float32):
         weights = [torch.stack(weights)]
@@ -63,8 +55,7 @@ class _GroupedMatmul(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, counts: tuple[int, ...], *weights: Tensor) -> Tensor:
-        ctx.ends = _ends(counts, x.device)
-        ctx.idle = [expert for expert, count in enumerate(counts) if not count]
+        ctx.ends = group_ends(counts, x.device)
         ctx.save_for_backward(x, *weights)
         return _multiply(x, list(weights), ctx.ends, _SPLIT_ROWS)
 
@@ -78,12 +69,10 @@ class _GroupedMatmul(torch.autograd.Function):
             for_x = _multiply(gradient, [w.mT for w in weights], ctx.ends, _SPLIT_ROWS)
         if not any(ctx.needs_input_grad[2:]):
             return for_x, None, *[None] * len(weights)
-        # In the weights' own memory order, so that autograd need not copy the result.
+        # In the weights' own memory order, so that autograd need not copy the result. The kernel
+        # writes zeros for an expert without rows.
         if weights[0].is_contiguous():
             for_weights = _multiply(x.mT, [gradient], ctx.ends, _SPLIT_INNER)
         else:
             for_weights = _multiply(gradient.mT, [x], ctx.ends, _SPLIT_INNER).mT
-        if ctx.idle:
-            # What the kernel leaves for an expert without rows is not documented.
-            for_weights.index_fill_(0, torch.tensor(ctx.idle, device=x.device), 0)
         return for_x, None, *([for_weights] if weights[0].dim() == 3 else for_weights.unbind())

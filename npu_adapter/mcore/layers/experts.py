@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -15,9 +16,11 @@ from torch import Tensor, nn
 
 from npu_adapter.errors import UnsupportedError
 from npu_adapter.mcore.layers.extra_state import KEY
+from npu_adapter.mcore.layers.grad_accumulation import experts_accumulate, with_main_grad
 from npu_adapter.mcore.layers.initialization import initialize_shard, remember_marks
 from npu_adapter.mcore.layers.placement import placement
 from npu_adapter.mcore.layers.te_base import InitMethod, LinearBase, is_reduced_as_dense
+from npu_adapter.ops.grad_accumulation import accumulate_grouped
 from npu_adapter.ops.grouped_matmul import grouped_matmul
 
 _SPLIT_DIMS = {"column": 0, "row": 1, None: None}
@@ -34,6 +37,9 @@ class TEGroupedLinear(LinearBase, nn.Module):
     ub_overlap_ag = ub_overlap_rs = False
     # As TransformerEngine, which is never told of a group whose traffic the dispatcher handles.
     tp_size, sequence_parallel = 1, False
+    #: Set for one call, and only without biases, where the rows and their counts come in that
+    #: order. It is the order of Megatron's gradient buffer, so one launch then serves all experts.
+    last_expert_first = False
 
     def __init__(
         self,
@@ -124,11 +130,23 @@ class TEGroupedLinear(LinearBase, nn.Module):
     ) -> tuple[Tensor, list[Tensor] | None]:
         counts = m_splits.tolist() if isinstance(m_splits, Tensor) else m_splits
         rows = x.reshape(-1, x.shape[-1])
-        y = grouped_matmul(rows, [weight.mT for weight in self._each("weight")], counts)
+        weights = self._each("weight")[:: -1 if self.last_expert_first else 1]
+        if experts_accumulate(self.config, weights):
+            y = grouped_matmul(rows, [weight.detach().mT for weight in weights], counts)
+            add = functools.partial(self._accumulate, weights, tuple(counts))
+            y = with_main_grad(y, rows, weights, add)
+        else:
+            y = grouped_matmul(rows, [weight.mT for weight in weights], counts)
         if self.apply_bias:
             expert_of_row = torch.repeat_interleave(torch.tensor(counts)).to(y.device)
             y = y + torch.stack(self._each("bias")).to(y.dtype).index_select(0, expert_of_row)
         return y.view(*x.shape[:-1], y.shape[-1]), self._each("bias") if self.return_bias else None
+
+    def _accumulate(
+        self, weights: Sequence[Any], counts: Sequence[int], x: Tensor, grad_output: Tensor
+    ) -> None:
+        """Add one micro-batch's weight gradients to ``main_grad``."""
+        accumulate_grouped(x, grad_output, [weight.main_grad for weight in weights], counts)
 
     def extra_repr(self) -> str:
         return (

@@ -1,17 +1,71 @@
-"""Apex's weight-gradient extension, where Megatron imports it inside a function."""
+"""Weight gradients that go straight into ``main_grad``: the experts', and Apex's extension."""
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
+from torch import Tensor
+
+from npu_adapter.ops.derivatives import first_order_only
 from npu_adapter.patching.in_call import swapped
 
 
 def with_the_extension(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """For where Megatron imports the extension inside a function."""
     from megatron.core.tensor_parallel.layers import fused_weight_gradient_mlp_cuda
 
     # Outside this call nobody is to find one.
     with swapped(sys.modules, fused_weight_gradient_mlp_cuda=fused_weight_gradient_mlp_cuda):
         return original(*args, **kwargs)
+
+
+def experts_accumulate(config: Any, weights: Sequence[Tensor]) -> bool:
+    """Whether these weights get their gradients in ``main_grad``, and not from autograd."""
+    asked = config.gradient_accumulation_fusion or getattr(
+        config, "gemm_gradient_accumulation_fusion", False
+    )
+    return asked and all(
+        weight.requires_grad
+        and getattr(weight, "main_grad", None) is not None
+        and hasattr(weight, "grad_added_to_main_grad")
+        # Megatron-FSDP makes its buffers during backward, and fills them from ``grad``.
+        and not hasattr(weight, "__fsdp_param__")
+        for weight in weights
+    )
+
+
+def with_main_grad(
+    y: Tensor, x: Tensor, weights: Sequence[Tensor], add: Callable[[Tensor, Tensor], None]
+) -> Tensor:
+    """Return `y`, a new product of `x` and the detached `weights`.
+
+    Backward calls ``add(x, gradient of y)``, which is to add the weights' gradients to their
+    ``main_grad``, and then lets Megatron's hooks know of it.
+    """
+    return _IntoMainGrad.apply(y, x, add, *weights) if torch.is_grad_enabled() else y
+
+
+class _IntoMainGrad(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, y: Tensor, x: Tensor, add: Any, *weights: Tensor) -> Tensor:
+        ctx.add, ctx.weights = add, weights
+        ctx.save_for_backward(x)
+        ctx.mark_dirty(y)  # Or the result would be a view that nobody may change.
+        return y
+
+    @staticmethod
+    @first_order_only("Gradient accumulation fusion")
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        gradient = gradient.contiguous()
+        ctx.add(ctx.saved_tensors[0].to(gradient.dtype), gradient)
+        return gradient, None, None, *map(_placeholder, ctx.weights)
+
+
+def _placeholder(weight: Any) -> Tensor:
+    """Megatron's hook wants a gradient, to start the reduction. It adds only those of zeros."""
+    weight.grad_added_to_main_grad = True
+    is_added = getattr(weight, "zero_out_wgrad", False)
+    return torch.zeros_like(weight) if is_added else torch.empty_like(weight)

@@ -4,16 +4,40 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 from torch import Tensor
 
+from npu_adapter.mcore.layers.grad_accumulation import experts_accumulate, with_main_grad
+from npu_adapter.ops.grad_accumulation import accumulate_grouped
 from npu_adapter.ops.grouped_matmul import grouped_matmul
+
+# The parameters of the running ``GroupedMLP`` that accumulate. It hands `gmm` only views of them.
+_accumulating: ContextVar[tuple[Any, ...]] = ContextVar("accumulating", default=())
+
+
+def legacy_forward(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+    weights = self.weight1, self.weight2
+    token = _accumulating.set(weights if experts_accumulate(self.config, weights) else ())
+    try:
+        return original(self, *args, **kwargs)
+    finally:
+        _accumulating.reset(token)
 
 
 def gmm(x: Tensor, weights: Tensor, batch_sizes: Tensor, trans_b: bool = False) -> Tensor:
     """The one function of NVIDIA's grouped_gemm package that Megatron calls."""
-    return grouped_matmul(x, weights.mT if trans_b else weights, batch_sizes.tolist())
+    counts = batch_sizes.tolist()
+    owner = next((p for p in _accumulating.get() if p.data_ptr() == weights.data_ptr()), None)
+    if owner is None or trans_b:
+        return grouped_matmul(x, weights.mT if trans_b else weights, counts)
+
+    def add(x: Tensor, grad_output: Tensor) -> None:
+        # These weights are [inputs, outputs], so the operands change places.
+        accumulate_grouped(grad_output, x, owner.main_grad.view(weights.shape).unbind(), counts)
+
+    return with_main_grad(grouped_matmul(x, weights.detach(), counts), x, [owner], add)
 
 
 def grouped_mlp_modules(original: Callable[..., Any], self: Any, moe_use_grouped_gemm: bool) -> Any:
