@@ -1,5 +1,5 @@
 """The user's script is compiled before it imports the adapter, so it cannot be translated. Its
-CUDA requests, which would fail on an Ascend host, are forwarded. Its questions are not:
+CUDA calls, which would fail on an Ascend host, are forwarded. Its queries are not:
 ``torch.cuda.is_available()`` and ``Tensor.is_cuda`` stay false, for every library in the process.
 
 Code that is NPU-aware itself can turn this off, and loses nothing inside Megatron.
@@ -28,7 +28,7 @@ _arguments = deferred("npu_adapter.forwarding.devices:with_npu_arguments")
 
 PATCH = Patch(
     "cuda_calls",
-    "Forwards a script's own CUDA requests, such as set_device and .cuda(), to the NPU.",
+    "Forwards a script's own CUDA calls, such as set_device and .cuda(), to the NPU.",
     [
         Family(
             "torch.cuda:requests",

@@ -1,5 +1,5 @@
 """Megatron's dynamic engine reaches for CUDA graphs, FlashInfer, unified memory, NVLink's buffers
-and Triton. All of them change only speed, so each gives way to its plain form. What the engine
+and Triton. All of them change only speed, so each falls back to its plain form. What the engine
 cannot do at all is refused when it is built, and not in its first step.
 
 Retire each part when Megatron chooses the plain form by itself on another device.

@@ -1,7 +1,7 @@
 """Launch scripts written for MindSpeed hold flags that Megatron's parser rejects. One with a plain
 equivalent is read as that. For all the others, one error names the replacements.
 
-A patch that supports such a flag declares it as a `Flag`, and its entry here then gives way.
+A patch that supports such a flag declares it as a `Flag`, and its entry here is then ignored.
 Retire it when such scripts are no longer carried over.
 """
 

@@ -9,7 +9,7 @@ from npu_adapter.patching.patch import Patch
 
 PATCH = Patch(
     "muon",
-    "Translates emerging-optimizers, so that Muon and its kin run without Triton.",
+    "Translates emerging-optimizers, so that Muon and its variants run without Triton.",
     translates=["emerging_optimizers"],
     feature=["emerging_optimizers.orthogonalized_optimizers.muon_utils:newton_schulz"],
 )

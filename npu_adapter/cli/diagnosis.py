@@ -102,7 +102,7 @@ def check_neighbours(environ: Mapping[str, str]) -> Iterator[Finding]:
         if inventory.is_importable(package):
             yield Finding(
                 "warning",
-                f"{name} is installed. npu_adapter stands aside where a script imports it.",
+                f"{name} is installed. npu_adapter is disabled where a script imports it.",
                 "Remove that import from your scripts, or uninstall it.",
             )
     if environ.get("TORCH_TRANSFER_TO_NPU") == "1":

@@ -163,7 +163,7 @@ def _print_report(report: dict[str, Any]) -> None:
             ]
         )
     print()
-    rows = [((f["level"].upper(), f["problem"]), ("  cure", f["cure"])) for f in report["findings"]]
+    rows = [((f["level"].upper(), f["problem"]), ("  fix", f["cure"])) for f in report["findings"]]
     print_table([row for pair in rows for row in pair])
     counts = Counter(finding["level"] for finding in report["findings"])
     print(f"\nErrors: {counts['error']}. Warnings: {counts['warning']}.")

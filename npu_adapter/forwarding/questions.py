@@ -38,8 +38,8 @@ def warn_about_main_script() -> None:
         return  # An interactive, piped or frozen program has no source to read.
     if lines:
         warn_once(
-            f"{path} asks about CUDA on line {', '.join(map(str, lines))}. The answer is that "
-            "there is none, so that code may pick the CPU. To have the script translated like "
+            f"{path} queries CUDA on line {', '.join(map(str, lines))}. CUDA is reported as "
+            "unavailable, so that code may pick the CPU. To have the script translated like "
             "Megatron, start it with: python -m npu_adapter run SCRIPT ARGS"
         )
 

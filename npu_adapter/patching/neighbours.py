@@ -1,4 +1,4 @@
-"""Other adapters that may share the process, and which patches make way for each."""
+"""Other adapters that may share the process, and which patches each one disables."""
 
 from __future__ import annotations
 
@@ -29,8 +29,8 @@ class Neighbour(NamedTuple):
 
     def never_arrived(self) -> ConflictError:
         return ConflictError(
-            f"npu_adapter made way for {self.name}, but the import of {self.module} then failed, "
-            f"so nothing adapts Megatron. Mend or uninstall {self.name}, or remove that import."
+            f"npu_adapter was disabled for {self.name}, but importing {self.module} then failed, "
+            f"so nothing adapts Megatron. Fix or uninstall {self.name}, or remove that import."
         )
 
 

@@ -90,7 +90,7 @@ class Registry:
                 entry.state, entry.reason = "skipped", neighbour.reason
         if neighbour.replaces is None:
             self._adapted_by, self.idle = neighbour, neighbour.reason
-            warn_once(f"standing aside, with every patch off: {neighbour.reason}.")
+            warn_once(f"all patches are disabled: {neighbour.reason}.")
 
     # The public interface.
 

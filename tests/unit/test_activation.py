@@ -152,7 +152,7 @@ def test_a_script_that_asks_for_cuda_is_warned_once(tmp_path):
         "import npu_adapter, torch\n\nd = 'cuda' if torch.cuda.is_available() else 'cpu'\n"
     )
     output = on_bare_torch(run_script, script, env=npu_env()).output
-    assert output.count("train.py asks about CUDA on line 3") == 1
+    assert output.count("train.py queries CUDA on line 3") == 1
     assert "npu_adapter run" in output
 
 

@@ -74,7 +74,7 @@ def test_every_patch_makes_way_in_either_order(site, module, first):
         "device": "cuda",
         "child is adapted": False,
     }
-    assert results.output.count("standing aside") == 1
+    assert results.output.count("all patches are disabled") == 1
 
 
 def test_mindspeeds_patcher_is_noticed_without_its_adaptor(site):
@@ -95,7 +95,7 @@ def test_the_empty_mindspeed_of_pypi_changes_nothing(site):
 def test_a_neighbour_that_fails_to_import_does_not_leave_megatron_unadapted_in_silence(site):
     write(site, "megatron_adaptor", "import a_missing_package")
     (result,) = imports(site, "npu_adapter", "megatron_adaptor", "megatron.core")
-    assert "made way for MegatronAdaptor" in result["errors"][2]
+    assert "was disabled for MegatronAdaptor" in result["errors"][2]
 
 
 def import_after_megatron(site):

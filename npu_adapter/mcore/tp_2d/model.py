@@ -128,7 +128,7 @@ def _check_call(block: Any, kwargs: dict[str, Any]) -> None:
     bias = kwargs.get("attention_bias")
     if bias is not None and bias.dim() > 2 and bias.shape[-3] > 1:
         raise UnsupportedError(
-            "2D tensor parallelism deals out heads in another order than 1D, so an attention "
+            "2D tensor parallelism assigns heads in another order than 1D, so an attention "
             f"bias for each of {bias.shape[-3]} heads would not match. Give one bias for all "
             "heads, or turn off tp_2d."
         )

@@ -36,7 +36,7 @@ def test_an_unedited_script_its_sibling_and_its_child_are_translated(tmp_path):
     result = npu_adapter("run", script, "--help", "--", "--ranks", "$HOME", **npu_env())
     assert result.stdout == f"True ('npu', 'npu') ['--help', '--', '--ranks', '$HOME'] {script}\n"
     assert result.returncode == 7
-    assert "asks about CUDA" not in result.stderr
+    assert "queries CUDA" not in result.stderr
 
 
 def test_with_the_adapter_off_the_script_runs_as_it_is(tmp_path):
