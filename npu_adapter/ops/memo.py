@@ -101,7 +101,7 @@ def derived(
     owner, batch = source.untyped_storage(), current()
     known = None if also else _constants.get(owner)
     is_constant = known is not None
-    if not is_constant:
+    if known is None:
         if batch is None:
             return compute()
         known = batch.results.setdefault(owner, {})

@@ -51,7 +51,7 @@ class _SwiGLU(torch.autograd.Function):
         if torch.is_grad_enabled():  # A second derivative may follow, and the kernel has none.
             # Aliases, or a path from x through the weights would be counted twice.
             inputs = x.view_as(x), None if weights is None else weights.view_as(weights)
-            wanted = list(compress(inputs, ctx.needs_input_grad))
+            wanted: list[Any] = list(compress(inputs, ctx.needs_input_grad))
             found = iter(torch.autograd.grad(_plain(*inputs), wanted, grad, create_graph=True))
             return tuple(next(found) if needed else None for needed in ctx.needs_input_grad)
         weights_grad = None

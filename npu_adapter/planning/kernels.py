@@ -138,7 +138,9 @@ def _study(operator: Any, arguments: Sequence[Any], tensors: list[Tensor]) -> _C
             return torch.device("meta")
         return None if isinstance(value, torch.Generator) else value
 
-    positional, keywords, written, unread = [], {}, [], []
+    positional, keywords = [], {}
+    written: list[int] = []
+    unread: list[int] = []
     for formal, value in zip(schema.arguments, arguments, strict=True):
         first = len(twins)
         twin = on_meta(value)

@@ -35,7 +35,7 @@ _NO_SCHEDULE = (
     "exit_interval",
     "exit_duration_in_mins",
 )
-_FOR_A_PLAN = {
+_FOR_A_PLAN: dict[str, Any] = {
     **dict.fromkeys((*_NO_FILES, *_NO_SCHEDULE)),
     "iterations_to_skip": [],
     "train_iters": MOST_STEPS + 1,

@@ -53,8 +53,8 @@ def print_plan(plan: dict[str, Any]) -> None:
     print(f"\nEstimated step: {_speed(plan)}.")
     _print_error(plan)
     constants = plan["estimate"]["constants"].items()
-    rows = [(name, f"{entry['value']:.3g}", entry["origin"]) for name, entry in constants]
-    print_section("constants", rows, ("CONSTANT", "VALUE", "SOURCE"))
+    origins = [(name, f"{entry['value']:.3g}", entry["origin"]) for name, entry in constants]
+    print_section("constants", origins, ("CONSTANT", "VALUE", "SOURCE"))
 
 
 def print_ranking(layouts: list[dict[str, Any]]) -> None:

@@ -223,7 +223,7 @@ class _GatheredProduct(torch.autograd.Function):
     @staticmethod
     @first_order_only("A linear layer under 2D tensor parallelism")
     @torch.amp.custom_bwd(device_type="npu")
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         part, weight = ctx.saved_tensors
         dx = dweight = None
         # Each collective runs while the other gradient is multiplied.
