@@ -53,6 +53,13 @@ def _embedding_backward(gradient: Tensor, indices: Tensor, *options: Any) -> Ten
     return torch.ops.aten.embedding_dense_backward(*shuffled, *options)
 
 
+def _index_add(total: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Any) -> Tensor:
+    if dim == 0 and index.shape == source.shape[:1] != ():
+        source, index = in_finishing_order(source, index)
+    return total.index_add_(dim, index, source, alpha=alpha)
+
+
+override("index_add_", _index_add)
 override("embedding_dense_backward", _embedding_backward)
 override("native_dropout", _dropout)
 override("_fused_adamw_", _fused_adamw, count=False)

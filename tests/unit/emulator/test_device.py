@@ -257,6 +257,7 @@ def test_sums_across_cores_repeat_only_when_asked():
     sums = [
         lambda: torch.ops.npu.npu_rms_norm_backward(x, x, x[0], x[:, :1])[1],
         lambda: torch.ops.aten.embedding_dense_backward(x, ids, 1, -1, False),
+        lambda: x.new_zeros(1, 64).index_add_(0, ids, x),
     ]
     assert all(torch.equal(total(), total()) for total in sums)
     ordered, states = [total() for total in sums], torch.get_rng_state()

@@ -1,0 +1,143 @@
+"""Cross entropy over a sharded vocabulary, in blocks of rows.
+
+The arithmetic is fp32, as Megatron's is, but only a block is ever that wide. Backward needs the
+probabilities, which are kept in a tensor of the logits' size that then becomes their gradient. The
+logits themselves are neither changed nor kept.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from npu_adapter.ops.derivatives import first_order_only
+
+# Half-precision probabilities are kept in fp16, whose rounding is an eighth of bf16's. Times this
+# they keep all their bits down to 2e-9.
+_SCALE = 2.0**15
+# Logits in a block. Its two fp32 copies then fit the 192 MB cache of A2.
+_LARGEST_BLOCK = 2**24
+_SMALLEST_BLOCK = 2**13
+_WIDE_BYTES = 8
+
+
+def cross_entropy(logits: Tensor, target: Tensor, group: dist.ProcessGroup | None) -> Tensor:
+    """The fp32 loss of each target. Rank r of `group` holds the r-th shard of the last dimension.
+
+    A target outside the vocabulary, such as -100, counts as the largest logit in the loss and has
+    no entry in the gradient, as in Megatron.
+    """
+    return _CrossEntropy.apply(logits, target, group)
+
+
+class _CrossEntropy(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, logits: Tensor, target: Tensor, group: dist.ProcessGroup | None
+    ) -> Tensor:
+        width = logits.shape[-1]
+        rows = logits.reshape(-1, width)
+        is_sharded = group is not None and group.size() > 1
+        wanted = target.reshape(len(rows), 1).long()
+        if group is not None and is_sharded:
+            wanted = wanted - group.rank() * width
+        column = wanted.clamp(0, width - 1)
+        elsewhere = column != wanted
+
+        top, top_column = rows.max(-1, keepdim=True)
+        top = top.float()
+        if is_sharded:
+            top.clamp_(min=torch.finfo(torch.float32).min)
+        kept, top_share = _probabilities(rows, top_column, top if is_sharded else None)
+        # The largest logit's probability is 1 / sum(exp(logit - largest)), and never underflows.
+        total = top_share.reciprocal()
+        if is_sharded:
+            own_top, top = top, top.clone()
+            dist.all_reduce(top, dist.ReduceOp.MAX, group)
+            total.mul_(own_top.sub_(top).exp_())
+        predicted = (rows.gather(1, column) - top).masked_fill_(elsewhere, 0)
+        shard_share = None
+        if is_sharded:
+            sums = torch.stack([predicted, total])
+            dist.all_reduce(sums, group=group)
+            shard_share = total.div_(sums[1])
+            predicted, total = sums
+        loss = total.log_().sub_(predicted)
+
+        ctx.save_for_backward(kept, column, elsewhere, loss, shard_share)
+        ctx.dtype, ctx.shape = logits.dtype, logits.shape
+        return loss.view(target.shape).clone()  # Callers mask it in place.
+
+    @staticmethod
+    @first_order_only("The loss")
+    def backward(ctx: Any, grad_loss: Tensor) -> tuple[Tensor, None, None]:
+        kept, column, elsewhere, loss, shard_share = ctx.saved_tensors
+        grad_loss = grad_loss.reshape(-1, 1)
+        factor = grad_loss if shard_share is None else grad_loss * shard_share
+        gradient = kept.view(ctx.dtype)
+        if kept.dtype == torch.float32:
+            gradient.mul_(factor)
+        else:
+            factor, step = factor / _SCALE, _most_rows(kept)
+            # CANN widens what it multiplies by fp32, so its workspace grows with the block.
+            for start in range(0, len(kept), step):
+                block = slice(start, start + step)
+                torch.mul(kept[block], factor[block], out=gradient[block])
+        # p - 1 from the loss, since the rounded p has lost it when the model is nearly sure.
+        at_target = loss.neg().expm1_().mul_(grad_loss).to(ctx.dtype)
+        gradient.scatter_(1, column, torch.where(elsewhere, gradient.gather(1, column), at_target))
+        return gradient.view(ctx.shape), None, None
+
+
+def _probabilities(rows: Tensor, top_column: Tensor, top: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Return the softmax as it is kept, and its fp32 value at `top_column`.
+
+    `top` is written there first, so that a shard that is masked throughout gives no NaN.
+    """
+    is_half = rows.dtype != torch.float32
+    kept = rows.new_empty(rows.shape, dtype=torch.float16 if is_half else torch.float32)
+    if not is_half and top is None:
+        torch.softmax(rows, -1, out=kept)
+        return kept, kept.gather(1, top_column)
+    share = kept.new_empty(top_column.shape, dtype=torch.float32)
+    for block, (wide, softmax) in _blocks(kept):
+        wide.copy_(rows[block])
+        if top is not None:
+            wide.scatter_(1, top_column[block], top[block])
+        torch.softmax(wide, -1, out=softmax)
+        torch.gather(softmax, 1, top_column[block], out=share[block])
+        torch.mul(softmax, _SCALE if is_half else 1.0, out=kept[block])
+    return kept, share
+
+
+def _blocks(kept: Tensor) -> Iterator[tuple[slice, Tensor]]:
+    """Yield blocks of rows, each with two fp32 tensors of its shape to work in.
+
+    Those lie in the rows of `kept` that are still unwritten, so the blocks shrink towards the end,
+    and only the last few rows need memory of their own.
+    """
+    count, width = kept.shape
+    memory = kept.view(-1).view(torch.uint8)
+    row_bytes = width * kept.element_size()
+    last_rows = min(max(count // 128, _SMALLEST_BLOCK // width, 1), count, _most_rows(kept))
+    spare = kept.new_empty(last_rows * width * _WIDE_BYTES, dtype=torch.uint8)
+    start = 0
+    while start < count:
+        left = count - start
+        # The first of the two may lie where the block's result goes, as it is dead by then.
+        size = min((left * row_bytes - 512) // (width * _WIDE_BYTES), _most_rows(kept))
+        if size < last_rows:
+            size, free = min(left, last_rows), spare
+        else:
+            free = memory[-(-start * row_bytes // 512) * 512 :]  # Aligned as the allocator would.
+        work = free[: size * width * _WIDE_BYTES].view(torch.float32)
+        yield slice(start, start + size), work.view(2, size, width)
+        start += size
+
+
+def _most_rows(rows: Tensor) -> int:
+    return max(_LARGEST_BLOCK // rows.shape[1], 1)

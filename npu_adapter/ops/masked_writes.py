@@ -1,0 +1,35 @@
+"""``x[mask] = number`` as a masked fill.
+
+torch_npu turns the mask into indices, for which the host waits, and many writes by index then run
+on the AI CPU.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+
+class MaskedFills(TorchFunctionMode):
+    """Within it, those assignments are fills. For the short functions of others that make them."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func is Tensor.__setitem__:
+            tensor, index, value = args
+            mask, *rest = index if isinstance(index, tuple) and index else (index,)
+            if (
+                isinstance(mask, Tensor)
+                and mask.dtype == torch.bool
+                and mask.shape == tensor.shape[: mask.dim()]
+                and all(isinstance(part, slice) and part == slice(None) for part in rest)
+                and isinstance(value, int | float)
+            ):
+                tensor.masked_fill_(mask[(..., *[None] * (tensor.dim() - mask.dim()))], value)
+                return None
+        return func(*args, **(kwargs or {}))

@@ -1,0 +1,107 @@
+"""Reference: stock Megatron's vocab_parallel_cross_entropy, and float64 torch."""
+
+import pytest
+import torch
+
+from tests.support import gpt
+from tests.support.kernels import needs_emulator
+from tests.support.rank import device, on_npu_side
+from tests.support.ranks import on_npu, on_reference
+
+DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+
+
+def cases():
+    """Whole logits, targets and the losses' gradients. 2 x 1001 makes a shard's rows unaligned."""
+    generator = torch.Generator().manual_seed(0)
+    for dtype in DTYPES:
+        for shape in ((3, 1, 6), (75, 2, 2002)):
+            logits = torch.randn(shape, generator=generator) * 3
+            target = torch.randint(shape[-1], shape[:-1], generator=generator)
+            upstream = torch.randn(shape[:-1], generator=generator) * 64
+            target[:3, 0] = torch.tensor([1, 2, 0])
+            logits[0, 0, 1] = -300  # Its probability underflows in fp32.
+            logits[1, 0, 2] = 20  # The model is nearly sure.
+            logits[2, 0, shape[-1] // 2 :] = -torch.inf  # A whole shard is masked.
+            if len(target) > 3:
+                target[3, 0] = -100
+            yield logits.to(dtype), target, upstream
+
+
+def losses_and_gradients(tp):
+    from megatron.core import parallel_state, tensor_parallel
+    from megatron.core.fusions.fused_cross_entropy import fused_vocab_parallel_cross_entropy
+
+    gpt.start_megatron(tp)
+    group = parallel_state.get_tensor_model_parallel_group()
+    found = []
+    for whole, target, upstream in cases():
+        shard = whole.chunk(tp, -1)[group.rank()].contiguous()
+        leaf = shard.to(device(), copy=True).requires_grad_()
+        logits, target = leaf.clone(), target.to(device())
+        loss = tensor_parallel.vocab_parallel_cross_entropy(logits, target)
+        loss.backward(upstream.to(device()))
+        found.append((loss.detach(), leaf.grad))
+        if on_npu_side():
+            assert torch.equal(logits.cpu(), shard), "the caller's logits were changed"
+            assert torch.equal(fused_vocab_parallel_cross_entropy(logits, target, group), loss)
+    smoothed = tensor_parallel.vocab_parallel_cross_entropy(leaf[4:] * 1, target[4:], 0.1)
+    return found, (smoothed.detach(), *torch.autograd.grad(smoothed.sum(), leaf))
+
+
+@pytest.mark.parametrize("tp", [1, 2])
+def test_losses_and_gradients_are_as_accurate_as_megatrons(tp):
+    ours, stock = (run(losses_and_gradients, tp, world=tp) for run in (on_npu, on_reference))
+    for rank in range(tp):
+        torch.testing.assert_close(ours[rank][1], stock[rank][1])
+        for case, found, expected in zip(cases(), ours[rank][0], stock[rank][0], strict=True):
+            whole, target, upstream = case
+            torch.testing.assert_close(found[0], expected[0], rtol=1e-6, atol=2e-6)
+            picked = torch.nn.functional.one_hot(target.clamp_min(0), whole.shape[-1])
+            exact = whole.double().softmax(-1) - picked * (target >= 0)[..., None]
+            exact = (exact * upstream[..., None]).chunk(tp, -1)[rank]
+            error, stock_error = ((got[1] - exact).norm() for got in (found, expected))
+            assert found[1].dtype == whole.dtype
+            if whole.dtype == torch.float32:
+                assert error <= 1e-6 * exact.norm()
+                continue
+            # There is one more rounding, to fp16, which bf16's own hides.
+            roundings = (torch.finfo(whole.dtype).eps + torch.finfo(torch.float16).eps) / 2
+            torch.testing.assert_close(found[1].double(), exact, rtol=roundings, atol=2e-5)
+            if whole.numel() > 1000:
+                assert error <= (1.05 if whole.dtype == torch.bfloat16 else 1.5) * stock_error
+
+
+@pytest.mark.feature("loss in blocks")
+def test_training_matches_stock_megatron():
+    job = gpt.Job(steps=3, vocabulary=1024)
+    expected = on_reference(gpt.train, job)[0]
+    found = on_npu(gpt.train, job.but(config={"cross_entropy_loss_fusion": True}))[0]
+    assert found["losses"] == pytest.approx(expected["losses"], rel=1e-5)
+    assert found["grad_norms"] == pytest.approx(expected["grad_norms"], rel=1e-4)
+
+
+def cost_of_the_loss(patched):
+    import npu_adapter
+    from npu_adapter import emulator
+
+    if not patched:
+        npu_adapter.undo("cross_entropy")
+    from megatron.core.tensor_parallel import cross_entropy
+
+    gpt.start_megatron()
+    logits = torch.randn(256, 1, 4096).bfloat16().npu().requires_grad_()
+    target = torch.randint(4096, (256, 1)).npu()
+    emulator.reset_usage()
+    resting = emulator.usage().peak_memory
+    cross_entropy.vocab_parallel_cross_entropy(logits, target).sum().backward()
+    used = emulator.usage()
+    return (used.peak_memory - resting) / logits.numel(), used.syncs.total()
+
+
+@needs_emulator
+def test_it_holds_two_bytes_for_each_logit_and_the_host_never_waits():
+    held, syncs = on_npu(cost_of_the_loss, True)[0]
+    assert held < 2.1 and syncs == 0
+    held, syncs = on_npu(cost_of_the_loss, False)[0]
+    assert held > 6 and syncs == 2

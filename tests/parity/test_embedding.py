@@ -1,0 +1,87 @@
+"""Reference: stock Megatron, which adds the embedding's whole table in its DDP hook."""
+
+import pytest
+import torch
+
+from tests.support import gpt
+from tests.support.kernels import needs_emulator
+from tests.support.rank import on_npu_side
+from tests.support.ranks import on_npu, on_reference
+
+FUSED = {"gradient_accumulation_fusion": True}
+
+
+class Trainer(gpt.Trainer):
+    """Ties the table to the output layer, or penalises it in every other micro-batch."""
+
+    def __init__(self, job, second_use):
+        self.second_use, self.losses = second_use, 0
+        super().__init__(job)
+
+    def build_gpt(self):
+        from megatron.core.models.gpt import GPTModel
+
+        tied = self.second_use == "tied"
+        sizes = self.job.vocabulary, self.job.sequence
+        return GPTModel(
+            self.config, self.layer_spec(), *sizes, share_embeddings_and_output_weights=tied
+        )
+
+    def loss(self, token_losses):
+        loss, report = super().loss(token_losses)
+        self.losses += 1
+        if self.second_use == "penalty" and self.losses % 2 == 0:
+            loss = loss + self.gpt.embedding.word_embeddings.weight.square().sum()
+        return loss, report
+
+
+def gradients_of_the_table(job, second_use):
+    trainer, gradients = Trainer(job, second_use), []
+    table, reached_autograd = trainer.gpt.embedding.word_embeddings.weight, []
+    table.register_hook(lambda gradient: reached_autograd.append(gradient is not None))
+    for _ in range(3):
+        trainer.train_step()
+        gradients.append(table.main_grad.clone())
+    if on_npu_side() and second_use is None:
+        assert not any(reached_autograd), "a whole table was built"
+    return gradients
+
+
+def compare(job, second_use=None, world=1):
+    expected = on_reference(gradients_of_the_table, job, second_use, world=world)
+    fused = job.but(config={**job.config, **FUSED})
+    found = on_npu(gradients_of_the_table, fused, second_use, world=world)
+    torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-5)
+
+
+@pytest.mark.feature("embedding's gradient by rows")
+def test_rows_add_up_over_micro_batches_and_ranks_with_overlapped_reduction():
+    compare(gpt.Job(ddp={"overlap_grad_reduce": True}), world=2)
+
+
+def test_shards_of_the_table_get_only_their_own_tokens():
+    compare(gpt.Job(tp=2, micro_batch=2, config={"deterministic_mode": True}), world=2)
+
+
+@pytest.mark.parametrize("second_use", ["tied", "penalty"])
+def test_another_use_of_the_table_keeps_its_gradient(second_use):
+    compare(gpt.Job(), second_use)
+
+
+def waits_of_a_lookup(patched):
+    import npu_adapter
+    from npu_adapter import emulator
+
+    if not patched:
+        npu_adapter.undo("embedding")
+    table = gpt.Trainer(gpt.Job(tp=2)).gpt.embedding.word_embeddings
+    tokens = torch.arange(64).npu()[None]
+    emulator.reset_usage()
+    table(tokens).sum().backward()
+    return emulator.usage().syncs.total()
+
+
+@needs_emulator
+def test_the_host_does_not_wait_for_the_masks_of_a_sharded_table():
+    assert on_npu(waits_of_a_lookup, True, world=2) == [0, 0]
+    assert min(on_npu(waits_of_a_lookup, False, world=2)) >= 2
