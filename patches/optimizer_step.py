@@ -1,18 +1,16 @@
-"""Without Apex, Megatron takes the gradient norm with a sync for each tensor, and clips and
-copies tensor by tensor. These passes move to the foreach kernels, where torch's Adam already runs.
+"""Without Apex, Megatron takes the gradient norm with a sync for each tensor, clips and copies
+tensor by tensor, and steps with torch's foreach Adam, which makes eight passes and a copy of the
+second moment. The first three move to the foreach kernels, and AdamW to the NPU's fused kernel.
 
-Adam is not switched to ``fused=True``: the NPU's kernel for that launches twice for each tensor,
-and ignores the loss scale and the overflow flag.
-
-Retire it when Megatron's fallbacks use foreach operators.
+Retire it when Megatron's fallbacks use foreach operators and a fused Adam.
 """
 
 from npu_adapter.patching.patch import Patch, Target
-from npu_adapter.patching.wrap import instead
+from npu_adapter.patching.wrap import around, instead
 
 PATCH = Patch(
     "optimizer_step",
-    "Takes the gradient norm, clips and copies weights on foreach kernels, with one sync.",
+    "Steps AdamW on the fused kernel, and takes the norm and clips on foreach kernels.",
     [
         Target(
             "megatron.core.utils:local_multi_tensor_l2_norm",
@@ -28,6 +26,12 @@ PATCH = Patch(
             "megatron.core.optimizer.optimizer:_multi_tensor_copy_this_to_that",
             instead("npu_adapter.mcore.optimizer.optimizer_step:copy"),
             parameters=["this", "that", "overflow_buf"],
+        ),
+        Target(
+            "megatron.core.optimizer:_get_megatron_optimizer_based_on_param_groups",
+            around("npu_adapter.mcore.optimizer.fused_adam:with_fused_adam"),
+            parameters=["config", "model_chunks", "param_groups", ...],
+            shared=True,
         ),
     ],
     silences=["Transformer Engine and Apex are not installed. Falling back"],

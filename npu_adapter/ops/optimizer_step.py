@@ -1,4 +1,4 @@
-"""The optimizer's passes over all gradients, on the foreach kernels that the NPU has."""
+"""The optimizer's passes over all gradients, on the NPU's foreach kernels and fused AdamW."""
 
 from __future__ import annotations
 
@@ -8,14 +8,22 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+#: The most elements that are widened to fp32 at once.
+LONGEST_PIECE = 2**24
+
 
 def l2_norm(tensors: Sequence[Tensor]) -> Tensor:
     """Return the norm of all elements as one fp32 number on the NPU, without a sync."""
     norms = [torch.zeros(1, device="npu")]
     for (alike,) in _alike(tensors):
-        # A half-precision norm would be rounded, and in fp16 could overflow.
-        wide = alike if alike[0].dtype == torch.float32 else [tensor.float() for tensor in alike]
-        norms.append(torch.stack(torch._foreach_norm(wide)).to(norms[0].device))
+        if alike[0].dtype == torch.float32:
+            each = torch._foreach_norm(alike)
+        else:
+            # A half-precision norm would be rounded, and in fp16 could overflow. A wide copy of
+            # all the tensors would take twice their memory.
+            pieces = (piece for tensor in alike for piece in tensor.flatten().split(LONGEST_PIECE))
+            each = tuple(torch.linalg.vector_norm(piece.float()) for piece in pieces)
+        norms.append(torch.stack(each).to(norms[0].device))
     return torch.linalg.vector_norm(torch.cat(norms), dim=0, keepdim=True)
 
 
@@ -26,6 +34,21 @@ def scale_into(sources: Sequence[Tensor], results: Sequence[Tensor], scale: floa
             torch._foreach_mul_(those, scale)
         else:
             torch._foreach_copy_(those, these if scale == 1 else torch._foreach_mul(these, scale))
+
+
+def step_count(count: int) -> Tensor:
+    """The number of the step, from 1, as `adamw` takes it. Filled in: a copy would block."""
+    return torch.full((1,), count, dtype=torch.int64, device="npu")
+
+
+def adamw(rows: Sequence[Sequence[Tensor]], count: Tensor, **settings: float) -> None:
+    """Step each row of weight, gradient and the two moments, all of one dtype, in one pass.
+
+    The kernel ignores a loss scale and an overflow flag, so the caller unscales and skips.
+    """
+    for weights, *others in _alike(*zip(*rows, strict=True)):
+        counts = [count] * len(weights)
+        torch._fused_adamw_(weights, *others, [], counts, amsgrad=False, maximize=False, **settings)  # type: ignore[call-overload]
 
 
 def _alike(*lists: Sequence[Tensor]) -> list[list[list[Tensor]]]:

@@ -77,7 +77,8 @@ def step_after_reloading():
 def test_off_one_step_counts_once_for_each_parameter():
     ((steps, parameters),) = on_npu(step_after_reloading)
     assert steps == {3}
-    assert on_npu(without, "optimizer_state", step_after_reloading)[0][0] == {2 + parameters}
+    on_torchs_adam = without, "optimizer_step", step_after_reloading
+    assert on_npu(without, "optimizer_state", *on_torchs_adam)[0][0] == {2 + parameters}
 
 
 def reload_in_the_same_process(folder):

@@ -5,7 +5,9 @@ from collections import Counter
 import pytest
 import torch
 
+from tests.support.checkpoints import without
 from tests.support.gpt import Job, Trainer
+from tests.support.kernels import needs_emulator
 from tests.support.ranks import on_npu, on_reference
 
 
@@ -52,10 +54,55 @@ def operators_of_a_step():
     return operators, len(list(trainer.gpt.parameters()))
 
 
-def test_a_step_runs_on_foreach_kernels():
+def test_a_step_runs_on_foreach_kernels_and_the_fused_adam():
     operators, _ = on_npu(operators_of_a_step)[0]
-    for name in ("norm", "mul_", "copy_", "lerp_", "addcdiv_"):
-        assert operators[f"aten::_foreach_{name}"], name
+    for name in ("foreach_norm", "foreach_mul_", "foreach_copy_", "fused_adamw_"):
+        assert operators[f"aten::_{name}"], name
+    assert not operators["aten::_foreach_addcdiv_"]
+
+
+def cost_of_a_step():
+    from npu_adapter import emulator
+
+    trainer = Trainer(Job(dtype=torch.bfloat16, distributed_optimizer=True))
+    trainer.run(1)
+    trainer.forward_backward()
+    emulator.reset_usage()
+    resting = emulator.usage().peak_memory
+    trainer.optimizer.step()
+    used, parameters = emulator.usage(), sum(p.numel() for p in trainer.gpt.parameters())
+    return (used.peak_memory - resting) / parameters, used.syncs.total()
+
+
+@needs_emulator
+def test_a_step_needs_no_temporary_and_one_sync():
+    ((temporary, syncs),) = on_npu(cost_of_a_step)
+    assert temporary < 0.5 and syncs == 1
+    assert on_npu(without, "optimizer_step", cost_of_a_step)[0][0] > 3
+
+
+def steps_beside_torch(amsgrad):
+    """One parameter misses a step, so the counts differ. torch's hooks must run once a step."""
+    from npu_adapter.mcore.optimizer.fused_adam import FusedAdamW
+
+    results = []
+    for kind, device in (FusedAdamW, "npu"), (torch.optim.AdamW, "cpu"):
+        weights = [torch.ones(size, device=device) for size in (3, 5, 0)]
+        optimizer, calls = kind(weights, lr=0.1, amsgrad=amsgrad), []
+        optimizer.register_step_post_hook(lambda *_, calls=calls: calls.append(1))
+        for step in range(3):
+            for weight in weights:
+                weight.grad = weight * (step - 0.5)
+            if step == 1:
+                weights[0].grad = None
+            optimizer.step()
+        results.append((weights, optimizer.state_dict()["state"], len(calls)))
+    torch.testing.assert_close(*results, check_device=False)
+
+
+def test_the_state_is_that_of_torchs_adamw():
+    on_npu(steps_beside_torch, False)
+    assert "a parameter group sets amsgrad" in on_npu(steps_beside_torch, True).output
 
 
 def test_off_the_norm_is_taken_tensor_by_tensor():

@@ -1,4 +1,4 @@
-"""The foreach kernels, and torch's Adam on top of them."""
+"""The foreach kernels, the fused AdamW, and torch's own."""
 
 from __future__ import annotations
 
@@ -40,3 +40,20 @@ def adam() -> str:
         moves.append(weight.cpu().double() - start)
     expect(moves[0].any(), "the weights did not move")
     return margin(close("the update", moves[0], moves[1], torch.float32))
+
+
+@check("the fused AdamW takes the steps that torch's takes on the host", "optimizer_step")
+def fused_adam() -> str:
+    """As in the distributed optimizer, the tensors are slices that start at any address."""
+    start, gradients = noise(70003) * 0.1, noise(3, 70003)
+    wanted = start.double()
+    reference = torch.optim.AdamW([wanted], lr=0.1, betas=(0.9, 0.95), weight_decay=0.1)
+    weight, *moments = (t.to("npu") for t in (start, *torch.zeros(2, 70003)))
+    settings = {"lr": 0.1, "beta1": 0.9, "beta2": 0.95, "weight_decay": 0.1, "eps": 1e-8}
+    for count, gradient in enumerate(gradients, 1):
+        wanted.grad = gradient.double()
+        reference.step()
+        columns = (t.split([1, 1001, 69001]) for t in (weight, gradient.to("npu"), *moments))
+        rows = list(zip(*columns, strict=True))
+        optimizer_step.adamw(rows, optimizer_step.step_count(count), **settings)
+    return margin(close("the update", weight.cpu().double() - start, wanted - start, torch.float32))
