@@ -10,7 +10,7 @@ from npu_adapter.patching.wrap import around
 
 PATCH = Patch(
     "torchft_staging",
-    "Copies NPU tensors to the host before torchft serves them to a healing replica.",
+    "Copies NPU tensors to the host before torchft sends them to a healing replica.",
     [
         Target(
             "torchft.checkpointing.http_transport:_to_cpu",
