@@ -219,9 +219,8 @@ _REPLACED = [
     _instead("--optimizer-selection", "remove it; --optimizer adam is the fused AdamW"),
     _instead("--o2-gradient", "use --grad-reduce-in-bf16"),
     _instead(
-        "--profile-level --profile-with-* --profile-record-shapes --profile-save-path "
         "--profile-export-type --profile-data-simplification",
-        "use --profile --use-pytorch-profiler, which writes to --tensorboard-dir",
+        "remove it; --profile writes what torch_npu writes by default",
     ),
     _instead("--no-shared-storage", "give --data-cache-path a folder that every node reads"),
     _instead(

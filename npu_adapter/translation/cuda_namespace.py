@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import pickle
 import threading
 from collections.abc import Iterator
 from types import ModuleType
@@ -66,6 +67,12 @@ def _device_memory_used(device: Any = None) -> int:
     return total - free
 
 
+def _dump_snapshot(filename: str = "dump_snapshot.pickle") -> None:
+    """torch_npu's may also start and stop the profiler, even while another is running."""
+    with open(filename, "wb") as file:
+        pickle.dump(torch_npu.npu.memory._snapshot(), file)
+
+
 class _OpenRanges(threading.local):
     """torch_npu 2.10 has no range_push or range_pop, only ranges that are ended by id."""
 
@@ -120,7 +127,9 @@ cuda: Any = _Namespace(
     # Megatron names it in annotations, and not every torch_npu has it.
     ExternalStream=getattr(torch_npu.npu, "ExternalStream", _unavailable("ExternalStream")),
     cudart=_unavailable("cudart"),
-    memory=_Namespace("torch.cuda.memory", torch_npu.npu.memory, **_memory_gaps),
+    memory=_Namespace(
+        "torch.cuda.memory", torch_npu.npu.memory, _dump_snapshot=_dump_snapshot, **_memory_gaps
+    ),
     nvtx=_Namespace(
         "torch.cuda.nvtx",
         torch_npu.npu.mstx,

@@ -19,8 +19,6 @@ ON_THE_COMMAND_LINE = [
     "--fp8-param-gather",
     "--use-precision-aware-optimizer",
     "--moe-router-dtype fp64",
-    "--record-memory-history",
-    "--profile",
     "--batch-invariant-mode",
     "--enable-ft-package",
 ]

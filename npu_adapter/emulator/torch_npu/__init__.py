@@ -2,7 +2,7 @@
 
 import torch
 
-from . import _C, distributed, npu, utils
+from . import _C, distributed, npu, profiler, utils
 
-__all__ = ["_C", "distributed", "npu", "utils"]
+__all__ = ["_C", "distributed", "npu", "profiler", "utils"]
 __version__ = torch.__version__.partition("+")[0]

@@ -1,13 +1,20 @@
-"""Profiler ranges. As on a card with no profiler attached, they record nothing."""
+"""Profiler ranges. As on a card, they record nothing unless a profiler asks for them."""
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from typing import Any
+
+import torch
 
 from npu_adapter.emulator.release import IS_2_10
 
 __all__ = ["mstx"]
+
+are_shown = False
+_open: dict[int, Any] = {}
+_ids = itertools.count(1)
 
 
 class mstx:
@@ -28,11 +35,16 @@ class mstx:
 
     @staticmethod
     def range_start(message: str, stream: Any = None, domain: str = "default") -> int:
-        return 0
+        if not are_shown:
+            return 0
+        range_id = next(_ids)
+        _open[range_id] = torch.profiler.record_function(message).__enter__()
+        return range_id
 
     @staticmethod
     def range_end(range_id: int, domain: str = "default") -> None:
-        return None
+        if range_id in _open:
+            _open.pop(range_id).__exit__(None, None, None)
 
     @staticmethod
     def mstx_range(message: str, stream: Any = None, domain: str = "default") -> Callable:

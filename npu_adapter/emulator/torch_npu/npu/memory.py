@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import gc
+import pickle
+import sys
 from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
 import torch
+from torch import Tensor, nn
 
-from ._device import _get_device_index, is_initialized
+from ._device import _get_device_index, device_count, is_initialized
 from ._graphs import not_emulated
 
 __all__ = [
@@ -83,11 +87,45 @@ def reset_accumulated_memory_stats(device: Any = None) -> None:
     torch._C._accelerator_resetAccumulatedStats(_get_device_index(device, optional=True))
 
 
-def memory_snapshot(*args: Any, **kwargs: Any) -> NoReturn:
-    not_emulated("memory history")
+def memory_snapshot(*args: Any, **kwargs: Any) -> list[dict[str, Any]]:
+    """A segment for each storage that Python can reach. Autograd's own are left out."""
+    tensors = (value for value in gc.get_objects() if type(value) in (Tensor, nn.Parameter))
+    storages = [tensor.untyped_storage() for tensor in tensors if tensor.device.type == "npu"]
+    found = {(s.device.index, s.data_ptr()): s.nbytes() for s in storages if s.nbytes()}
+    return [_segment(*place, size) for place, size in sorted(found.items())]
 
 
-_snapshot = _dump_snapshot = _record_memory_history = memory_snapshot
+def _segment(device: int, address: int, size: int) -> dict[str, Any]:
+    block = {"address": address, "size": size, "requested_size": size, "state": "active_allocated"}
+    return {
+        **dict.fromkeys(("total_size", "allocated_size", "active_size", "requested_size"), size),
+        "device": device,
+        "address": address,
+        "stream": 0,
+        "segment_type": "large" if size > 2**20 else "small",
+        "blocks": [{**block, "frames": []}],
+    }
+
+
+def _record_memory_history(
+    enabled: str | None = "all",
+    context: str | None = "all",
+    stacks: str = "all",
+    max_entries: int = sys.maxsize,
+    device: Any = None,
+) -> None:
+    """No history is kept. As in torch_npu, CUDA's older form with a bool is an error."""
+    if enabled not in (None, "state", "all"):
+        raise TypeError(f"expected enabled to be 'state', 'all' or None, not {enabled!r}")
+
+
+def _snapshot(device: Any = None) -> dict[str, Any]:
+    return {"segments": memory_snapshot(), "device_traces": [[] for _ in range(device_count())]}
+
+
+def _dump_snapshot(filename: str = "dump_snapshot.pickle") -> None:
+    with open(filename, "wb") as file:
+        pickle.dump(_snapshot(), file)
 
 
 class MemPool:
