@@ -50,6 +50,11 @@ class AfterConversion:
         return module
 
 
+def has_forward_hooks(module: nn.Module) -> bool:
+    """Whether a hook sees the module's results. Hooks that run before it do not count."""
+    return bool(module._forward_hooks)
+
+
 def parameter_slots(module: nn.Module) -> dict[str, Any]:
     """The module's own parameters, in order. Changing the dictionary changes the module."""
     return module._parameters

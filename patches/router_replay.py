@@ -1,6 +1,6 @@
 """A replayed route may name an expert twice, as those of padding tokens do. The token then goes
 there once, but from 0.17 the all-to-all dispatcher still makes room for top-k rows a token, and
-fails on the sizes. With replay on, it counts the rows.
+fails on the sizes. With replay on, it counts the rows, as the `token_permute` patch always does.
 
 Retire it when Megatron's dispatcher counts replayed routes.
 """

@@ -1,6 +1,6 @@
 """Megatron sorts tokens by expert with a chain of index operations, and its fused form needs
-TransformerEngine. The NPU's kernels serve with ``moe_permute_fusion`` on or off; what they cannot
-serve takes Megatron's unfused route.
+TransformerEngine. The NPU's kernels serve with ``moe_permute_fusion`` on or off. The dispatchers
+make the host wait once in a layer, and sort the rows in the order of the experts' gradients.
 
 Retire it when Megatron lets a backend supply the permutation.
 """
@@ -10,10 +10,13 @@ from npu_adapter.patching.patch import Patch, Target
 from npu_adapter.patching.wrap import around
 
 _MODULE = "megatron.core.transformer.moe.moe_utils"
+_ALL_TO_ALL = "megatron.core.transformer.moe.token_dispatcher:MoEAlltoAllTokenDispatcher"
+_ALL_GATHER = "megatron.core.transformer.moe.token_dispatcher:MoEAllGatherTokenDispatcher"
+_LAYER = "megatron.core.transformer.moe.moe_layer:MoELayer"
 
 PATCH = Patch(
     "token_permute",
-    "Sorts tokens by expert and back on npu_moe_token_permute and npu_moe_token_unpermute.",
+    "Sorts tokens by expert and back on the NPU's kernels, with one wait for the host.",
     [
         Target(
             f"{_MODULE}:permute",
@@ -30,7 +33,57 @@ PATCH = Patch(
             around("npu_adapter.mcore.layers.token_permute:sort_chunks_by_idxs"),
             parameters=["input", "split_sizes", "sorted_idxs", "probs", "fused", ...],
         ),
+        Target(
+            f"{_MODULE}:apply_router_token_dropping",
+            around("npu_adapter.mcore.layers.token_permute:apply_router_token_dropping"),
+            parameters=["routing_probs", "routing_map", ...],
+            since="0.14",
+        ),
+        Target(
+            f"{_ALL_TO_ALL}.__init__",
+            around("npu_adapter.mcore.layers.token_dispatch:init_all_to_all"),
+            parameters=["self", "num_local_experts", "local_expert_indices", "config", ...],
+        ),
+        Target(
+            f"{_ALL_TO_ALL}._maybe_dtoh_and_synchronize",
+            around("npu_adapter.mcore.layers.token_dispatch:copy_sizes_and_wait"),
+            parameters=["self", "point", ...],
+        ),
+        Target(
+            f"{_ALL_GATHER}.dispatch_postprocess",
+            around("npu_adapter.mcore.layers.token_dispatch:sort_gathered"),
+            parameters=["self", "hidden_states", "probs"],
+            since="0.13",
+        ),
+        Target(
+            f"{_ALL_TO_ALL}.dispatch_postprocess",
+            around("npu_adapter.mcore.layers.token_dispatch:sort_received"),
+            parameters=["self", ...],
+            since="0.16",
+        ),
+        Target(
+            f"{_ALL_TO_ALL}.combine_preprocess",
+            around("npu_adapter.mcore.layers.token_dispatch:restore_received"),
+            parameters=["self", ...],
+            since="0.16",
+        ),
+        Target(
+            f"{_LAYER}.preprocess",
+            around("npu_adapter.mcore.layers.token_dispatch:layer_preprocess"),
+            parameters=["self", "hidden_states", "probs", "routing_map", ...],
+            since="0.16",
+        ),
+        Target(
+            f"{_LAYER}.routed_experts_compute",
+            around("npu_adapter.mcore.layers.token_dispatch:layer_experts"),
+            parameters=["self", ...],
+            since="0.16",
+        ),
     ],
     options=[Accepts("moe_permute_fusion")],
-    operators=["npu_moe_token_permute", "npu_moe_token_unpermute"],
+    operators=[
+        "npu_moe_token_permute_with_routing_map",
+        "npu_moe_token_permute",
+        "npu_moe_token_unpermute",
+    ],
 )

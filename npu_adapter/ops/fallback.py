@@ -12,6 +12,8 @@ KERNEL_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
 #: Calls that took the plain-torch route, by operator and reason.
 fallbacks: Counter[tuple[str, str]] = Counter()
+#: Operators whose first call showed that this host's CANN lacks their kernel.
+missing: set[str] = set()
 
 
 def falls_back(operator: str, reason: str | None) -> bool:
@@ -29,3 +31,13 @@ def why_not_kernel_input(tensor: torch.Tensor) -> str | None:
     if tensor.dtype not in KERNEL_DTYPES:
         return f"the input is {tensor.dtype}"
     return None
+
+
+def note_if_missing(operator: str, error: RuntimeError) -> None:
+    """Add `operator` to `missing` if `error` says that CANN lacks it. Raise any other error.
+
+    torch_npu looks a kernel up at its first call, before it launches anything.
+    """
+    if "GetWorkspaceSize not in" not in str(error):
+        raise error
+    missing.add(operator)

@@ -9,14 +9,13 @@ import torch
 import torch_npu
 from torch import Tensor
 
-from npu_adapter.ops.fallback import falls_back, why_not_kernel_input
+from npu_adapter.ops.fallback import falls_back, missing, note_if_missing, why_not_kernel_input
 from npu_adapter.ops.group_ends import group_ends, upload
 
 _OPERATOR = "npu_grouped_matmul_add_"
 # The kernel works out its offsets in 32 bits.
 _MOST_ELEMENTS = 2**31 - 1
 _MISSING = "this CANN does not have it"
-_is_missing = False
 
 
 def accumulate(inputs: Tensor, grad_output: Tensor, main_grad: Tensor) -> None:
@@ -78,7 +77,7 @@ def _is_mixed(inputs: Tensor, grad_output: Tensor, main_grads: Sequence[Tensor])
 
 
 def _why_not(inputs: Tensor, grad_output: Tensor, main_grads: Sequence[Tensor]) -> str | None:
-    if _is_missing:
+    if _OPERATOR in missing:
         return _MISSING
     if max(inputs.numel(), grad_output.numel(), main_grads[0].numel()) > _MOST_ELEMENTS:
         return "an operand has 2**31 elements or more"
@@ -91,7 +90,6 @@ def _on_kernel(
     inputs: Tensor, grad_output: Tensor, main_grads: Sequence[Tensor], counts: tuple[int, ...]
 ) -> bool:
     """False if CANN lacks the kernel, which the first call tells before it adds anything."""
-    global _is_missing
     blocks = _blocks(main_grads)
     if len(blocks) == 1:
         ends = group_ends(counts, inputs.device)
@@ -109,9 +107,7 @@ def _on_kernel(
         try:
             torch_npu.npu_grouped_matmul_add_(total, grad_output[rows], inputs[rows], ends[block])
         except RuntimeError as error:
-            if rows.start or "aclnnGroupedMatmulAddGetWorkspaceSize not in" not in str(error):
-                raise
-            _is_missing = True
+            note_if_missing(_OPERATOR, error)
             return False
     return True
 

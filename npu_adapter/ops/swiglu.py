@@ -43,7 +43,7 @@ class _SwiGLU(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weights: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, weights)
         y = torch_npu.npu_swiglu(x, -1)
-        return y if weights is None else (y * weights).to(x.dtype)
+        return y if weights is None else y.mul_(weights)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -56,8 +56,12 @@ class _SwiGLU(torch.autograd.Function):
             return tuple(next(found) if needed else None for needed in ctx.needs_input_grad)
         weights_grad = None
         if ctx.needs_input_grad[1]:
-            product = torch_npu.npu_swiglu(x, -1) * grad.float()
-            weights_grad = product.sum(-1, keepdim=True).to(weights.dtype)
+            y = torch_npu.npu_swiglu(x, -1)
+            # In fp16 the products could overflow under a loss scale.
+            y = y.float() if y.dtype == torch.float16 else y
+            wider = torch.promote_types(y.dtype, weights.dtype)
+            weights_grad = y.mul_(grad).sum(-1, keepdim=True, dtype=wider).to(weights.dtype)
+            del y
         if weights is not None:
-            grad = (grad * weights).to(x.dtype)
+            grad = torch.mul(grad, weights, out=x.new_empty(grad.shape))
         return torch_npu.npu_swiglu_backward(grad.contiguous(), x, -1), weights_grad

@@ -1,53 +1,139 @@
-"""Sorts tokens by expert, and sums the experts' results back into token order."""
+"""Sorts tokens by expert, and sums the experts' results back into token order.
+
+A token has k slots, one for each expert that it may go to. ``row_of_slot`` is ``[tokens, k]``, and
+numbers the slots in the order of the sorted rows. The unused ones come last, and have no row.
+"""
 
 from __future__ import annotations
+
+from typing import Any
 
 import torch
 import torch_npu
 from torch import Tensor
 
-from npu_adapter.ops.fallback import falls_back, why_not_kernel_input
+from npu_adapter.ops.fallback import falls_back, missing, note_if_missing, why_not_kernel_input
+
+_BY_MAP = "npu_moe_token_permute_with_routing_map"
+_MOST_EXPERTS, _MOST_SLOTS = 511, 2**24 - 2
+
+Permuted = tuple[Tensor, "Tensor | None", Tensor]
 
 
 def permute(
-    tokens: Tensor, routing_map: Tensor, probs: Tensor | None, padded: bool
-) -> tuple[Tensor, Tensor | None, Tensor] | None:
-    """Return the rows, their probabilities and `row_of_slot`; or None if the kernel cannot serve.
+    tokens: Tensor,
+    routing_map: Tensor,
+    probs: Tensor | None,
+    experts_per_token: Tensor | None = None,
+) -> Permuted | None:
+    """Return the rows, their probabilities and `row_of_slot`; or None if no kernel can serve.
 
-    `routing_map` and `probs` are [tokens, experts]. `row_of_slot` is [tokens, k], and tells which
-    row each of a token's k copies became.
+    `routing_map` and `probs` are [tokens, experts]. `experts_per_token` is ``routing_map.sum(1)``
+    on the host. Without it, the host waits here to get it.
     """
-    if not len(tokens) or falls_back("npu_moe_token_permute", _why_not(tokens, padded)):
+    if not len(tokens) or falls_back("npu_moe_token_permute", why_not_kernel_input(tokens)):
         return None
-    fewest, most = torch.stack(routing_map.sum(1).aminmax()).tolist()
-    uneven = "tokens go to different numbers of experts" if not 0 < fewest == most else None
-    if falls_back("npu_moe_token_permute", uneven):
+    routing_map = routing_map.bool()
+    if experts_per_token is None:
+        experts_per_token = routing_map.sum(1).cpu()
+    count, k = int(experts_per_token.sum()), int(experts_per_token.max())
+    if not count:
+        no_slots = routing_map.new_empty(len(tokens), 0, dtype=torch.int32)
+        return tokens[:0].clone(), None if probs is None else probs.flatten()[:0], no_slots
+    if falls_back("npu_moe_token_permute", _why_not(len(tokens), k)):
         return None
-    experts = routing_map.float().topk(most).indices
-    rows, row_of_slot = torch_npu.npu_moe_token_permute(tokens.contiguous(), experts)
+    # The kernel that takes the map needs k experts for every token, and one dtype.
+    fits = count == len(tokens) * k and (probs is None or probs.dtype == tokens.dtype)
+    if fits and _BY_MAP not in missing:
+        try:
+            rows, row_probs, row_of_slot = torch_npu.npu_moe_token_permute_with_routing_map(
+                tokens, routing_map, probs=probs, num_out_tokens=count
+            )
+            return rows, row_probs, row_of_slot.view(-1, k)
+        except RuntimeError as error:
+            note_if_missing(_BY_MAP, error)
+    return permute_by_index(tokens, routing_map, probs, count, k)
+
+
+def permute_by_index(
+    tokens: Tensor, routing_map: Tensor, probs: Tensor | None, count: int, k: int
+) -> Permuted:
+    """For any map, with `count` rows in all and at most `k` for a token."""
+    used, experts = routing_map.float().topk(k)
+    is_even = count == experts.numel()
+    keys = experts if is_even else experts.masked_fill(used == 0, routing_map.shape[1])
+    rows, row_of_slot = _Spread.apply(tokens, keys, count)
     if probs is not None:
-        chosen = probs.gather(1, experts).flatten()
-        probs = torch.empty_like(chosen).scatter(0, row_of_slot.long(), chosen)
-    return rows, probs, row_of_slot.view_as(experts)
+        probs = _in_row_order(probs.gather(1, experts), row_of_slot)[:count]
+    return rows, probs, row_of_slot
+
+
+def permute_padded(
+    tokens: Tensor, routing_map: Tensor, probs: Tensor | None, capacity: int
+) -> Permuted:
+    """`capacity` rows for each expert, its own tokens first. The index is each row's token."""
+    # Only floats are sorted on the AI Core.
+    order = routing_map.t().float().argsort(dim=1, descending=True, stable=True)[:, :capacity]
+    row_probs = None if probs is None else probs.t().gather(1, order).flatten()
+    return tokens.index_select(0, order.flatten()), row_probs, order.flatten()
 
 
 def unpermute(rows: Tensor, row_of_slot: Tensor) -> Tensor:
     """Sum each token's rows."""
-    if falls_back("npu_moe_token_unpermute", _why_not(rows, padded=False)):
-        return rows[row_of_slot.long()].sum(1)
-    # Without weights, the kernel would not sum.
-    ones = rows.new_ones(row_of_slot.shape)
-    return torch_npu.npu_moe_token_unpermute(rows.contiguous(), row_of_slot.flatten(), ones)
+    if not len(rows) or falls_back("npu_moe_token_unpermute", why_not_kernel_input(rows)):
+        zeros = rows.new_zeros(len(row_of_slot), rows.shape[1])
+        return zeros.index_add(0, token_of_row(row_of_slot, len(rows)), rows)
+    return _Sum.apply(rows, row_of_slot)
 
 
-def token_of_row(row_of_slot: Tensor) -> Tensor:
-    """Convert to the index that Megatron's own permutation returns."""
-    return row_of_slot.flatten().argsort() // row_of_slot.shape[1]
+def token_of_row(row_of_slot: Tensor, count: int) -> Tensor:
+    """Convert to the index that Megatron's own permutation returns, for `count` rows."""
+    tokens = torch.arange(len(row_of_slot), device=row_of_slot.device)
+    return _in_row_order(tokens[:, None].expand_as(row_of_slot), row_of_slot)[:count]
 
 
-def _why_not(tokens: Tensor, padded: bool) -> str | None:
-    if padded:
-        return "padding to a capacity is not verified for the kernel"
-    if tokens.dtype != torch.bfloat16:
-        return f"the kernel is verified for bfloat16 only, and the input is {tokens.dtype}"
-    return why_not_kernel_input(tokens)
+def _in_row_order(of_slots: Tensor, row_of_slot: Tensor) -> Tensor:
+    values = of_slots.flatten()
+    return torch.empty_like(values).scatter(0, row_of_slot.flatten().long(), values)
+
+
+def _why_not(tokens: int, k: int) -> str | None:
+    if k > _MOST_EXPERTS:
+        return f"a token goes to more than {_MOST_EXPERTS} experts"
+    if tokens * k > _MOST_SLOTS:
+        return f"there are more than {_MOST_SLOTS} rows to sort"
+    return None
+
+
+class _Spread(torch.autograd.Function):
+    """Copies each token to its slots, sorts those by `keys`, and keeps the first `count`.
+
+    This and `_Sum` are each other's backward, so neither keeps a row. torch_npu's own formulas do.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, tokens: Tensor, keys: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        rows, row_of_slot = torch_npu.npu_moe_token_permute(tokens.contiguous(), keys, count)
+        row_of_slot = row_of_slot.view_as(keys)
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(row_of_slot)
+        return rows, row_of_slot
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+        return None if gradient is None else _Sum.apply(gradient, *ctx.saved_tensors), None, None
+
+
+class _Sum(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, row_of_slot: Tensor) -> Tensor:
+        ctx.count = len(rows)
+        ctx.save_for_backward(row_of_slot)
+        # Without weights, the kernel would not sum.
+        ones = rows.new_ones(row_of_slot.shape)
+        return torch_npu.npu_moe_token_unpermute(rows.contiguous(), row_of_slot.flatten(), ones)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        # Sorted by the numbers of their rows, the slots land on those rows.
+        return _Spread.apply(gradient, *ctx.saved_tensors, ctx.count)[0], None

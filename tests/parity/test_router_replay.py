@@ -33,10 +33,12 @@ def train(dispatcher, experts_over=1, patched=True):
 @pytest.mark.feature("Replayed routes")
 def test_an_expert_that_is_named_twice_gets_the_token_once():
     compared_with("the allgather dispatcher")
-    found, expected = (on_npu(train, kind, 2, world=2) for kind in ("alltoall", "allgather"))
+    found = on_npu(train, "alltoall", 2, world=2, disable=["token_permute"])
+    expected = on_npu(train, "allgather", 2, world=2)
     torch.testing.assert_close(list(found), list(expected))
 
 
 def test_off_the_sizes_do_not_fit():
     with pytest.raises(RankFailure, match=r"(?i)split|size"):
-        on_npu(train, "alltoall", 1, False)
+        # That patch counts the rows too.
+        on_npu(train, "alltoall", 1, False, disable=["token_permute"])

@@ -4,15 +4,18 @@ import pytest
 import torch
 
 from tests.support.errors import error_of
-from tests.support.gpt import train, transformer_config
+from tests.support.gpt import Trainer, train, transformer_config
+from tests.support.kernels import needs_emulator
 from tests.support.moe import moe_job, operators_of, stock_run
 from tests.support.rank import device
 from tests.support.ranks import on_npu, on_reference
 
-KERNELS = {"npu::npu_moe_token_permute", "npu::npu_moe_token_unpermute"}
+BY_MAP, BY_INDEX = "npu::npu_moe_token_permute_with_routing_map", "npu::npu_moe_token_permute"
+KERNELS = {BY_INDEX, "npu::npu_moe_token_unpermute"}
+BF16, FP32 = torch.bfloat16, torch.float32
 
 
-def there_and_back(dtype, uneven=False, weighted=False, padded=False):
+def there_and_back(dtype, probs_dtype, dropped=0, weighted=False, padded=False):
     from megatron.core.transformer.moe.moe_utils import permute, unpermute
 
     generator = torch.Generator().manual_seed(0)
@@ -23,9 +26,9 @@ def there_and_back(dtype, uneven=False, weighted=False, padded=False):
     # The last expert gets no token.
     chosen = torch.rand(12, 5, generator=generator).topk(3).indices
     routing_map = torch.zeros(12, 6, dtype=torch.bool).scatter(1, chosen, True)
-    routing_map[0, chosen[0, 0]] = not uneven
+    routing_map.view(-1)[:dropped] = False
     count, routing_map = int(routing_map.sum()), routing_map.to(device())
-    tokens, probs = sample(12, 8).requires_grad_(), sample(12, 6).float().requires_grad_()
+    tokens, probs = sample(12, 8).requires_grad_(), sample(12, 6).to(probs_dtype).requires_grad_()
     rows, row_probs, index, *_ = permute(tokens, routing_map, probs, count, drop_and_pad=padded)
     back = unpermute(
         rows * sample(len(rows), 1),
@@ -40,11 +43,12 @@ def there_and_back(dtype, uneven=False, weighted=False, padded=False):
 
 
 CASES = {
-    "bf16": ((torch.bfloat16,), KERNELS),
-    "weighted": ((torch.bfloat16, False, True), {"npu::npu_moe_token_permute"}),
-    "fp32": ((torch.float32,), set()),
-    "uneven": ((torch.bfloat16, True), set()),
-    "padded": ((torch.bfloat16, False, False, True), set()),
+    **{dtype: ((dtype, dtype), {BY_MAP, *KERNELS}) for dtype in (BF16, torch.float16, FP32)},
+    "fp32 probabilities": ((BF16, FP32), KERNELS),
+    "weighted": ((BF16, FP32, 9, True), KERNELS),
+    "uneven": ((BF16, BF16, 9), KERNELS),
+    "no row": ((BF16, BF16, 72), set()),
+    "padded": ((BF16, FP32, 0, False, True), set()),
 }
 
 
@@ -52,12 +56,108 @@ def every_case():
     return {name: operators_of(there_and_back, *case) for name, (case, _) in CASES.items()}
 
 
+def every_case_and_an_old_cann():
+    import torch_npu
+
+    def lacking(*args, **kwargs):
+        raise RuntimeError("aclnnMoeTokenPermuteWithRoutingMapGetWorkspaceSize not in libopapi.so")
+
+    found = every_case()
+    torch_npu.npu_moe_token_permute_with_routing_map = lacking
+    return found, there_and_back(BF16, BF16)
+
+
 def test_values_and_gradients_equal_upstreams():
-    ours, upstream = on_npu(every_case), on_reference(every_case)
+    results, upstream = on_npu(every_case_and_an_old_cann), on_reference(every_case)[0]
+    ours, by_index = results[0]
     for name, (_, kernels) in CASES.items():
-        torch.testing.assert_close(ours[0][name][0], upstream[0][name][0], rtol=0, atol=0)
-        assert ours[0][name][1] & KERNELS == kernels, name
-    assert ours.output.count("different numbers of experts") == 1
+        torch.testing.assert_close(ours[name][0], upstream[name][0], rtol=0, atol=0)
+        assert ours[name][1] & {BY_MAP, *KERNELS} == kernels, name
+    torch.testing.assert_close(by_index, upstream[BF16][0], rtol=0, atol=0)
+    assert "using plain torch" not in results.output
+
+
+def what_backward_keeps():
+    from megatron.core.transformer.moe.moe_utils import permute, unpermute
+
+    tokens, kept = torch.ones(4, 8, device=device(), requires_grad=True), []
+    with torch.autograd.graph.saved_tensors_hooks(kept.append, lambda _: None):
+        for routes in torch.ones(4, 2), torch.ones(4, 2).tril():
+            rows, _, index, *_ = permute(tokens, routes.bool().to(device()), None, routes.sum())
+            unpermute(rows, index, tokens.shape)
+    return {tensor.dtype for tensor in kept}
+
+
+def test_no_row_is_kept_for_backward():
+    assert on_npu(what_backward_keeps)[0] == {torch.bool, torch.int32}
+
+
+DROPPING = {"moe_expert_capacity_factor": 0.75}
+VARIANTS = {
+    "alltoall": {},
+    "flag": {"moe_permute_fusion": True},
+    "fp32 router": {"moe_router_dtype": "fp32"},
+    "allgather": {"moe_token_dispatcher_type": "allgather"},
+    "dropping": {**DROPPING, "moe_token_drop_policy": "position"},
+    "padding": {**DROPPING, "moe_pad_expert_input_to_capacity": True},
+}
+
+
+def one_layer_in_every_variant(job, patched):
+    """The output and the gradients of two micro-batches, and what they took."""
+    from megatron.core import parallel_state
+
+    from npu_adapter import emulator
+
+    def run(config, hook=None):
+        trainer = Trainer(job.but(config={**job.config, **config}))
+        layer = trainer.gpt.decoder.layers[0].mlp
+        if hook:
+            hook(layer)
+        generator = torch.Generator().manual_seed(torch.distributed.get_rank())
+        x = torch.randn(32, 1, 32, generator=generator).to(device(), BF16).requires_grad_()
+        emulator.reset_usage()
+        for _ in range(2):
+            y = layer(x)[0]
+            y.backward(x.detach())
+        usage = emulator.usage()
+        parallel_state.destroy_model_parallel()
+        return [y, x.grad, *(p.main_grad for p in layer.parameters())], usage
+
+    def watch_a_linear(layer):
+        layer.experts.linear_fc1.register_forward_hook(lambda *_: None)
+
+    def run_the_experts_by_hand(layer):
+        def compute(rows, probs):
+            y, bias = layer.experts(*layer.token_dispatcher.dispatch_postprocess(rows, probs))
+            return layer.token_dispatcher.combine_preprocess(y), bias
+
+        layer.routed_experts_compute = compute
+
+    if not patched:
+        return {name: run(config)[0] for name, config in VARIANTS.items() if name != "flag"}
+    on = {name: run(config) for name, config in VARIANTS.items()}
+    on["hooked"], on["by hand"] = run({}, watch_a_linear), run({}, run_the_experts_by_hand)
+    return on
+
+
+@needs_emulator
+@pytest.mark.megatron(since="0.16")
+@pytest.mark.parametrize("ep", [1, 2])
+def test_a_layer_waits_once_sorts_on_the_ai_core_and_adds_all_experts_at_once(ep):
+    config = {"moe_grouped_gemm": True, "gradient_accumulation_fusion": True, "num_layers": 1}
+    job = moe_job(BF16, "te", num_moe_experts=8, expert_model_parallel_size=ep, **config)
+    upstream = on_npu(one_layer_in_every_variant, job, False, world=ep, disable=["token_permute"])
+    patched = on_npu(one_layer_in_every_variant, job, True, world=ep)
+    for on, off in zip(patched, upstream, strict=True):
+        for name, (found, usage) in on.items():
+            # Upstream sums a token's rows in bf16, and the kernel in fp32.
+            for ours, theirs in zip(found, off.get(name, off["alltoall"]), strict=True):
+                assert (ours - theirs).norm() <= 2**-7 * theirs.norm(), name
+            assert usage.syncs.total() == (0 if name == "padding" else 2), (name, usage.syncs)
+            assert not usage.ai_cpu, name
+            in_order = name in ("padding", "hooked", "by hand")
+            assert (usage.launches["npu_grouped_matmul_add_"] > 2 * 2) == in_order, name
 
 
 @pytest.mark.feature("Token permutation on its kernels, in bf16")

@@ -103,6 +103,14 @@ def check_map_only(compat):
     assert compat.map_only(int, str, {"a": [1, (2, None)]}) == {"a": ["1", ("2", None)]}
 
 
+def check_has_forward_hooks(compat):
+    linear = torch.nn.Linear(1, 1)
+    linear.register_forward_pre_hook(print)
+    assert not compat.has_forward_hooks(linear)
+    linear.register_forward_hook(print)
+    assert compat.has_forward_hooks(linear)
+
+
 def check_parameter_slots(compat):
     linear, other = torch.nn.Linear(1, 1), torch.nn.Parameter(torch.ones(1))
     compat.parameter_slots(linear)["bias"] = other

@@ -26,11 +26,13 @@ class Gradient:
     ``formula(saved, *gradients)`` gets one gradient per differentiable output, and returns
     gradients by argument name. ``saved`` holds every argument that is not a tensor, every
     result that is not one (``result0``, ``result1``, ...), and the tensors named in ``saves``.
+    An output in ``optional`` may be None, and where it has no gradient the formula gets None.
     """
 
     formula: Callable[..., Mapping[str, Any]]
     saves: Sequence[str]
     outputs: Sequence[int] = (0,)
+    optional: Sequence[int] = ()
 
 
 def define(
@@ -203,16 +205,18 @@ def _with_gradient(op: Any, gradient: Gradient) -> Callable[..., Any]:
         others = [result for i, result in enumerate(results) if i not in gradient.outputs]
         ctx.mark_non_differentiable(*(r for r in others if isinstance(r, torch.Tensor)))
         ctx.set_materialize_grads(False)
-        ctx.like = [
-            (results[i].shape, results[i].dtype, results[i].device) for i in gradient.outputs
-        ]
+        ctx.like = {
+            i: {"size": results[i].shape, "dtype": results[i].dtype, "device": results[i].device}
+            for i in gradient.outputs
+            if i not in gradient.optional
+        }
         return returned
 
     def backward(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
         saved = tree_unflatten(ctx.saved_tensors, ctx.layout)
         incoming = [
-            torch.zeros(shape, dtype=dtype, device=device) if gradients[i] is None else gradients[i]
-            for i, (shape, dtype, device) in zip(gradient.outputs, ctx.like, strict=True)
+            torch.zeros(**ctx.like[i]) if gradients[i] is None and i in ctx.like else gradients[i]
+            for i in gradient.outputs
         ]
         found = gradient.formula(SimpleNamespace(**ctx.plain, **saved), *incoming)
         flat: list[Any] = []

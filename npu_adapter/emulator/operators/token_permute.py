@@ -1,4 +1,4 @@
-"""``npu_moe_token_permute``, ``npu_moe_token_unpermute`` and their backwards."""
+"""The permutations of tokens, by indices and by a routing map, and their backwards."""
 
 from __future__ import annotations
 
@@ -112,4 +112,82 @@ define(
     "Tensor sorted_indices, Tensor? probs=None, bool padded_mode=False, "
     "int[]? restore_shape=None) -> (Tensor, Tensor)",
     _unpermute_backward,
+)
+
+
+def _map_shapes(tokens: Tensor, routing_map: Tensor, **options: Any) -> tuple[Any, ...]:
+    asked, probs = options["num_out_tokens"], options["probs"]
+    step = routing_map.shape[options["drop_and_pad"]]
+    rows = (len(tokens) if asked is None else asked) // step * step
+    return (
+        tokens.new_empty(rows, tokens.shape[1]),
+        None if probs is None else probs.new_empty(rows),
+        tokens.new_empty(rows, dtype=torch.int32),
+    )
+
+
+def _permute_by_map(tokens: Tensor, routing_map: Tensor, **options: Any) -> tuple[Any, ...]:
+    """After ops-transformer's moe/moe_token_permute_with_routing_map."""
+    _check_tokens(tokens, False)
+    probs, count = options["probs"], len(_map_shapes(tokens, routing_map, **options)[0])
+    require(routing_map.dtype in (torch.bool, torch.int8), "routing_map must be bool or int8")
+    require(len(routing_map) == len(tokens), "routing_map needs one row for each token")
+    require(probs is None or probs.dtype == tokens.dtype, "probs must have the tokens' dtype")
+    require(count <= routing_map.numel(), "num_out_tokens is more than tokens times experts")
+    by_expert = routing_map.t().bool()
+    if options["drop_and_pad"]:
+        order = by_expert.argsort(dim=1, descending=True, stable=True)[:, : count // len(by_expert)]
+        row_probs = None if probs is None else probs.t().gather(1, order).flatten()
+        return tokens[order.flatten()], row_probs, order.flatten().int()
+    k = count // len(tokens)
+    # A card does not check this, and gives wrong rows.
+    require((by_expert.sum(0) == k).all(), f"every token must go to {k} experts")
+    require(k <= 512, "at most 512 experts for a token")
+    token_of_row = by_expert.nonzero()[:, 1]
+    row_probs = None if probs is None else probs.t()[by_expert]
+    return tokens[token_of_row], row_probs, token_of_row.argsort(stable=True).int()
+
+
+def _map_backward_shapes(rows: Tensor, probs: Tensor | None, *others: Any) -> tuple[Any, ...]:
+    experts, tokens = others[2:4]
+    for_probs = None if probs is None else probs.new_zeros(tokens, experts)
+    return rows.new_zeros(tokens, rows.shape[1]), for_probs
+
+
+def _map_backward(rows: Tensor, probs: Tensor | None, *others: Any) -> tuple[Any, ...]:
+    index, routing_map, experts, tokens, padded = others
+    require(probs is None or probs.dtype == rows.dtype, "the two gradients differ in dtype")
+    for_tokens, for_probs = _map_backward_shapes(rows, probs, *others)
+    if padded:
+        if probs is not None:
+            for_probs.t().scatter_(1, index.view(experts, -1).long(), probs.view(experts, -1))
+        return for_tokens.float().index_add(0, index, rows.float()).to(rows.dtype), for_probs
+    if probs is not None:
+        for_probs.t()[routing_map.t().bool()] = probs
+    k = len(rows) // tokens
+    return _permute_backward(rows, index, tokens, rows.dtype, k, False), for_probs
+
+
+def _map_formula(saved: Any, rows: Tensor, probs: Tensor | None) -> dict[str, Tensor]:
+    tokens, experts = saved.routing_map.shape
+    found = torch.ops.npu.npu_moe_token_permute_with_routing_map_grad(
+        rows, probs, saved.result2, saved.routing_map, experts, tokens, saved.drop_and_pad
+    )
+    return dict(zip(("tokens", "probs"), found, strict=True))
+
+
+define(
+    "npu_moe_token_permute_with_routing_map(Tensor tokens, Tensor routing_map, *, "
+    "Tensor? probs=None, int? num_out_tokens=None, bool drop_and_pad=False) "
+    "-> (Tensor, Tensor, Tensor)",
+    _permute_by_map,
+    shapes=_map_shapes,
+    gradient=Gradient(_map_formula, ("routing_map", "result2"), outputs=(0, 1), optional=(1,)),
+)
+define(
+    "npu_moe_token_permute_with_routing_map_grad(Tensor permuted_token_out_grad, "
+    "Tensor? probs_grad, Tensor sorted_indices, Tensor routing_map, SymInt experts_num, "
+    "SymInt tokens_num, bool drop_and_pad) -> (Tensor, Tensor)",
+    _map_backward,
+    shapes=_map_backward_shapes,
 )

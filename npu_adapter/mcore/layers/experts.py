@@ -37,8 +37,8 @@ class TEGroupedLinear(LinearBase, nn.Module):
     ub_overlap_ag = ub_overlap_rs = False
     # As TransformerEngine, which is never told of a group whose traffic the dispatcher handles.
     tp_size, sequence_parallel = 1, False
-    #: Set for one call, and only without biases, where the rows and their counts come in that
-    #: order. It is the order of Megatron's gradient buffer, so one launch then serves all experts.
+    #: Set for one call, and only without biases, where the rows, but not their counts, come in
+    #: that order. It is that of Megatron's gradient buffer, so one launch then serves all experts.
     last_expert_first = False
 
     def __init__(
@@ -130,7 +130,9 @@ class TEGroupedLinear(LinearBase, nn.Module):
     ) -> tuple[Tensor, list[Tensor] | None]:
         counts = m_splits.tolist() if isinstance(m_splits, Tensor) else m_splits
         rows = x.reshape(-1, x.shape[-1])
-        weights = self._each("weight")[:: -1 if self.last_expert_first else 1]
+        weights = self._each("weight")
+        if self.last_expert_first:
+            weights, counts = weights[::-1], counts[::-1]
         if experts_accumulate(self.config, weights):
             y = grouped_matmul(rows, [weight.detach().mT for weight in weights], counts)
             add = functools.partial(self._accumulate, weights, tuple(counts))

@@ -114,8 +114,9 @@ def _blame_for_wrong_kernels(operators):
         def call(*args, **kwargs):
             called.add(kernel)
             result = right[kernel](*args, **kwargs)
+            spoil = torch.Tensor.mul_ if kernel.endswith("_") else torch.mul
             return tree_map_only(
-                torch.Tensor, lambda t: t * factor if t.is_floating_point() else t, result
+                torch.Tensor, lambda t: spoil(t, factor) if t.is_floating_point() else t, result
             )
 
         return call
