@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from argparse import ArgumentParser
+    from argparse import Action, ArgumentParser
 
 
 def inherited_by_children() -> dict[str, Any]:
@@ -15,5 +15,6 @@ def inherited_by_children() -> dict[str, Any]:
     return multiprocessing.current_process()._config  # type: ignore[attr-defined]
 
 
-def has_option(parser: ArgumentParser, option: str) -> bool:
-    return option in parser._option_string_actions
+def actions_of(parser: ArgumentParser) -> dict[str, Action]:
+    """By each spelling of each option."""
+    return parser._option_string_actions

@@ -6,6 +6,8 @@ Nor can an fp32 model with SwiGLU be saved.
 Retire it when Megatron-FSDP trains and resumes with Megatron's own linears and torch's Adam.
 """
 
+from npu_adapter.mcore.options.conditions import WITHOUT_TE, given
+from npu_adapter.mcore.options.declarations import SpeedOnly
 from npu_adapter.patching.patch import Patch, Target
 from npu_adapter.patching.wrap import around
 
@@ -59,5 +61,12 @@ PATCH = Patch(
             around("npu_adapter.mcore.megatron_fsdp:preprocess"),
             since="0.17",
         ),
+    ],
+    options=[
+        SpeedOnly(
+            "gradient_accumulation_fusion",
+            "weight gradients are added to their buffer in a step of their own",
+            only_if=given("use_megatron_fsdp") & WITHOUT_TE,
+        )
     ],
 )

@@ -1,13 +1,11 @@
 """Some of Megatron's paths that need no TransformerEngine still fail without it: the version
 test raises, the MoE router reads a name that was never bound, selective recomputation takes its
 own default for FP8, and 0.12's distributed optimizer asks it to quantise no weights at all. It
-is also asked for logits in fp32, and to fuse the weight gradients of Megatron's FSDP.
+is also asked for logits in fp32.
 
 Retire each part with the last release that has the fault.
 """
 
-from npu_adapter.mcore.options.conditions import WITHOUT_TE, given
-from npu_adapter.mcore.options.declarations import SpeedOnly
 from npu_adapter.patching.patch import Patch, Target
 from npu_adapter.patching.wrap import around, deferred
 
@@ -47,12 +45,5 @@ PATCH = Patch(
             parameters=["input", "weight", "bias", "output_dtype"],
             since="0.20",
         ),
-    ],
-    options=[
-        SpeedOnly(
-            "gradient_accumulation_fusion",
-            "weight gradients are added to their buffer in a step of their own",
-            only_if=given("use_megatron_fsdp") & WITHOUT_TE,
-        )
     ],
 )

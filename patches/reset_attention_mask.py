@@ -25,7 +25,6 @@ PATCH = Patch(
             "pipelining_with_interleaving",
         )
     ],
-    needs=["attention"],
     options=[CheckArguments("npu_adapter.mcore.attention.documents:check_arguments")],
     feature=["npu_adapter.mcore.attention.documents:_read_ahead"],
 )

@@ -18,7 +18,7 @@ from npu_adapter.patching.activation import activate
 
 # The probes come last: they are the likeliest to leave a card in a bad state.
 _GROUPS = ("kernels", "attention", "generators", "collectives", "training", "probes")
-_MODULES = ("generators", "collectives", "training", "probes")
+_MODULES = ("plain_torch", "generators", "collectives", "training", "probes")
 
 
 def load_checks() -> list[Check]:

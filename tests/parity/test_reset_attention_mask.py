@@ -7,7 +7,7 @@ import torch
 
 from tests.support import pretrain as script
 from tests.support.rank import device
-from tests.support.ranks import on_npu, on_reference
+from tests.support.ranks import RankFailure, on_npu, on_reference
 from tests.support.runs import assert_same_run
 
 pytestmark = pytest.mark.megatron(since="0.16", training=True)
@@ -96,3 +96,8 @@ def test_documents_stay_apart(flags, folder, stock):
 def test_off_the_middle_stages_let_documents_see_each_other(folder, stock):
     ours = last_rank(folder, INTERLEAVED, world=2, disable=["reset_attention_mask"])
     assert abs(ours["losses"][0] - stock["losses"][0]) > 1e-3
+
+
+def test_it_is_refused_without_the_attention_patch(folder):
+    with pytest.raises(RankFailure, match="--reset-attention-mask needs the attention patch"):
+        last_rank(folder, NO_MASK, disable=["attention"])

@@ -7,6 +7,7 @@ from importlib import metadata
 
 import pytest
 
+from npu_adapter.patching.catalogue import built_in_patches
 from tests.promises import surface
 from tests.promises.recorded import RELEASES
 from tests.support.fault_tolerance import LACKS_TORCHFT
@@ -28,6 +29,13 @@ def today():
 def test_nothing_is_removed(released, today, kind):
     assert released[kind]
     assert not set(released[kind]) - set(today[kind])
+
+
+@each_release
+def test_each_switch_still_works_alone(released):
+    """A patch that another needs cannot be turned off without it. A framework's waits for that."""
+    needed = {name for patch in built_in_patches() if not patch.framework for name in patch.needs}
+    assert not needed & set(released["patches"])
 
 
 def accepts_old_calls(old, new):

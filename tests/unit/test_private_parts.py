@@ -305,12 +305,12 @@ def test_inherited_by_children():
     assert "handed down" in repr(vars(child))
 
 
-def test_has_option():
-    from npu_adapter.python_compat import has_option
+def test_actions_of():
+    from npu_adapter.python_compat import actions_of
 
     parser = argparse.ArgumentParser()
     parser.add_argument_group().add_argument("--first", "--alias")
-    assert [has_option(parser, name) for name in ("--alias", "--fir")] == [True, False]
+    assert actions_of(parser)["--alias"].dest == "first" and "--fir" not in actions_of(parser)
 
 
 def test_after_conversion_sees_the_new_parameters_of_a_child():

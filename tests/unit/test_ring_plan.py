@@ -45,7 +45,7 @@ def test_each_visible_pair_is_computed_once_in_blocks_that_the_kernel_documents(
                     counts[rows[rank][queries][:, None], rows[source][keys]] += visible
     expected = [
         torch.nn.functional.pad(band(real, real, window).long(), (0, padded - real) * 2)
-        for padded, real in documents
+        for padded, real, _ in documents
     ]
     assert torch.equal(counts, torch.block_diag(*expected))
 

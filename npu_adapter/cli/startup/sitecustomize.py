@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 #: These, and every package whose source a patch rewrites. A test checks the catalogue.
-ADAPTED = {"torch", "torch_npu", "megatron", "mcore_bridge", "swift", "verl"}
+ADAPTED = {"torch", "torch_npu", "megatron", "emerging_optimizers", "mcore_bridge", "swift", "verl"}
 
 
 def _is_adapted(name: str) -> bool:

@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
 
+from npu_adapter import status
 from npu_adapter.errors import UnsupportedError
 from npu_adapter.mcore.attention.masks import documents_from_starts
 from npu_adapter.ops import memo
@@ -30,7 +31,14 @@ def _lacks_masks(args: Any) -> bool:
 
 
 def check_arguments(args: Any) -> None:
-    if _lacks_masks(args) and getattr(args, "overlap_moe_expert_parallel_comm", False):
+    if not _lacks_masks(args):
+        return
+    if next(s.state for s in status() if s.name == "attention") not in ("applied", "pending"):
+        raise UnsupportedError(
+            "--reset-attention-mask needs the attention patch, to keep documents apart where the "
+            "model is given no mask. Turn that patch on, or drop the flag."
+        )
+    if getattr(args, "overlap_moe_expert_parallel_comm", False):
         raise UnsupportedError(
             "--reset-attention-mask cannot reach the layers that "
             "--overlap-moe-expert-parallel-comm runs without a mask. Drop the second flag."

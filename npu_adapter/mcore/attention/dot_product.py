@@ -82,6 +82,8 @@ def forward(
     packing = packing_of(packed_seq_params)
     mask_type = (attn_mask_type or self.attn_mask_type).name
     across_ranks: AttentionAcrossRanks | None = getattr(self, "across_ranks", None)
+    if across_ranks is None:
+        _refuse_split_sequences(self.config, packed_seq_params)
     group = across_ranks.group_for(packed_seq_params) if across_ranks else None
     is_last_token = group is None and packing is None and len(query) == 1  # It has no future.
     causal = mask_type in _CAUSAL_TYPES and not is_last_token
@@ -90,11 +92,10 @@ def forward(
     options = with_mask(
         options, attention_mask, mask_type, (query, key), group, type_decides=decides
     )
-    if across_ranks is None:
-        _refuse_split_sequences(self.config, packed_seq_params)
-        if _backend(self.config) == "local" and _megatron_supports(self, query, value, options):
-            check(query, key, value, options)
-            return original(self, query, key, value, options.mask)
+    is_local = across_ranks is None and _backend(self.config) == "local"
+    if is_local and _megatron_supports(self, query, value, options):
+        check(query, key, value, options)
+        return original(self, query, key, value, options.mask)
     with _dropout_generator(self.config, options):
         if across_ranks and group:
             output = across_ranks(query, key, value, options, group)

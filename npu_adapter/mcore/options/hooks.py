@@ -20,7 +20,7 @@ from npu_adapter.mcore.options.mindspeed_flags import MindSpeedFlags
 from npu_adapter.mcore.options.refusals import refuse_unsupported
 from npu_adapter.mcore.options.speed_only import replace_speed_only
 from npu_adapter.patching.in_call import bind, swapped
-from npu_adapter.python_compat import has_option
+from npu_adapter.python_compat import actions_of
 
 Original = Callable[..., Any]
 
@@ -33,7 +33,7 @@ def parse_args(original: Original, extra_args_provider: Any = None, *args: Any, 
         group = parser.add_argument_group(title="npu_adapter")
         for flag in declared(Flag):
             # Megatron's or the script's own definition of the same option stays.
-            if not has_option(parser, flag.option):
+            if flag.option not in actions_of(parser):
                 group.add_argument(flag.option, **flag.settings)
         mindspeed.add_to(parser)
         return parser

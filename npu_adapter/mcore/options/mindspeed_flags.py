@@ -12,6 +12,7 @@ from npu_adapter.errors import UnsupportedError
 from npu_adapter.log import is_rank_zero, warn_once
 from npu_adapter.mcore.options.declarations import MindSpeedFlag, Replacement
 from npu_adapter.mcore.options.declared import declared
+from npu_adapter.python_compat import actions_of
 
 _UNKNOWN = "Megatron has no such flag, and MindSpeed-LLM's own are not carried over; remove it"
 
@@ -31,7 +32,7 @@ class MindSpeedFlags:
             if flag.value:
                 if self._allow(flag.option, flag.value):
                     self._accepted.append(flag)
-            elif flag.option not in parser._option_string_actions:
+            elif flag.option not in actions_of(parser):
                 settings = {"help": f"Read as: {flag.means}.", **flag.settings}
                 group.add_argument(flag.option, dest=_dest(flag), default=SUPPRESS, **settings)
                 self._accepted.append(flag)
@@ -63,7 +64,7 @@ class MindSpeedFlags:
 
     def _allow(self, option: str, value: str) -> bool:
         """Let a value past the parser. Tell whether it is ours to read."""
-        action = self._parser._option_string_actions.get(option)
+        action = actions_of(self._parser).get(option)
         if action is None or action.choices is None or value in action.choices:
             return False
         action.choices = [*action.choices, value]
@@ -78,7 +79,7 @@ class MindSpeedFlags:
         return parsed
 
     def _is_chosen(self, args: Namespace, option: str, value: str) -> bool:
-        chosen = getattr(args, self._parser._option_string_actions[option].dest, None)
+        chosen = getattr(args, actions_of(self._parser)[option].dest, None)
         return value in chosen if isinstance(chosen, list) else chosen == value
 
     def _given(self, args: Namespace) -> Iterator[tuple[MindSpeedFlag, Any]]:

@@ -98,7 +98,7 @@ def test_two_checks_cannot_share_a_name(monkeypatch):
         definition.probe("another", name="twice")(lambda: None)
 
 
-def _blame_for_wrong_kernels(operators):
+def _blame_for_wrong_kernels(operators, named):
     import torch
     import torch_npu
     from torch.utils._pytree import tree_map_only
@@ -127,8 +127,11 @@ def _blame_for_wrong_kernels(operators):
         called.clear()
         worker.run(name, "unused")
         for kernel in called:
-            users.setdefault(kernel, name)
-    for kernel, name in users.items():
+            users.setdefault(kernel, []).append(name)
+    for kernel, callers in users.items():
+        # Other patches may use it too, as a prefill does attention's. Its own must tell.
+        own = (c for c in callers if kernel in named.get(worker.CHECKS[c][0].patch, ()))
+        name = next(own, callers[0])
         setattr(torch_npu, kernel, planted(kernel, 1.04))
         if worker.run(name, "unused")["outcome"] == "wrong":
             blamed[kernel] = worker.CHECKS[name][0].patch
@@ -140,7 +143,7 @@ def test_any_kernel_of_ops_that_is_four_percent_off_is_caught():
     """Fails when an operator is added to npu_adapter/ops without a check."""
     named = operators_by_kernel()
     operators = set().union(*named.values())
-    (blamed,) = on_npu(_blame_for_wrong_kernels, sorted(operators))
+    (blamed,) = on_npu(_blame_for_wrong_kernels, sorted(operators), named)
     assert set(blamed) == operators
     # Only the ring calls attention's backward itself.
     assert blamed.pop("npu_fusion_attention_grad") == "context_parallel"

@@ -6,7 +6,9 @@ def test_list_has_every_patch_with_its_state_and_switch():
     report = npu_adapter("list", "--json", NPU_ADAPTER_DISABLE="norm").report
     files = sorted(path.stem for path in (ROOT / "patches").glob("[a-z]*.py"))
     assert [patch["name"] for patch in report] == files
-    assert all(p["why"] and p["summary"] and (p["targets"] or p["translates"]) for p in report)
+    for patch in report:
+        assert patch["why"] and patch["summary"]
+        assert patch["targets"] or patch["translates"] or patch["stand_ins"]
     norm = report[files.index("norm")]
     assert (norm["state"], norm["switch"]) == ("disabled", "NPU_ADAPTER_DISABLE=norm")
 
