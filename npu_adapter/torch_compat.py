@@ -28,6 +28,12 @@ def version_counter(tensor: Tensor) -> int:
     return tensor._version
 
 
+def fused_adamw(weights: list[Tensor], *others: list[Tensor], count: Tensor, **rates: Any) -> None:
+    """`others` are the gradients and the two moments. torch's optimizer wants a count for each."""
+    tensors: list[Any] = [weights, *others, [], [count] * len(weights)]
+    torch._fused_adamw_(*tensors, amsgrad=False, maximize=False, **rates)
+
+
 def argument_names(operator: Any) -> list[str]:
     return [argument.name for argument in operator._schema.arguments]
 

@@ -8,6 +8,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from npu_adapter.torch_compat import fused_adamw
+
 #: The most elements that are widened to fp32 at once.
 LONGEST_PIECE = 2**24
 
@@ -47,8 +49,7 @@ def adamw(rows: Sequence[Sequence[Tensor]], count: Tensor, **settings: float) ->
     The kernel ignores a loss scale and an overflow flag, so the caller unscales and skips.
     """
     for weights, *others in _alike(*zip(*rows, strict=True)):
-        counts = [count] * len(weights)
-        torch._fused_adamw_(weights, *others, [], counts, amsgrad=False, maximize=False, **settings)  # type: ignore[call-overload]
+        fused_adamw(weights, *others, count=count, **settings)
 
 
 def _alike(*lists: Sequence[Tensor]) -> list[list[list[Tensor]]]:

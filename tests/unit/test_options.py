@@ -100,13 +100,14 @@ def wrappers_of_the_config_check():
     from megatron.core.transformer import TransformerConfig
 
     import npu_adapter
+    from npu_adapter.patching.catalogue import built_in_patches
 
     path = "megatron.core.transformer.transformer_config:TransformerConfig.__post_init__"
     stock = npu_adapter.original(path)
     wraps_once = TransformerConfig.__post_init__.__wrapped__ is stock
-    for record in npu_adapter.status():
-        if record.name not in ("megatron_source", "cuda_calls", "hccl"):
-            npu_adapter.undo(record.name)
+    for patch in built_in_patches():
+        if patch.options:
+            npu_adapter.undo(patch.name)
     return wraps_once, TransformerConfig.__post_init__ is stock
 
 

@@ -95,6 +95,13 @@ def check_version_counter(compat):
     assert compat.version_counter(tensor) > before
 
 
+def check_fused_adamw(compat):
+    weight, gradient, average, square = ([torch.full((1,), x)] for x in (1.0, 4.0, 0.0, 0.0))
+    rates = {"lr": 0.25, "beta1": 0.5, "beta2": 0.5, "weight_decay": 0.0, "eps": 0.0}
+    compat.fused_adamw(weight, gradient, average, square, count=torch.ones(1), **rates)
+    assert torch.cat([*weight, *average, *square]).tolist() == pytest.approx([0.75, 2, 8])
+
+
 def check_argument_names(compat):
     assert compat.argument_names(torch.ops.aten.mm.default) == ["self", "mat2"]
 
