@@ -96,9 +96,10 @@ _MAPPED = [
         type=int,
     ),
     MindSpeedFlag(
-        "--swap-optimizer",
-        "--optimizer-cpu-offload --use-precision-aware-optimizer, which also steps on the host",
-        {"optimizer_cpu_offload": True, "use_precision_aware_optimizer": True},
+        "--reuse-fp32-param",
+        "--use-precision-aware-optimizer, for Adam in bf16 with --use-distributed-optimizer; "
+        "otherwise nothing",
+        "npu_adapter.mcore.options.mindspeed_meanings:remainders",
     ),
     _renamed("--use-ascend-mc2", "--tp-comm-overlap"),
     _renamed("--use-ascend-coc", "--tp-comm-overlap"),
@@ -123,9 +124,6 @@ _WITHOUT_EFFECT = [
         "it changes only speed; Megatron overlaps with --overlap-moe-expert-parallel-comm",
     ),
     *_without_effect(
-        "--reuse-fp32-param", "it changes only memory; the optimizer keeps its own fp32 weights"
-    ),
-    *_without_effect(
         "--use-cp-send-recv-overlap --enable-backward-overlap-ag-with-matmul",
         "these transfers always overlap",
     ),
@@ -134,7 +132,7 @@ _WITHOUT_EFFECT = [
     *_without_effect("--sparse-mode", _LAYOUT, choices=["0", "2"]),
     *_without_effect("--attention-mask-type", _LAYOUT, choices=["causal"]),
     *_without_effect("--coc-fused-kernel", _TUNES),
-    *_without_effect("--coc-mode --coc-parallel-num --swap-optimizer-times", _TUNES, type=int),
+    *_without_effect("--coc-mode --coc-parallel-num", _TUNES, type=int),
     *_without_effect(
         "--optimization-level", "patches are switched with NPU_ADAPTER_DISABLE", type=int
     ),
@@ -214,7 +212,7 @@ _REPLACED = [
     _instead("--fsdp2-config-path --layerzero* --enable-zero3", "use --use-torch-fsdp2"),
     _instead(
         "--virtual-optimizer --compress-optimizer",
-        "use --optimizer-cpu-offload --use-precision-aware-optimizer",
+        "use --swap-optimizer",
     ),
     _instead("--optimizer-selection", "remove it; --optimizer adam is the fused AdamW"),
     _instead("--o2-gradient", "use --grad-reduce-in-bf16"),

@@ -23,7 +23,8 @@ def l2_norm(tensors: Sequence[Tensor]) -> Tensor:
         else:
             # A half-precision norm would be rounded, and in fp16 could overflow. A wide copy of
             # all the tensors would take twice their memory.
-            pieces = (piece for tensor in alike for piece in tensor.flatten().split(LONGEST_PIECE))
+            length = min(sum(tensor.numel() for tensor in alike) // 16 + 4096, LONGEST_PIECE)
+            pieces = (piece for tensor in alike for piece in tensor.flatten().split(length))
             each = tuple(torch.linalg.vector_norm(piece.float()) for piece in pieces)
         norms.append(torch.stack(each).to(norms[0].device))
     return torch.linalg.vector_norm(torch.cat(norms), dim=0, keepdim=True)

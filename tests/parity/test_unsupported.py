@@ -17,7 +17,6 @@ IN_CONFIG = {
 ON_THE_COMMAND_LINE = [
     "--fp8-format hybrid",
     "--fp8-param-gather",
-    "--use-precision-aware-optimizer",
     "--moe-router-dtype fp64",
     "--batch-invariant-mode",
     "--enable-ft-package",
@@ -31,15 +30,10 @@ def refusal(function, *args, **kwargs):
 
 
 def refusals_of_configs():
-    messages = {
+    return {
         flag: refusal(gpt.transformer_config, gpt.Job(config=settings))
         for flag, settings in IN_CONFIG.items()
     }
-    messages["--use-precision-aware-optimizer"] = refusal(
-        gpt.Trainer,
-        gpt.Job(distributed_optimizer=True, optimizer={"use_precision_aware_optimizer": True}),
-    )
-    return messages
 
 
 @pytest.mark.feature("Unsupported options are refused by name")

@@ -12,6 +12,7 @@ import torch
 
 from npu_adapter.mcore.optimizer import groups, torch_state
 from npu_adapter.mcore.optimizer.atomic_load import all_or_nothing, refuse
+from npu_adapter.mcore.optimizer.sliced_adam import MASTER, SlicedAdam
 from npu_adapter.mcore.saving import integrity
 from npu_adapter.patching.in_call import swapped
 
@@ -117,6 +118,8 @@ def get_shard(original: Method, self: Any, model_param: torch.Tensor) -> dict[st
     """The step count is saved with the groups. Upstream would take it for a shard."""
     if not _is_ours(self):
         return original(self, model_param)
+    if isinstance(self.optimizer, SlicedAdam):
+        return self.optimizer.wide_state(_shard_of(self, model_param))
     shard = {name: value for name, value in original(self, model_param).items() if name != "step"}
     if "master_param" in shard:
         # The same values. Offloaded ones are pinned, and torch refuses a mix of pinned and not.
@@ -127,9 +130,7 @@ def get_shard(original: Method, self: Any, model_param: torch.Tensor) -> dict[st
 def set_shard(original: Method, self: Any, model_param: Any, tensors: dict[str, Any]) -> None:
     if not _is_ours(self):
         return original(self, model_param, tensors)
-    inner = self.optimizer
-    group, position = self.model_param_group_index_map[model_param]
-    shard = inner.param_groups[group]["params"][position]
+    inner, shard = self.optimizer, _shard_of(self, model_param)
     pairs = [("param", shard), *((name, inner.state[shard][name]) for name in torch_state.MOMENTS)]
     if torch_state.is_offloading(inner):
         pairs.append(("param", inner.param_to_inner_param[shard]))
@@ -142,8 +143,26 @@ def set_shard(original: Method, self: Any, model_param: Any, tensors: dict[str, 
                     f"{name} for a parameter of shape {list(model_param.shape)} is {found}, where "
                     f"this rank's shard is {list(live.shape)}"
                 )
-            changes.append(partial(live.detach().copy_, saved.detach()))
+            if not isinstance(inner, SlicedAdam):
+                changes.append(partial(live.detach().copy_, saved.detach()))
+            elif name != "param":
+                changes.append(partial(inner.set_wide, shard, name, saved.detach()))
+            else:
+                _refuse_remainders(saved)
+                changes.append(partial(inner.set_wide, shard, MASTER, saved.detach()))
     return None
+
+
+def _shard_of(optimizer: Any, model_param: Any) -> torch.Tensor:
+    group, position = optimizer.model_param_group_index_map[model_param]
+    return optimizer.optimizer.param_groups[group]["params"][position]
+
+
+def _refuse_remainders(master: torch.Tensor) -> None:
+    """TransformerEngine saves its remainders under the masters' name, and a load widens them."""
+    sample = master.detach()[:1024].cpu().float()
+    if len(sample) > 1 and torch.equal(sample, sample.round()) and 256 < sample.abs().max() < 2**16:
+        raise refuse("it holds TransformerEngine's 16-bit remainders in place of master weights")
 
 
 def gather_parameter_state(original: Method, self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -159,6 +178,8 @@ def scatter_parameter_state(original: Method, self: Any, state_dict: Any, **kwar
     torch_state.allocate(self.optimizer)
     if not kwargs.get("update_legacy_format"):
         _refuse_on_all_ranks(self, lambda: _gathered_state_fault(self, state_dict))
+    elif isinstance(self.optimizer, SlicedAdam):
+        raise refuse("the legacy format is read only into plain fp32 state on the device")
     with all_or_nothing():
         return original(self, state_dict, **kwargs)
 

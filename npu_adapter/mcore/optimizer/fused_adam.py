@@ -39,7 +39,7 @@ class FusedAdamW(torch.optim.AdamW):
                 if param.grad is not None:
                     self.initialize_state(param)
                     state = self.state[param]
-                    row = [_local(t) for t in (param, param.grad, *(state[m] for m in MOMENTS))]
+                    row = [local(t) for t in (param, param.grad, *(state[m] for m in MOMENTS))]
                     by_count[count_step(state)].append(row)
             for count, rows in by_count.items():
                 optimizer_step.adamw(rows, optimizer_step.step_count(count), **settings_of(group))
@@ -86,7 +86,7 @@ def _layout(tensor: Tensor) -> tuple[Any, ...]:
     return tensor.dtype, getattr(tensor, "placements", None)
 
 
-def _local(tensor: Any) -> Tensor:
+def local(tensor: Any) -> Tensor:
     return tensor.to_local() if hasattr(tensor, "placements") else tensor
 
 

@@ -51,6 +51,8 @@ def allocate(optimizer: Any) -> None:
     """Create the state that the first step would create, without touching weights or generators."""
     adam = is_adam(optimizer)
     for group, param, state in _slots(optimizer):
+        if hasattr(optimizer, "wide_state"):
+            optimizer.initialize_state(param)
         if adam:
             names = [*MOMENTS, "max_exp_avg_sq"] if group.get("amsgrad") else list(MOMENTS)
             if "step" not in state:

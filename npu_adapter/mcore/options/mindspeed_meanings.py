@@ -31,6 +31,11 @@ def without_gloo(args: Namespace, given: bool) -> Fields:
     return _first_present(args, use_gloo_process_groups=False, enable_gloo_process_groups=False)
 
 
+def remainders(args: Namespace, given: bool) -> Fields:
+    applies = args.bf16 and args.use_distributed_optimizer and args.optimizer == "adam"
+    return {"use_precision_aware_optimizer": True} if applies else {}
+
+
 def shared_experts(args: Namespace, count: int) -> Fields:
     width = args.moe_ffn_hidden_size or args.ffn_hidden_size
     if not count:

@@ -1,0 +1,63 @@
+"""Megatron's precision-aware optimizer is TransformerEngine's Adam. This one keeps a 16-bit
+remainder in place of each bf16 weight's fp32 master, and the moments in the dtypes asked for. It
+widens them a slice at a time for the NPU's fused kernel. Checkpoints hold fp32, as without it.
+
+Retire it when Megatron has a precision-aware optimizer of its own.
+"""
+
+from npu_adapter.mcore.options.conditions import WITHOUT_TE, given, not_given
+from npu_adapter.mcore.options.declarations import Condition, Lifts, Refusal
+from npu_adapter.patching.patch import Patch, Target
+from npu_adapter.patching.wrap import around
+
+_CONFIG = "megatron.core.optimizer.optimizer_config:OptimizerConfig"
+
+
+def _not_in_fp8(field: str) -> Refusal:
+    in_fp8 = Condition("set to fp8", lambda s: str(getattr(s, field)) in ("fp8", "torch.uint8"))
+    in_use = given("use_precision_aware_optimizer") & not_given("optimizer_cpu_offload")
+    why = "moments in FP8 are TransformerEngine's; choose bf16 or fp16"
+    return Refusal(field, why, only_if=in_fp8 & in_use & WITHOUT_TE)
+
+
+PATCH = Patch(
+    "optimizer_precision",
+    "Runs the precision-aware optimizer: remainders for master weights, and 16-bit moments.",
+    [
+        *(
+            Target(
+                f"{_CONFIG}.{method}",
+                around("npu_adapter.mcore.optimizer.precision:check_config"),
+                parameters=["self", ...],
+                since=since,
+                until=until,
+                shared=True,
+            )
+            for method, since, until in [
+                ("__post_init__", None, "0.20"),
+                ("validate", "0.21", None),
+                ("finalize_optimizer_config", "0.21", None),
+            ]
+        ),
+        Target(
+            "megatron.core.optimizer:_get_megatron_optimizer_based_on_param_groups",
+            around("npu_adapter.mcore.optimizer.precision:build"),
+            parameters=["config", "model_chunks", "param_groups", ...],
+            shared=True,
+        ),
+        Target(
+            "megatron.core.optimizer.distrib_optimizer:"
+            "DistributedOptimizer._copy_model_params_to_main_params",
+            around("npu_adapter.mcore.optimizer.precision:reload_weights"),
+            parameters=["self", ...],
+        ),
+    ],
+    needs=["optimizer_state"],
+    after=["optimizer_step"],
+    options=[
+        Lifts("use_precision_aware_optimizer"),
+        _not_in_fp8("exp_avg_dtype"),
+        _not_in_fp8("exp_avg_sq_dtype"),
+    ],
+    feature=["npu_adapter.mcore.optimizer.sliced_adam:SlicedAdam._step_part"],
+)
