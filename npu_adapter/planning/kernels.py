@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from npu_adapter.emulator.operators import tp_overlap
 from npu_adapter.planning import values, work
 
 #: Returned to the emulator, which then computes the operator itself.
@@ -67,6 +68,8 @@ class Kernels:
         if call is None:
             call = self._calls[key] = _study(operator, arguments, tensors)
         name = operator._schema.name
+        if name in tp_overlap.KINDS:
+            tp_overlap.begin(tp_overlap.KINDS[name], arguments)
         if call.is_small and all(values.is_known(tensors[place]) for place in call.read):
             for place in call.written:
                 values.overwritten(tensors[place])

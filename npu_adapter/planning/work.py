@@ -37,6 +37,8 @@ def of_operator(
         return Work(1, flops=2 * written[0].numel() * read[-1].shape[-2])
     if name.startswith("npu_fusion_attention"):
         return Work(1, flops=_attention(arguments) * (2.5 if "grad" in name else 1))
+    if name == "npu_all_gather_base_mm":
+        return Work(1, flops=_products(arguments, written) * arguments["world_size"])
     if name.startswith("npu_") and ("matmul" in name or "_mm" in name):
         return Work(1, flops=_products(arguments, written))
     if name in _READS_ROWS:

@@ -21,7 +21,7 @@ _construct = ProcessGroupHCCL.__init__
 def install() -> None:
     ProcessGroupHCCL.__init__ = _init
     ProcessGroupHCCL.options = property(lambda self: self._group.options)
-    ProcessGroupHCCL.get_hccl_comm_name = lambda self, rank, **_: self._group.options.group_id
+    ProcessGroupHCCL.get_hccl_comm_name = _communicator_name
     ProcessGroupHCCL.abort_hccl_comm = lambda self, reason: self._group.abort(reason)
     ProcessGroupHCCL._set_default_timeout = lambda self, timeout: self._group.set_timeout(timeout)
     ProcessGroupHCCL.batch_isend_irecv = _batch_isend_irecv
@@ -38,6 +38,14 @@ def _init(self: Any, store: dist.Store, rank: int, size: int, timeout: Any = Non
         options = ProcessGroupHCCL.Options()
         options._timeout = timedelta(minutes=30) if timeout is None else timeout
     _construct(self, rank, size, Group(store, rank, size, options))
+
+
+def _communicator_name(self: Any, rank: int, **_: Any) -> str:
+    from npu_adapter.emulator.operators.tp_overlap import communicators
+
+    name = self._group.options.group_id
+    communicators[name] = self._group
+    return name
 
 
 def _batch_isend_irecv(self: Any, kinds: list[str], tensors: list, peers: list[int]) -> dist.Work:

@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from npu_adapter.emulator import flights
 from npu_adapter.emulator.accounting import record_collective
 from npu_adapter.emulator.hccl.limits import (
     MOVED,
@@ -62,6 +63,7 @@ class Group:
         self._limits, self._waits_block, self._is_linked = limits(), waits_block(), False
         self._is_batching = False
         self._turns: Counter[int] = Counter()
+        self.latest: flights.Flight | None = None
 
     @contextlib.contextmanager
     def waiting(self, asked: timedelta) -> Iterator[timedelta]:
@@ -257,13 +259,29 @@ class Group:
         posted = self._wire.reduce(torch.ones(1, device="cpu"), dist.ReduceOp.SUM)
         return Work(posted, [], group=self)
 
+    def begin_inside_kernel(self, kind: str, size: int) -> None:
+        """Count a collective of `size` bytes that a fused operator makes."""
+        require(self._closed is None, f"The HCCL communicator {self._closed}")
+        self._begin(kind, [torch.empty(size, dtype=torch.uint8, device="meta")], [])
+        flights.end(filter(None, [self.latest]))
+
+    def exchange_now(self, outgoing: Tensors) -> list[Tensor]:
+        """A fused operator's own traffic: a host tensor to each rank, and one from each."""
+        posted = self._wire.exchange(outgoing, [tensor.numel() for tensor in outgoing])
+        with self.waiting(timedelta(0)) as limit:
+            if posted.request is not None:
+                posted.request.wait(limit)
+        return list(posted.buffers)
+
     def _begin(self, kind: str, outputs: Tensors, inputs: Tensors, ordered: bool = True) -> None:
-        if self.size > 1:
-            record_collective(kind, max(sum(t.nbytes for t in side) for side in (outputs, inputs)))
         # A group's collectives share a stream, so one may use what an earlier one will produce.
         for work in list(unfinished) if ordered else ():
             if work.ordered and work.group is self and work.writes([*outputs, *inputs]):
                 work.wait()
+        if self.size > 1:
+            size = max(sum(t.nbytes for t in side) for side in (outputs, inputs))
+            record_collective(kind, size)
+            self.latest = flights.start(kind, size, self if ordered else None)
 
     def _poisoned(self, posted: Posted, outputs: Tensors, inputs: Tensors = (), **how: Any) -> Work:
         work = Work(posted, outputs, inputs, group=self, **how)

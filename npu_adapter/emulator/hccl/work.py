@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from npu_adapter.emulator import flights
 from npu_adapter.emulator.hccl.wire import Posted
 from npu_adapter.emulator.native import runtime
 
@@ -32,6 +33,7 @@ class Work:
     ) -> None:
         """A group's ``ordered`` works share a stream. ``convert`` turns buffers into outputs."""
         self.group, self.ordered = group, ordered
+        self._flight = group.latest
         self._posted: Posted | None = posted
         self._convert = convert
         with torch._C._DisableTorchDispatch():
@@ -73,6 +75,7 @@ class Work:
             raise RuntimeError(self._error)
 
     def _finish(self, timeout: timedelta) -> None:
+        flights.wait(self._flight)
         with self._lock, torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
             if self._posted is None:
                 return
@@ -110,6 +113,7 @@ class Batch:
 def finish_all() -> None:
     for work in list(unfinished):
         work.wait()
+    flights.forget_all()
 
 
 def overlap(first: Tensor, second: Tensor) -> bool:

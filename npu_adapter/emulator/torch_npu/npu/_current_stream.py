@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from npu_adapter.emulator import flights
 from npu_adapter.emulator.native import runtime
 
 from ._device import _get_device_index, current_device
@@ -31,6 +32,7 @@ def default_stream(device: Any = None) -> Stream:
 
 def set_stream(stream: Stream | None) -> None:
     if stream is not None:
+        flights.look()
         torch.accelerator.set_stream(stream)
 
 

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import torch
 
+from npu_adapter.emulator import flights
 from npu_adapter.emulator.release import IS_2_10
 
 from ._device import _get_device_index
@@ -17,6 +19,7 @@ __all__ = ["Event", "Stream", *([] if IS_2_10 else ["ExternalStream"])]
 
 class Event(torch.Event):
     _time = 0.0
+    _flights: Sequence[flights.Flight] = ()
 
     def __new__(
         cls, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False
@@ -31,10 +34,20 @@ class Event(torch.Event):
 
     def record(self, stream: Any = None) -> None:
         self._time = time.perf_counter()
-        super().record(torch.accelerator.current_stream() if stream is None else stream)
+        stream = torch.accelerator.current_stream() if stream is None else stream
+        self._flights = flights.ahead_of(stream.stream_id)
+        super().record(stream)
 
     def wait(self, stream: Any = None) -> None:
-        super().wait(torch.accelerator.current_stream() if stream is None else stream)
+        stream = torch.accelerator.current_stream() if stream is None else stream
+        flights.look()
+        flights.order(stream.stream_id, self._flights)
+        super().wait(stream)
+
+    def synchronize(self) -> None:
+        flights.look()
+        flights.end(self._flights)
+        super().synchronize()
 
 
 class Stream(torch.Stream):
@@ -56,6 +69,11 @@ class Stream(torch.Stream):
         event = Event() if event is None else event
         event.record(self)
         return event
+
+    def synchronize(self) -> None:
+        flights.look()
+        flights.end(flights.ahead_of(self.stream_id))
+        super().synchronize()
 
     def wait_event(self, event: Any) -> None:
         event.wait(self)
