@@ -104,6 +104,12 @@ _MAPPED = [
     _renamed("--use-ascend-mc2", "--tp-comm-overlap"),
     _renamed("--use-ascend-coc", "--tp-comm-overlap"),
     MindSpeedFlag(
+        "--coc-parallel-num",
+        "--tp-comm-overlap-pieces, if it is above 1",
+        "npu_adapter.mcore.options.mindspeed_meanings:overlap_pieces",
+        type=int,
+    ),
+    MindSpeedFlag(
         "--disable-gloo-group",
         "--disable-gloo-process-groups",
         "npu_adapter.mcore.options.mindspeed_meanings:without_gloo",
@@ -132,7 +138,7 @@ _WITHOUT_EFFECT = [
     *_without_effect("--sparse-mode", _LAYOUT, choices=["0", "2"]),
     *_without_effect("--attention-mask-type", _LAYOUT, choices=["causal"]),
     *_without_effect("--coc-fused-kernel", _TUNES),
-    *_without_effect("--coc-mode --coc-parallel-num", _TUNES, type=int),
+    *_without_effect("--coc-mode", _TUNES, type=int),
     *_without_effect(
         "--optimization-level", "patches are switched with NPU_ADAPTER_DISABLE", type=int
     ),

@@ -77,6 +77,7 @@ PATCH = Patch(
             f"{_LAYER}.routed_experts_compute",
             around("npu_adapter.mcore.layers.token_dispatch:layer_experts"),
             parameters=["self", ...],
+            shared=True,
             since="0.16",
         ),
     ],

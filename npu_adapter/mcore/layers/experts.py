@@ -15,8 +15,13 @@ from megatron.core.utils import divide
 from torch import Tensor, nn
 
 from npu_adapter.errors import UnsupportedError
+from npu_adapter.mcore.layers import delayed_wgrad
 from npu_adapter.mcore.layers.extra_state import KEY
-from npu_adapter.mcore.layers.grad_accumulation import experts_accumulate, with_main_grad
+from npu_adapter.mcore.layers.grad_accumulation import (
+    experts_accumulate,
+    placeholder,
+    with_main_grad,
+)
 from npu_adapter.mcore.layers.initialization import initialize_shard, remember_marks
 from npu_adapter.mcore.layers.placement import placement
 from npu_adapter.mcore.layers.te_base import InitMethod, LinearBase, is_reduced_as_dense
@@ -133,7 +138,11 @@ class TEGroupedLinear(LinearBase, nn.Module):
         weights = self._each("weight")
         if self.last_expert_first:
             weights, counts = weights[::-1], counts[::-1]
-        if experts_accumulate(self.config, weights):
+        if delayed_wgrad.is_delayed(self, rows, weights):
+            y = grouped_matmul(rows, [weight.detach().mT for weight in weights], counts)
+            gradients = functools.partial(self._gradients, weights, tuple(counts))
+            y = delayed_wgrad.with_delayed(y, rows, self, weights, gradients)
+        elif experts_accumulate(self.config, weights):
             y = grouped_matmul(rows, [weight.detach().mT for weight in weights], counts)
             add = functools.partial(self._accumulate, weights, tuple(counts))
             y = with_main_grad(y, rows, weights, add)
@@ -149,6 +158,16 @@ class TEGroupedLinear(LinearBase, nn.Module):
     ) -> None:
         """Add one micro-batch's weight gradients to ``main_grad``."""
         accumulate_grouped(x, grad_output, [weight.main_grad for weight in weights], counts)
+
+    def _gradients(
+        self, weights: Sequence[Any], counts: Sequence[int], x: Tensor, grad_output: Tensor
+    ) -> list[Tensor]:
+        """What autograd is to get for the weights, once their gradients are asked for."""
+        if experts_accumulate(self.config, weights):
+            self._accumulate(weights, counts, x, grad_output)
+            return [placeholder(weight) for weight in weights]
+        parts = zip(x.split(list(counts)), grad_output.split(list(counts)), strict=True)
+        return [gradient.t() @ rows for rows, gradient in parts]
 
     def extra_repr(self) -> str:
         return (

@@ -61,10 +61,10 @@ class _IntoMainGrad(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         gradient = gradient.contiguous()
         ctx.add(ctx.saved_tensors[0].to(gradient.dtype), gradient)
-        return gradient, None, None, *map(_placeholder, ctx.weights)
+        return gradient, None, None, *map(placeholder, ctx.weights)
 
 
-def _placeholder(weight: Any) -> Tensor:
+def placeholder(weight: Any) -> Tensor:
     """Megatron's hook wants a gradient, to start the reduction. It adds only those of zeros."""
     weight.grad_added_to_main_grad = True
     is_added = getattr(weight, "zero_out_wgrad", False)

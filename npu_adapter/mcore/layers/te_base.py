@@ -7,6 +7,7 @@ from typing import Any, cast
 
 from torch import Tensor, nn
 
+from npu_adapter.mcore.layers import delayed_wgrad
 from npu_adapter.mcore.layers.extra_state import ExtraState
 from npu_adapter.mcore.layers.initialization import KeepsMarks
 
@@ -20,7 +21,7 @@ class LinearBase(KeepsMarks, ExtraState):
     use_bias: bool
     skip_bias_add: bool
 
-    # FP8, user buffers and delayed weight gradients are refused at start, so these never change.
+    # Those of FP8 and user buffers, which we lack. A delayed weight gradient runs its own hooks.
     fp8 = fp8_calibration = primary_weights_in_fp8 = False
     ub_overlap_ag_fprop = ub_overlap_ag_dgrad = ub_overlap_rs_fprop = ub_overlap_rs_dgrad = False
     ub_bulk_dgrad = ub_bulk_wgrad = False
@@ -49,7 +50,8 @@ class LinearBase(KeepsMarks, ExtraState):
         return False
 
     def backward_dw(self) -> None:
-        """Megatron calls this for weight gradients that were put off. These never are."""
+        """Megatron calls this for weight gradients that were put off."""
+        delayed_wgrad.backward_dw(self)
 
     def reset_parameters(self, defer_init: bool = False) -> None:
         """Draw the first values. Parameters on the meta device move to the NPU for it."""

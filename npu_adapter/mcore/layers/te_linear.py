@@ -7,6 +7,7 @@ bridges and LoRA wrappers read.
 from __future__ import annotations
 
 import contextlib
+import functools
 from abc import ABCMeta
 from collections import deque
 from collections.abc import Iterator
@@ -128,6 +129,13 @@ class TELayerNormColumnParallelLinear(_Split, layers.ColumnParallelLinear):
             layer_norm_weight=norm.weight, layer_norm_bias=getattr(norm, "bias", None), **linear
         )
         remember_marks(self)
+
+    @functools.cached_property
+    def ub_overlap_ag_fprop(self) -> bool:  # type: ignore[override]
+        """Megatron-Bridge's LoRA reads this. Were it false under the overlap, it would ask for the
+        gathered norm output and then gather that again."""
+        is_exempt = self.ub_name == "qkv" and self.config.tp_comm_overlap_disable_qkv
+        return self.config.tp_comm_overlap and not is_exempt
 
     def _live_norm(self) -> Any:
         """FSDP and load_state_dict(assign=True) put other parameters in place of ours."""

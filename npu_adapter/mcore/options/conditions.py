@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from npu_adapter.mcore.options.declarations import Condition
+from npu_adapter.patching.releases import find_megatron, parse_release
 
 
 def given(field: str) -> Condition:
@@ -20,6 +21,12 @@ def absent(package: str, name: str) -> Condition:
         return not is_usable(package)
 
     return Condition(f"on a host without {name}", is_absent)
+
+
+def before(release: str) -> Condition:
+    return Condition(
+        f"before Megatron {release}", lambda _: find_megatron().release < parse_release(release)
+    )
 
 
 def _flag(field: str) -> str:

@@ -72,3 +72,9 @@ def ulysses_within_ring(args: Namespace, degree: int) -> Fields:
 def _first_present(args: Namespace, **fields: Any) -> Fields:
     """Releases differ in the name."""
     return next(({name: value} for name, value in fields.items() if hasattr(args, name)), {})
+
+
+def overlap_pieces(args: Namespace, count: int) -> dict[str, Any]:
+    """1 is MindSpeed's default, with which it chooses for itself."""
+    is_ours = hasattr(args, "tp_comm_overlap_pieces")
+    return {"tp_comm_overlap_pieces": count} if is_ours and count > 1 else {}

@@ -142,6 +142,7 @@ def _blame_for_wrong_kernels(operators, named):
 def test_any_kernel_of_ops_that_is_four_percent_off_is_caught():
     """Fails when an operator is added to npu_adapter/ops without a check."""
     named = operators_by_kernel()
+    del named["tp_overlap"]  # It takes two ranks, and its parity file has this test.
     operators = set().union(*named.values())
     (blamed,) = on_npu(_blame_for_wrong_kernels, sorted(operators), named)
     assert set(blamed) == operators

@@ -20,6 +20,9 @@ PIPELINE = "--pipeline-model-parallel-size 2"
 LAYOUTS = {
     "tensor, recomputed": """--tensor-model-parallel-size 2 --sequence-parallel
         --recompute-granularity full --recompute-method uniform --recompute-num-layers 1""",
+    # Wide enough for the fused operators in the MLP, and too narrow for them after attention.
+    "tensor, overlapped": """--tensor-model-parallel-size 2 --sequence-parallel --tp-comm-overlap
+        --hidden-size 256 --ffn-hidden-size 512 --num-layers 1 --global-batch-size 2""",
     "virtual stages": f"{PIPELINE} --num-layers-per-virtual-pipeline-stage 1",
     "stages": PIPELINE,
     "context": "--context-parallel-size 2 --cp-comm-type p2p --overlap-grad-reduce",
@@ -41,7 +44,9 @@ def usage_so_far(iteration, model):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_plan_has_the_peak_and_the_collectives_of_the_real_job(tmp_path, layout):
     flags = shlex.split(f"{MODEL} {LAYOUTS[layout]}")
-    real = pretrain(tmp_path, flags, after_step=usage_so_far, world=2)
+    real = pretrain(
+        tmp_path, flags, after_step=usage_so_far, world=2, deterministic="overlapped" not in layout
+    )
     (script := tmp_path / "job.py").write_text(PRETRAIN)
     path = ":".join(str(folder) for folder in (training_path(), ROOT) if folder)
     result = npu_adapter("plan", "--ranks", 2, "--json", script, tmp_path, *flags, PYTHONPATH=path)

@@ -1,0 +1,153 @@
+"""A matmul with the all-gather before it, or the reduce-scatter after it, running under it.
+
+Within their limits these are the wheel's fused operators. Otherwise the rows are cut into pieces,
+so that one piece travels while another is multiplied. All tensors are 2-D, and nothing here has a
+gradient. Each choice follows from what all ranks of the group share.
+"""
+
+from __future__ import annotations
+
+import socket
+import weakref
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch_npu
+from torch import Tensor
+
+from npu_adapter.log import is_rank_zero, warn_once
+
+DEFAULT_PIECES = 4
+
+# By torch_npu's SocVersion: the sizes of group, and the cards that HCCS links within one host.
+_A2, _A3 = range(220, 240), range(250, 260)
+_SIZES = {_A2: (2, 4, 8), _A3: (2, 4, 8, 16)}
+_INNER = range(256, 65535)
+
+
+@dataclass
+class _Link:
+    """A group's communicator by name, or the reason why the fused operators cannot use it."""
+
+    name: str = ""
+    why_not: str | None = None
+    has_run: bool = False
+
+
+_links: weakref.WeakKeyDictionary[Any, _Link] = weakref.WeakKeyDictionary()
+_has_a_group = False
+
+
+def gather_matmul(
+    x: Tensor, w: Tensor, group: Any, pieces: int | None = None, *, keep: bool = False
+) -> tuple[Tensor, Tensor | None]:
+    """``all_gather(x) @ w``, and with `keep` the gathered `x`. A number of `pieces` forces those.
+
+    The product is no view. Its rows may be spread over two dimensions.
+    """
+    x = x.contiguous()
+
+    def fused(name: str) -> Any:
+        return torch_npu.npu_all_gather_base_mm(x, w, name, group.size(), gather_output=keep)
+
+    if pieces is None and (results := _on_kernel(fused, x, w, group)) is not None:
+        return results[0], results[1] if keep else None
+    size, parts = group.size(), _cut(x, 0, pieces)
+    wholes = [x.new_empty(size * len(part), x.shape[1]) for part in parts]
+    works: list[Any] = [
+        dist.all_gather_into_tensor(whole, part, group=group, async_op=True)
+        for whole, part in zip(wholes, parts, strict=True)
+    ]
+    products = []
+    for whole, work in zip(wholes, works, strict=True):
+        work.wait()
+        products.append(whole @ w)
+    return _by_rank(products, size), _by_rank(wholes, size).flatten(0, 1) if keep else None
+
+
+def matmul_scatter(x: Tensor, w: Tensor, group: Any, pieces: int | None = None) -> Tensor:
+    """This rank's rows of the sum of all ranks' ``x @ w``."""
+    x, size = x.contiguous(), group.size()
+    if len(x) % size:
+        raise ValueError(f"{len(x)} rows cannot be shared among {size} ranks.")
+
+    def fused(name: str) -> Any:
+        return torch_npu.npu_mm_reduce_scatter_base(x, w, name, size)
+
+    if pieces is None and (result := _on_kernel(fused, x, w, group)) is not None:
+        return result
+    result = x.new_empty(len(x) // size, w.shape[1])
+    parts = _cut(x.view(size, len(result), x.shape[1]), 1, pieces)
+    works: list[Any] = [
+        dist.reduce_scatter_tensor(share, part.flatten(0, 1) @ w, group=group, async_op=True)
+        for share, part in zip(_cut(result, 0, pieces), parts, strict=True)
+    ]
+    for work in works:
+        work.wait()
+    return result
+
+
+def why_not_fused(x: Tensor, w: Tensor, group: Any) -> str | None:
+    """The first call for a group is a collective."""
+    if x.dtype not in (torch.float16, torch.bfloat16):
+        return f"the input is {x.dtype}"
+    if x.shape[1] not in _INNER:
+        return f"the inner dimension, {x.shape[1]}, is not from 256 to 65534"
+    if not x.numel() or not w.numel() or not (w.is_contiguous() or w.mT.is_contiguous()):
+        return "an operand is empty, or the weight is not dense"
+    if torch.are_deterministic_algorithms_enabled():
+        return "they do not promise a fixed order of sums"
+    if group not in _links:
+        _links[group] = _link(group)
+    return _links[group].why_not
+
+
+def _on_kernel(launch: Callable[[str], Any], x: Tensor, w: Tensor, group: Any) -> Any:
+    if reason := why_not_fused(x, w, group):
+        if is_rank_zero():
+            warn_once(f"a matmul overlaps its collective in pieces, not fused: {reason}")
+        return None
+    link = _links[group]
+    try:
+        result = launch(link.name)
+    except RuntimeError as error:
+        # This is raised before anything is sent, and the ranks of one host share their CANN.
+        if link.has_run or "GetWorkspaceSize not in" not in str(error):
+            raise
+        link.why_not = "this CANN does not have the fused operators"
+        return _on_kernel(launch, x, w, group)
+    link.has_run = True
+    return result
+
+
+def _link(group: Any) -> _Link:
+    global _has_a_group
+    chip = torch_npu.npu.get_soc_version()
+    sizes = next((sizes for family, sizes in _SIZES.items() if chip in family), ())
+    mesh = torch_npu.npu.current_device() // max(sizes, default=1)
+    own = [chip, zlib.crc32(socket.gethostname().encode()), mesh, _has_a_group and chip in _A2]
+    facts = torch.empty(group.size(), len(own), dtype=torch.int64, device="npu")
+    dist.all_gather_into_tensor(facts.view(-1), torch.tensor(own, device="npu"), group=group)
+    chips, hosts, meshes, taken = (set(column) for column in zip(*facts.tolist(), strict=True))
+    if len(chips) > 1 or group.size() not in sizes:
+        return _Link(why_not=f"they are not documented for {group.size()} ranks on this chip")
+    if len(hosts) > 1 or len(meshes) > 1:
+        return _Link(why_not="the group spans hosts, or cards that HCCS does not link")
+    if any(taken):
+        return _Link(why_not="on an Atlas A2 they serve only one group, and another has them")
+    _has_a_group = True
+    backend = group._get_backend(torch.device("npu"))
+    return _Link(backend.get_hccl_comm_name(dist.get_rank()))
+
+
+def _cut(x: Tensor, dim: int, pieces: int | None) -> tuple[Tensor, ...]:
+    return x.tensor_split(max(min(pieces or DEFAULT_PIECES, x.shape[dim]), 1), dim)
+
+
+def _by_rank(pieces: list[Tensor], size: int) -> Tensor:
+    """Each piece holds rows of every rank. Return [rank, row, column]."""
+    return torch.cat([piece.unflatten(0, (size, len(piece) // size)) for piece in pieces], 1)
