@@ -6,7 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-Body = TypeVar("Body", bound=Callable[[], "str | None"])
+#: A detail in words, or a timing's figures.
+Result = str | dict[str, float] | None
+Body = TypeVar("Body", bound=Callable[[], Result])
 
 
 class MismatchError(Exception):
@@ -37,7 +39,7 @@ class Check:
     seconds: float | None = None
 
 
-CHECKS: dict[str, tuple[Check, Callable[[], str | None]]] = {}
+CHECKS: dict[str, tuple[Check, Callable[[], Result]]] = {}
 
 
 def check(

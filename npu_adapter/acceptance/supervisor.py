@@ -103,12 +103,24 @@ def _spoils_the_worker(check: Check, outcomes: set[str]) -> bool:
 
 def _verdict(check: Check, answers: list[dict[str, Any]]) -> dict[str, Any]:
     bad = [r for r, answer in enumerate(answers) if answer["outcome"] not in ("right", "abandoned")]
+    if check.name.startswith("timings."):
+        return _timed(check, answers[bad[0] if bad else 0])
     if not bad:
         return {"status": "passed" if check.relied_on else "yes", **answers[0]}
     verdict = {"status": "failed" if check.relied_on else "no", **answers[bad[0]], "ranks": bad}
     if check.relied_on:
-        switch = (
-            f"Turn off the patch {check.patch}: {DISABLE}={check.patch}." if check.patch else ""
-        )
-        verdict["cure"] = f"{switch} {check.cure}".strip()
+        verdict["cure"] = _cure(check)
     return verdict
+
+
+def _timed(check: Check, answer: dict[str, Any]) -> dict[str, Any]:
+    if "kernel_ms" not in answer:
+        return {"status": "untimed", **answer}
+    if answer["kernel_ms"] <= answer["replaced_ms"]:
+        return {"status": "faster", **answer}
+    return {"status": "slower", **answer, "cure": _cure(check)}
+
+
+def _cure(check: Check) -> str:
+    switch = f"Turn off the patch {check.patch}: {DISABLE}={check.patch}." if check.patch else ""
+    return f"{switch} {check.cure}".strip()

@@ -17,8 +17,8 @@ from npu_adapter.acceptance.definition import CHECKS, Check, MismatchError, expe
 from npu_adapter.patching.activation import activate
 
 # The probes come last: they are the likeliest to leave a card in a bad state.
-_GROUPS = ("kernels", "attention", "generators", "collectives", "training", "probes")
-_MODULES = ("plain_torch", "generators", "collectives", "training", "probes")
+_GROUPS = ("kernels", "attention", "generators", "collectives", "training", "timings", "probes")
+_MODULES = ("plain_torch", "generators", "collectives", "training", "timings", "probes")
 
 
 def load_checks() -> list[Check]:
@@ -86,6 +86,8 @@ def run(name: str, group: str) -> dict[str, Any]:
             "detail": f"{type(error).__name__}: {error}"[:2000],
             "traceback": "".join(traceback.format_tb(error.__traceback__, -6)),
         }
+    if isinstance(detail, dict):
+        return {"outcome": "right", "detail": "", **detail}
     return {"outcome": "right", "detail": detail or ""}
 
 

@@ -132,7 +132,7 @@ def _run(
 
     def record(stopped: str | None) -> dict[str, Any]:
         statuses = {entry["status"] for entry in entries}
-        unproven = stopped or statuses == {"skipped"}
+        unproven = stopped or statuses <= {"skipped", "untimed"}
         result = "failed" if "failed" in statuses else "incomplete" if unproven else "passed"
         left = [check.name for check in checks[len(entries) :]]
         content = {"result": result, **facts, "stopped": stopped, "not_run": left}
@@ -159,7 +159,7 @@ def _require_megatron() -> None:
     if not inventory.megatron_copies():
         raise AdapterError(
             "no Megatron is on the path. Install megatron-core, or leave out training with "
-            "--only kernels,attention,generators,collectives,probes."
+            "--only kernels,attention,generators,collectives,timings,probes."
         )
 
 
@@ -185,8 +185,22 @@ def _describe(ranks: list[dict[str, Any]]) -> dict[str, Any]:
     }
 
 
+def _print_timings(entries: list[dict[str, Any]]) -> None:
+    rows = []
+    for entry in entries:
+        if "kernel_ms" in entry:
+            times = (f"{entry[route]:.3f}" for route in ("kernel_ms", "replaced_ms"))
+            rows.append((entry["status"], *times, f"{entry['claim']}. {entry.get('cure', '')}"))
+        elif entry["status"] == "untimed" and entry["outcome"] != "right":
+            rows.append(("untimed", "", "", f"{entry['claim']}: {entry['detail']}"))
+    if rows:
+        print("\nEach kernel against the route that it replaces, in milliseconds on rank 0.")
+        print_table(rows, ("", "Kernel", "Replaced", ""))
+
+
 def _print_report(report: dict[str, Any], path: Path) -> None:
     entries = report["checks"]
+    _print_timings(entries)
     if probes := [entry for entry in entries if entry["status"] in ("yes", "no")]:
         print("\nFor information. The adapter relies on none of these.")
         print_table((f"  {entry['status']}", entry["claim"]) for entry in probes)

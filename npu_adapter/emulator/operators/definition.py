@@ -15,7 +15,7 @@ from npu_adapter.emulator.native import runtime
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 
-_npu = torch.library.Library("npu", "FRAGMENT")
+_libraries: dict[str, torch.library.Library] = {}
 _aten = torch.library.Library("aten", "IMPL")
 
 
@@ -48,15 +48,18 @@ def define(
     argument, defaults filled in and device tensors as CPU tensors on the same memory, so the
     call counts as one launch and only its results count as device memory. ``shapes`` serves meta
     and fake tensors, where the kernel itself cannot. Without ``gradient``, backward leaves
-    ``.grad`` at None, as the real library does.
+    ``.grad`` at None, as the real library does. A second definition replaces the first.
     """
-    _npu.define(schema)
     name = schema.partition("(")[0]
+    if name in _libraries:
+        _libraries[name]._destroy()
+    library = _libraries[name] = torch.library.Library("npu", "FRAGMENT")
+    library.define(schema)
     op = _find(torch.ops.npu, name)
-    _npu.impl(name, _on_device(op, kernel, count=True), "PrivateUse1")
-    _npu.impl(name, _with_defaults(op, shapes or kernel), "Meta")
+    library.impl(name, _on_device(op, kernel, count=True), "PrivateUse1")
+    library.impl(name, _with_defaults(op, shapes or kernel), "Meta")
     if gradient is not None:
-        _npu.impl(name, _with_gradient(op, gradient), "AutogradPrivateUse1")
+        library.impl(name, _with_gradient(op, gradient), "AutogradPrivateUse1")
     setattr(sys.modules["torch_npu"], op.overloadpacket.__name__, op.overloadpacket)
 
 

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import textwrap
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -68,11 +69,14 @@ def outcomes(*groups):
 
 
 def _run_and_trace_the_operators():
+    import torch
+
     from npu_adapter.acceptance.worker import load_checks
 
     entered, checks = set(), load_checks()
     sys.setprofile(lambda frame, *_: entered.add(frame.f_code.co_filename))
-    results = outcomes("kernels.", "attention.", "generators.")
+    with torch.autograd.set_multithreading_enabled(False):  # Or backward would go unseen.
+        results = outcomes("kernels.", "attention.", "generators.", "timings.")
     sys.setprofile(None)
     files = [Path(file).resolve() for file in entered]
     return results, {kernel_of(file) for file in files if file.is_relative_to(OPS)}, checks
@@ -84,9 +88,50 @@ def test_the_checks_pass_and_reach_every_module_of_ops():
     assert modules >= {module.name for module in pkgutil.iter_modules([str(OPS)])}
     patches = {check.patch for check in checks} - {None}
     assert set(kernels()) <= patches <= {patch.name for patch in built_in_patches()}
+    timed = {check.patch for check in checks if check.name.startswith("timings.")}
+    assert timed >= set(kernels()), "add a timing to npu_adapter/acceptance/timings.py"
     # A probe may leave a card in a bad state, and this one leaves a rank on another's card.
     assert checks == sorted(checks, key=lambda check: not check.relied_on)
     assert checks[-1].name == "probes.shared_card"
+
+
+def _timings_by_a_clock_that_the_routes_advance():
+    from npu_adapter.acceptance import timings, worker
+
+    now = [0.0]
+    timings.time = SimpleNamespace(perf_counter=lambda: now[0])
+
+    def taking(*milliseconds):
+        return [lambda ms=ms: now.append(now.pop() + ms / 1000) for ms in milliseconds]
+
+    def fast():
+        return taking(1, 3)
+
+    def slow():
+        return taking(5, 2)
+
+    def large():
+        raise RuntimeError("out of memory")
+
+    for pair in fast, slow, large:
+        timings.timing(f"a {pair.__name__} one", "rope", cure="And more.")(pair)
+    emulated = worker.run("timings.fast", "unused")
+    timings.emulator = SimpleNamespace(is_running=lambda: False)
+    names = "timings.fast", "timings.slow", "timings.large"
+    return emulated, [(worker.CHECKS[name][0], worker.run(name, "unused")) for name in names]
+
+
+def test_a_slower_kernel_is_named_with_its_switch_and_the_emulator_gives_no_time(capsys):
+    from npu_adapter.acceptance.supervisor import _verdict
+    from npu_adapter.cli.check_command import _print_timings
+
+    ((emulated, answers),) = on_npu(_timings_by_a_clock_that_the_routes_advance)
+    assert _verdict(answers[0][0], [emulated])["status"] == "untimed"
+    capsys.readouterr()
+    _print_timings([{"claim": c.claim, **_verdict(c, [answer])} for c, answer in answers])
+    text = " ".join(capsys.readouterr().out.split())
+    assert "faster 1.000 3.000 a fast one. slower 5.000 2.000 a slow one." in text
+    assert "NPU_ADAPTER_DISABLE=rope. And more. untimed a large one: RuntimeError: out of" in text
 
 
 def test_two_checks_cannot_share_a_name(monkeypatch):
@@ -245,7 +290,8 @@ def test_everything_runs_under_torchrun_and_one_bad_card_is_named(tmp_path):
     )
     status, report = torchrun(tmp_path, **env)
     assert (status, report["ranks"], report["emulated"], report["not_run"]) == (1, 2, True, [])
-    (bad,) = [entry for entry in report["checks"] if entry["status"] not in ("passed", "yes", "no")]
+    expected = "passed", "yes", "no", "untimed"
+    (bad,) = [entry for entry in report["checks"] if entry["status"] not in expected]
     assert (bad["name"], bad["ranks"]) == ("kernels.token_permute", [1])
     assert by_name(report)["training.resume"]["status"] == "passed"
     # A probe that says no must have been refused by the device, and not have a slip of its own.
