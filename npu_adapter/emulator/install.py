@@ -75,6 +75,7 @@ def _host_kernels() -> list[str]:
     generic |= explicit | registered("CompositeImplicitAutograd")
     foreach = {name for name in explicit if name.startswith("_foreach_")}
     foreach -= {"_foreach_mul_.Tensor", "_foreach_mul.Tensor"}  # A loop on the card as well.
+    generic.remove("index_add_")  # operators/stock.py has its kernel.
     return sorted((registered("CPU") & generic | foreach | set(_WHOLE)) - set(_UNCHANGED))
 
 
