@@ -11,7 +11,7 @@ import torch_npu
 
 from npu_adapter.errors import UnsupportedError
 from npu_adapter.log import logger
-from npu_adapter.patching.in_call import swapped
+from npu_adapter.patching.in_call import bind, swapped
 from npu_adapter.translation.cuda_namespace import cuda
 
 Original = Callable[..., Any]
@@ -161,7 +161,9 @@ def train(original: Original, *args: Any, **kwargs: Any) -> Any:
 def train_step(original: Original, *args: Any, **kwargs: Any) -> Any:
     if _window is None:
         return original(*args, **kwargs)
-    _window.before_step(_settings()[1].curr_iteration)
+    # Older trainers pass no iteration, and newer ones leave the arguments' at the first step.
+    step = bind(original, args, kwargs).arguments.get("iteration")
+    _window.before_step(_settings()[1].curr_iteration if step is None else step)
     result = original(*args, **kwargs)
     _window.after_step()
     return result
