@@ -62,7 +62,8 @@ def look() -> None:
             covered = [flight for flight in _flights if stream not in flight.behind]
             for flight in covered:
                 record_overlap(flight.kind, flight.size)
-            end(covered)
+            # Whatever follows a matmul of the default stream is taken to depend on it.
+            end(_flights if stream == _DEFAULT_STREAM else covered)
 
 
 def wait(flight: Flight | None) -> None:
@@ -80,9 +81,6 @@ def ahead_of(stream: int) -> list[Flight]:
 
 
 def order(stream: int, flights: Iterable[Flight]) -> None:
-    if stream == _DEFAULT_STREAM:
-        end(flights)  # Whatever follows is taken to depend on it.
-        return
     for flight in flights:
         flight.behind.add(stream)
 

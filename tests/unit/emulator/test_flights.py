@@ -45,6 +45,8 @@ def test_what_counts_as_under_a_matmul():
         (0, begin, torch.npu.synchronize, matmul),
         (1, on_the_side, matmul, main_waits),
         (0, on_the_side, main_waits, matmul),
+        (1, begin, wait, matmul_on_the_side),
+        (0, begin, wait, lambda: side.wait_stream(torch.npu.current_stream()), matmul_on_the_side),
         (0, on_the_side, matmul_on_the_side, main_waits),
         (0, on_the_side, side.synchronize, matmul),
         (0, on_the_side, lambda: side.record_event().synchronize(), matmul),
