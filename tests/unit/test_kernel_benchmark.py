@@ -1,3 +1,5 @@
+import pytest
+
 from tests.support.kernels import needs_emulator
 from tests.support.ranks import on_npu
 
@@ -18,3 +20,21 @@ def test_a_layer_keeps_its_counts_and_the_timed_part_runs():
     assert syncs == 0
     assert saved[2] - saved[1] == saved[1] - saved[0] > 0
     assert speed > 0 and peak > saved[0]
+
+
+def count_small_steps():
+    from benchmarks._llama import start
+    from benchmarks._qwen import MODELS, Job
+
+    start()
+    return [[Job(m, layers, 64, "te").counts() for layers in (2, 1)] for m in MODELS.values()]
+
+
+@needs_emulator
+@pytest.mark.megatron(since="0.16", until="0.16")
+def test_a_whole_step_keeps_its_launches_and_waits():
+    dense, moe = on_npu(count_small_steps, deterministic=False)[0]
+    for (two, one), launches, waits in (dense, 43, 0), (moe, 110, 1):
+        assert 12 < two["launches"] - one["launches"] <= launches
+        assert (two["waits"], two["ai_cpu"]) == (2 * waits, 0)
+        assert (round(two["per_logit"]), round(two["stepping"])) == (26, 46)
