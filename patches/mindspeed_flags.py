@@ -96,6 +96,17 @@ _MAPPED = [
         type=int,
     ),
     MindSpeedFlag(
+        "--swap-modules",
+        "--offload-modules, with those that lie in the named ones",
+        "npu_adapter.mcore.options.mindspeed_meanings:offloaded_modules",
+        metavar="NAMES",
+    ),
+    MindSpeedFlag(
+        "--swap-attention",
+        "--fine-grained-activation-offloading, by default of qkv_linear, core_attn and attn_proj",
+        "npu_adapter.mcore.options.mindspeed_meanings:offloaded_attention",
+    ),
+    MindSpeedFlag(
         "--reuse-fp32-param",
         "--use-precision-aware-optimizer, for Adam in bf16 with --use-distributed-optimizer; "
         "otherwise nothing",
@@ -186,14 +197,10 @@ _REPLACED = [
         "tensor-parallel size",
     ),
     _instead("--moe-fb-overlap --moe-unperm2-*", "use --overlap-moe-expert-parallel-comm"),
-    _instead("--recompute-norm*", f"{_SELECTIVE} layernorm"),
-    _instead(
-        "--recompute-activation-function* --moe-zero-memory*",
-        f"{_SELECTIVE} moe_act for grouped experts, or mlp",
-    ),
+    _instead("--moe-zero-memory*", f"{_SELECTIVE} moe_act for grouped experts, or mlp"),
     _instead("--recompute-mla-up-proj --mla-zero-memory", f"{_SELECTIVE} mla_up_proj"),
     _instead(
-        "--swap-attention --swap-modules --swap-layer-input --smart-swap --compress-dense "
+        "--swap-layer-input --smart-swap --compress-dense "
         "--compress-activation --adaptive-recompute-* --recompute-in-* --recompute-module-list "
         "--enable-recompute-layers-per-pp-rank",
         "save memory with --recompute-granularity",

@@ -93,7 +93,7 @@ def test_every_equivalent_is_a_field_of_megatrons():
 
 FAULTS = {
     "--noop-layers 1,2": "--noop-layers: lay out uneven stages with --pipeline-model-parallel",
-    "--recompute-norm-num-layers=2": "--recompute-norm-num-layers: use --recompute-granularity",
+    "--moe-zero-memory-num-layers=2": "--moe-zero-memory-num-layers: use --recompute-granularity",
     "--position-embedding-type alibi": "--position-embedding-type alibi: this feature has no",
     "--sparse-mode 4": "--sparse-mode 4: remove it; ask for a window with --window-size",
     "--tokenizer-type PretrainedFromHF": "folder with --tokenizer-name-or-path",

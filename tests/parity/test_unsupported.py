@@ -116,7 +116,6 @@ FOR_SPEED = {
     "fused_single_qkv_rope": True,
     "cpu_offloading": True,
     "cpu_offloading_num_layers": 1,
-    "fine_grained_activation_offloading": True,
     "memory_efficient_layer_norm": True,
 }
 
@@ -156,7 +155,7 @@ def test_options_for_speed_change_no_number_and_rank_0_says_so_once():
 GPU_SCRIPT = """
     --cuda-graph-impl local --cuda-graph-scope full_iteration --optimizer-cuda-graph
     --tp-comm-overlap --delay-wgrad-compute --use-nccl-ub --use-sharp --log-straggler --log-energy
-    --fine-grained-activation-offloading --offload-modules core_attn --cpu-offloading-num-layers 1
+    --cpu-offloading-num-layers 1
     --cross-entropy-fusion-impl te --transformer-impl inference_optimized --te-rng-tracker
 """
 

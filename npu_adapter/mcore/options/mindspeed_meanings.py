@@ -10,6 +10,16 @@ from typing import Any
 
 Fields = dict[str, Any]
 
+_OFFLOADED = {
+    "input_layernorm": ["attn_norm"],
+    "self_attention": ["qkv_linear", "core_attn", "attn_proj"],
+    "pre_mlp_layernorm": ["mlp_norm"],
+    "mlp": ["expert_fc1", "moe_act"],
+    # In MindSpeed's default, from Megatron's legacy layer. They match nothing in today's.
+    "input_norm": [],
+    "post_attention_norm": [],
+}
+
 
 def tokenizer_path(args: Namespace, path: str) -> Fields:
     # MindSpeed reads it for this type alone.
@@ -34,6 +44,17 @@ def without_gloo(args: Namespace, given: bool) -> Fields:
 def remainders(args: Namespace, given: bool) -> Fields:
     applies = args.bf16 and args.use_distributed_optimizer and args.optimizer == "adam"
     return {"use_precision_aware_optimizer": True} if applies else {}
+
+
+def offloaded_modules(args: Namespace, names: str) -> Fields:
+    if unknown := [name for name in names.split(",") if name not in _OFFLOADED]:
+        raise ValueError(f"{unknown[0]!r} is none of {', '.join(_OFFLOADED)}")
+    return {"offload_modules": [part for name in names.split(",") for part in _OFFLOADED[name]]}
+
+
+def offloaded_attention(args: Namespace, given: bool) -> Fields:
+    modules = getattr(args, "offload_modules", None) or _OFFLOADED["self_attention"]
+    return {"fine_grained_activation_offloading": True, "offload_modules": list(modules)}
 
 
 def shared_experts(args: Namespace, count: int) -> Fields:

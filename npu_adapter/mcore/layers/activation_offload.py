@@ -1,0 +1,72 @@
+"""What Megatron's fine-grained activation offloading expects of TransformerEngine's layers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import torch_npu
+from torch import Tensor
+
+from npu_adapter.patching.in_call import bind, swapped
+
+Original = Callable[..., Any]
+
+#: Megatron sets this while the tensors that autograd saves pass through its hooks.
+switch = SimpleNamespace(CPUOffloadEnabled=False)
+_experts = SimpleNamespace(storages=frozenset())
+
+
+def linear_forward(original: Original, ctx: Any, input: Any, weight: Any, *args: Any) -> Any:
+    if switch.CPUOffloadEnabled:
+        ctx.live_weight = weight
+    return original(ctx, input, weight, *args)
+
+
+def linear_backward(original: Original, ctx: Any, *gradients: Any) -> Any:
+    """A weight comes back from the hooks as an alias, without what Megatron has noted on it."""
+    return original(_WithLiveWeight(ctx) if hasattr(ctx, "live_weight") else ctx, *gradients)
+
+
+class _WithLiveWeight:
+    def __init__(self, ctx: Any) -> None:
+        self._ctx = ctx
+        self.saved_tensors = ctx.saved_tensors[0], ctx.live_weight
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._ctx, name)
+
+
+def experts(original: Original, self: Any, *args: Any, **kwargs: Any) -> Any:
+    """The grouped matmul saves views of the weights, which lack Megatron's mark."""
+    if not self.config.fine_grained_activation_offloading:
+        return original(self, *args, **kwargs)
+    with swapped(_experts, storages={p.untyped_storage().data_ptr() for p in self.parameters()}):
+        return original(self, *args, **kwargs)
+
+
+def needs_offloading(original: Original, self: Any, tensor: Tensor) -> bool:
+    """A copy of a weight or of the shared mask frees nothing, and a released result has no data."""
+    if not original(self, tensor):
+        return False
+    storage = tensor.untyped_storage()
+    stays = tensor.dtype == torch.bool or storage.data_ptr() in _experts.storages
+    return not stays and storage.nbytes() > 0
+
+
+def offload(original: Original, *args: Any, **kwargs: Any) -> Any:
+    """Nothing is freed by force. A norm of the keys, for one, still needs the storage that the
+    values share. What only the offloaded module has saved is freed anyway."""
+    call = bind(original, args, kwargs)
+    call.arguments["forced_released_tensors"] = []
+    return original(*call.args, **call.kwargs)
+
+
+def reload(original: Original, self: Any, *args: Any, **kwargs: Any) -> Any:
+    """A tensor that was not prefetched is fetched without a wait for its way out."""
+    stream = torch_npu.npu.current_stream()
+    if stream != self.h2d_stream:
+        stream.wait_stream(self.d2h_stream)
+    return original(self, *args, **kwargs)

@@ -1,0 +1,113 @@
+"""Recomputes a layer's norms and its MLP's activation, in place of keeping their results."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from megatron.core.transformer.identity_op import IdentityOp
+from megatron.core.transformer.mlp import MLP
+from torch import Tensor, nn
+
+from npu_adapter.mcore.layers.te_linear import TELayerNormColumnParallelLinear
+from npu_adapter.ops import released
+from npu_adapter.patching.in_call import bind, swapped
+
+Original = Callable[..., Any]
+
+_FLAGS = ("recompute_activation_function", "recompute_norm")
+
+
+def init_layer(original: Original, self: Any, *args: Any, **kwargs: Any) -> None:
+    original(self, *args, **kwargs)
+    config = self.config
+    index = (bind(original, (self, *args), kwargs).arguments.get("layer_number") or 1) - 1
+    activation, norms = (_applies(config, flag, index) for flag in _FLAGS)
+    if norms:
+        self.recompute_input_layernorm = not isinstance(self.input_layernorm, IdentityOp)
+        self.recompute_pre_mlp_layernorm = not isinstance(self.pre_mlp_layernorm, IdentityOp)
+    if config.recompute_granularity == "selective" and "layernorm" in config.recompute_modules:
+        norms = True
+    for module in self.modules():
+        if norms and isinstance(module, TELayerNormColumnParallelLinear):
+            vars(module)["recompute_norm"] = True
+        # The second is Megatron's own switch, in grouped experts.
+        if activation and (isinstance(module, MLP) or hasattr(module, "activation_recompute")):
+            vars(module)["activation_recompute"] = True
+
+
+def _applies(config: Any, flag: str, index: int) -> bool:
+    """The count starts after the layers that are recomputed whole, as MindSpeed's does."""
+    if not getattr(config, flag, False):
+        return False
+    count = getattr(config, f"{flag}_num_layers", None)
+    if count is not None and not 0 <= count <= config.num_layers:
+        raise ValueError(
+            f"--{flag.replace('_', '-')}-num-layers is {count}. Set it between 0 and the number "
+            f"of layers, {config.num_layers}."
+        )
+    if config.recompute_granularity == "full":
+        if config.recompute_method != "block":
+            return False
+        index -= config.recompute_num_layers
+    return index >= 0 and (count is None or index < count)
+
+
+def mlp(original: Original, self: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+    # An expert that weighs its tokens also weighs its bias, after the second linear.
+    weighs = (args[0] if args else kwargs.get("per_token_scale")) is not None
+    if (
+        not vars(self).get("activation_recompute")
+        or weighs
+        or not released.can_release(hidden_states)
+    ):
+        return original(self, hidden_states, *args, **kwargs)
+
+    def activate(x: Tensor, bias: Tensor | None) -> Tensor:
+        # Without its linears, the MLP is its activation, whichever the config chooses.
+        with swapped(self, linear_fc1=_Passes(bias), linear_fc2=_Passes(None)):
+            return original(self, x, *args, **kwargs)[0]
+
+    function = self.activation_func
+    parameters = list(function.parameters()) if isinstance(function, nn.Module) else []
+    activated = released.recomputable(activate, self.linear_fc1(hidden_states), parameters)
+    output, bias = self.linear_fc2(activated)
+    released.release(activated, until=output)
+    return output, bias
+
+
+class _Passes(nn.Module):
+    def __init__(self, bias: Tensor | None) -> None:
+        super().__init__()
+        self.returned = (bias,)
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
+        return x, *self.returned
+
+
+def norm_and_linear(original: Original, self: Any, x: Tensor) -> Any:
+    # LoRA asks for the norm's result, and reads it after this returns.
+    if (
+        not vars(self).get("recompute_norm")
+        or self.return_layernorm_output
+        or not released.can_release(x)
+    ):
+        return original(self, x)
+    norm = self._live_norm()
+    normed = released.recomputable(norm, [x], list(norm.parameters()))
+    with swapped(self, _live_norm=lambda: lambda _: normed):
+        output, bias = original(self, x)
+    released.release(normed, until=output)
+    return output, bias
+
+
+def checkpoint(original: Original, self: Any, run_function: Any, *args: Any, **kwargs: Any) -> Any:
+    """Behind frozen layers Megatron's gets no node in the graph, and fails in backward."""
+    if any(getattr(x, "requires_grad", False) for x in (*args, *kwargs.values())):
+        return original(self, run_function, *args, **kwargs)
+    vars(self)["discard_output_and_register_recompute"] = lambda *args, **kwargs: None
+    return run_function(*args, **kwargs)
+
+
+def refill_by_copy(original: Original) -> Callable[[Tensor, Tensor], None]:
+    return released.refill

@@ -1,0 +1,71 @@
+"""Megatron cannot recompute a dense MLP's activation alone, nor a norm that the TransformerEngine
+spec fuses into a linear. This adds both, with MindSpeed's flags. From 0.17 Megatron's own
+recomputation of norms compiles C++ in the first backward pass, to point one storage at another's
+memory behind torch_npu's back. It copies instead, as it did before.
+
+Retire it when --recompute-modules covers both, without a compiler.
+"""
+
+from npu_adapter.mcore.options.declarations import Flag
+from npu_adapter.patching.patch import Patch, Target
+from npu_adapter.patching.wrap import around
+
+_RESULTS = {"activation-function": "each MLP's activation", "norm": "each layer's two norms"}
+
+PATCH = Patch(
+    "recompute",
+    "Recomputes the dense activation and the norms, under both layer specs.",
+    [
+        Target(
+            "megatron.core.transformer.transformer_layer:TransformerLayer.__init__",
+            around("npu_adapter.mcore.layers.recompute:init_layer"),
+            parameters=["self", "config", "submodules", "layer_number", ...],
+            shared=True,
+        ),
+        Target(
+            "megatron.core.transformer.mlp:MLP.forward",
+            around("npu_adapter.mcore.layers.recompute:mlp"),
+            parameters=["self", "hidden_states", "per_token_scale", ...],
+            shared=True,
+        ),
+        Target(
+            "npu_adapter.mcore.layers.te_linear:TELayerNormColumnParallelLinear.forward",
+            around("npu_adapter.mcore.layers.recompute:norm_and_linear"),
+            parameters=["self", "x"],
+        ),
+        Target(
+            "megatron.core.tensor_parallel.random:CheckpointWithoutOutput.checkpoint",
+            around("npu_adapter.mcore.layers.recompute:checkpoint"),
+            parameters=["self", "run_function", "args"],
+            until="0.20",
+            shared=True,
+        ),
+        *(
+            Target(
+                f"megatron.core.{module}:_get_share_storage",
+                around("npu_adapter.mcore.layers.recompute:refill_by_copy"),
+                parameters=[],
+                since=since,
+                until=until,
+            )
+            for module, since, until in [
+                ("tensor_parallel.random", "0.17", "0.20"),
+                ("activation_policy.recompute.checkpointing", "0.21", None),
+            ]
+        ),
+    ],
+    after=["context_parallel", "swiglu"],
+    options=[
+        flag
+        for name, what in _RESULTS.items()
+        for flag in (
+            Flag(f"--recompute-{name}", action="store_true", help=f"Recompute {what} in backward."),
+            Flag(
+                f"--recompute-{name}-num-layers",
+                type=int,
+                help="Only in this many layers of each model chunk.",
+            ),
+        )
+    ],
+    feature=["npu_adapter.ops.released:release"],
+)
