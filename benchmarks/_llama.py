@@ -38,7 +38,7 @@ class Layers:
     def __init__(self, size: Size) -> None:
         from megatron.core.models.common.embeddings import RotaryEmbedding
         from megatron.core.models.gpt import gpt_layer_specs as specs
-        from megatron.core.transformer import TransformerConfig, build_module
+        from megatron.core.transformer import MegatronModule, TransformerConfig, build_module
 
         self.size = size
         config = TransformerConfig(
@@ -61,6 +61,9 @@ class Layers:
             build_module(layer, config=config, layer_number=n + 1) for n in range(size.layers)
         ).to("npu", torch.bfloat16)
         self.rotary = RotaryEmbedding(config.kv_channels, rotary_percent=1.0)
+        # Layers share what they derive from a micro-batch only within one call of a model.
+        self.model = MegatronModule(config)
+        self.model.forward = self._through_layers
 
     def inputs(self, sequence: int, packed: bool = False) -> dict[str, Any]:
         """A new micro-batch. Packed, it holds the same sequences end to end."""
@@ -77,14 +80,14 @@ class Layers:
             )
         return inputs
 
-    def forward(self, hidden_states: Tensor, **others: Any) -> Tensor:
+    def _through_layers(self, hidden_states: Tensor, **others: Any) -> Tensor:
         for module in self.modules:
             hidden_states = module(hidden_states, attention_mask=None, **others)[0]
         return hidden_states
 
     def step(self, inputs: dict[str, Any]) -> None:
         self.modules.zero_grad()
-        self.forward(**inputs).backward(inputs["hidden_states"].detach())
+        self.model(**inputs).backward(inputs["hidden_states"].detach())
 
     def usage(self, sequence: int, packed: bool = False) -> Any:
         """What the emulator counts in a micro-batch after the first."""
@@ -106,7 +109,7 @@ class Layers:
 
         inputs = self.inputs(sequence)
         with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-            self.forward(**inputs)
+            self.model(**inputs)
         weights = {weight.untyped_storage().data_ptr() for weight in self.modules.parameters()}
         return sum(kept.nbytes() for place, kept in storages.items() if place not in weights)
 
