@@ -52,7 +52,6 @@ PATCH = Patch(
             parameters=["self", ...],
         ),
     ],
-    needs=["optimizer_state"],
     after=["optimizer_step"],
     options=[
         Lifts("use_precision_aware_optimizer"),

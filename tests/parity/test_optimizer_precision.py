@@ -165,13 +165,15 @@ def test_each_option_saves_two_bytes_for_each_tensor_and_adds_no_sync():
 def refusals():
     jobs = [aware(exp_avg_sq_dtype=torch.uint8), aware(PLAIN.but(dtype=torch.float16))]
     errors = [error_of(fresh, job) for job in jobs]
+    errors.append(error_of(without, "optimizer_state", fresh, aware()))
     return *errors, error_of(
         without, "optimizer_swap", without, "optimizer_precision", fresh, aware()
     )
 
 
 def test_what_cannot_work_is_refused_at_the_start():
-    ((fp8, fp16, off),) = on_npu(refusals)
+    ((fp8, fp16, unsaved, off),) = on_npu(refusals)
+    assert "the optimizer_state patch, which is disabled" in unsaved
     assert "--exp-avg-sq-dtype" in fp8 and "choose bf16 or fp16" in fp8
     assert "--accumulate-allreduce-grads-in-fp32" in fp16
     assert "--use-precision-aware-optimizer" in off and "UnsupportedError" in off

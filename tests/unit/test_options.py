@@ -105,7 +105,7 @@ def wrappers_of_the_config_check():
     path = "megatron.core.transformer.transformer_config:TransformerConfig.__post_init__"
     stock = npu_adapter.original(path)
     wraps_once = TransformerConfig.__post_init__.__wrapped__ is stock
-    for patch in built_in_patches():
+    for patch in sorted(built_in_patches(), key=lambda patch: not patch.needs):
         if patch.options:
             npu_adapter.undo(patch.name)
     return wraps_once, TransformerConfig.__post_init__ is stock

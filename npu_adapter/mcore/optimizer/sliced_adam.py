@@ -181,7 +181,10 @@ class SlicedAdam(torch.optim.AdamW):
     def _on_device(self, param: Tensor, part: slice) -> Iterator[dict[str, Tensor]]:
         pieces = {name: tensor[part] for name, tensor in self._stored(param).items()}
         away = {name: piece for name, piece in pieces.items() if piece.is_cpu}
-        with self._staging.on_device(away) if away else contextlib.nullcontext({}) as copies:
+        if not away:
+            yield pieces
+            return
+        with self._staging.on_device(away) as copies:
             yield {**pieces, **copies}
 
     def _scale(self, param: Tensor, name: str, part: slice) -> Tensor | None:
