@@ -16,11 +16,19 @@ PATCH = Patch(
     "recompute",
     "Recomputes the dense activation and the norms, under both layer specs.",
     [
-        Target(
-            "megatron.core.transformer.transformer_layer:TransformerLayer.__init__",
-            around("npu_adapter.mcore.layers.recompute:init_layer"),
-            parameters=["self", "config", "submodules", "layer_number", ...],
-            shared=True,
+        *(
+            Target(
+                f"megatron.core.transformer.transformer_layer:{layer}.__init__",
+                around("npu_adapter.mcore.layers.recompute:init_layer"),
+                parameters=["self", "config", "submodules", "layer_number", ...],
+                since=since,
+                until=until,
+                shared=True,
+            )
+            for layer, since, until in [
+                ("TransformerLayer", None, "0.20"),
+                ("_TransformerLayer", "0.21", None),
+            ]
         ),
         Target(
             "megatron.core.transformer.mlp:MLP.forward",

@@ -29,11 +29,12 @@ def init_layer(original: Original, self: Any, *args: Any, **kwargs: Any) -> None
     if config.recompute_granularity == "selective" and "layernorm" in config.recompute_modules:
         norms = True
     for module in self.modules():
+        switches = vars(module)
         if norms and isinstance(module, TELayerNormColumnParallelLinear):
-            vars(module)["recompute_norm"] = True
+            switches["recompute_norm"] = True
         # The second is Megatron's own switch, in grouped experts.
         if activation and (isinstance(module, MLP) or hasattr(module, "activation_recompute")):
-            vars(module)["activation_recompute"] = True
+            switches["activation_recompute"] = True
 
 
 def _applies(config: Any, flag: str, index: int) -> bool:
