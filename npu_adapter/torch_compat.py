@@ -28,6 +28,11 @@ def version_counter(tensor: Tensor) -> int:
     return tensor._version
 
 
+def view_base(tensor: Tensor) -> Tensor | None:
+    """The tensor of which this is a view."""
+    return tensor._base
+
+
 def fused_adamw(weights: list[Tensor], *others: list[Tensor], count: Tensor, **rates: Any) -> None:
     """`others` are the gradients and the two moments. torch's optimizer wants a count for each."""
     tensors: list[Any] = [weights, *others, [], [count] * len(weights)]

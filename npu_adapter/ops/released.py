@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from npu_adapter.ops.derivatives import first_order_only
+from npu_adapter.torch_compat import view_base
 
 
 def can_release(x: Tensor) -> bool:
@@ -36,7 +37,7 @@ def release(value: Tensor, until: Tensor) -> None:
     ctx.size = value.untyped_storage().nbytes()
     value.untyped_storage().resize_(0)
     # A view that is changed in place loses its hooks, but its base does not.
-    for tensor in (until, until._base):
+    for tensor in (until, view_base(until)):
         if tensor is not None and tensor.requires_grad:
             tensor.register_hook(lambda _: _recompute(ctx))
 

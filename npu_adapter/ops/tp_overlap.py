@@ -20,6 +20,7 @@ import torch_npu
 from torch import Tensor
 
 from npu_adapter.log import is_rank_zero, warn_once
+from npu_adapter.torch_compat import backend_of
 
 DEFAULT_PIECES = 4
 
@@ -140,7 +141,7 @@ def _link(group: Any) -> _Link:
     if any(taken):
         return _Link(why_not="on an Atlas A2 they serve only one group, and another has them")
     _has_a_group = True
-    backend = group._get_backend(torch.device("npu"))
+    backend = backend_of(group, torch.device("npu"))
     return _Link(backend.get_hccl_comm_name(dist.get_rank()))
 
 

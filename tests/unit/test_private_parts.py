@@ -95,6 +95,11 @@ def check_version_counter(compat):
     assert compat.version_counter(tensor) > before
 
 
+def check_view_base(compat):
+    tensor = torch.zeros(2)
+    assert compat.view_base(tensor[1:]) is tensor and compat.view_base(tensor) is None
+
+
 def check_fused_adamw(compat):
     weight, gradient, average, square = ([torch.full((1,), x)] for x in (1.0, 4.0, 0.0, 0.0))
     rates = {"lr": 0.25, "beta1": 0.5, "beta2": 0.5, "weight_decay": 0.0, "eps": 0.0}
