@@ -3,6 +3,7 @@
 import contextlib
 import io
 import sys
+from typing import Any
 
 import torch
 
@@ -37,7 +38,7 @@ OFFLOAD = {
     "min_offloaded_tensor_size": 64,
 }
 ACTIVATION, NORM = {"recompute_activation_function": True}, {"recompute_norm": True}
-ACTIVATIONS = {
+ACTIVATIONS: dict[str, dict[str, Any]] = {
     "`--recompute-norm`": NORM,
     "`--recompute-activation-function`": ACTIVATION,
     "Offloading `qkv_linear core_attn attn_proj`": OFFLOAD,

@@ -113,12 +113,10 @@ def paged_attention_() -> Any:
     count, blocks = size(32), size(4096) // 32
     table = torch.randperm(count * blocks).view(count, blocks).int().to("npu")
     requests = Requests([1] * count, [blocks * 32] * count, table, 32)
-    operands = _noise(count, 8, 128), *_noise(2, count * blocks, 32, 2, 128), requests
+    keys, values = _noise(2, count * blocks, 32, 2, 128)
+    attend = partial(paged_attention, _noise(count, 8, 128), keys, values, requests)
     options = Options(128**-0.5)
-    return (
-        partial(paged_attention, *operands, options),
-        partial(paged_attention, *operands, replace(options, fused=False)),
-    )
+    return partial(attend, options), partial(attend, replace(options, fused=False))
 
 
 @timing("the masked softmax", "masked_softmax", cure="Pass --no-masked-softmax-fusion too.")

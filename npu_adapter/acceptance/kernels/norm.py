@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from npu_adapter.acceptance.comparison import bf16_noise, close, compare, margin, noise
 from npu_adapter.acceptance.definition import check, expect, probe
-from npu_adapter.ops import norm
+from npu_adapter.ops import norm, released
 
 EPS = 1e-5
 _LOCAL_SPEC = "Pass --transformer-impl local too: the other spec keeps the adapter's norms."
@@ -23,6 +23,19 @@ def plain_rms_norm(x: Tensor, weight: Tensor) -> Tensor:
 
 def plain_layer_norm(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     return plain_rms_norm(x - x.mean(-1, keepdim=True), weight) + bias
+
+
+@check("a norm's result gives up its memory, and is back for backward", "recompute")
+def recomputed() -> str:
+    def squares(x: Tensor, weight: Tensor) -> Tensor:
+        normed = released.recomputable(partial(norm.rms_norm, eps=EPS), [x, weight])
+        result = normed.square()
+        released.release(normed, until=result)
+        expect(not normed.untyped_storage().nbytes(), "the norm's result kept its memory")
+        return result
+
+    inputs = {"the input": noise(33, 2, 256), "the weight": noise(256)}
+    return margin(compare(squares, lambda x, weight: plain_rms_norm(x, weight).square(), inputs))
 
 
 @check("npu_rms_norm, also with an fp32 weight", "norm", cure=_LOCAL_SPEC)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import torch
 
-from npu_adapter.acceptance.comparison import close, margin, noise
+from npu_adapter.acceptance.comparison import close, margin, noise, same
 from npu_adapter.acceptance.definition import check, expect
-from npu_adapter.ops import optimizer_step
+from npu_adapter.ops import half_state, optimizer_step
 from npu_adapter.ops.fallback import KERNEL_DTYPES
 
 
@@ -57,3 +57,21 @@ def fused_adam() -> str:
         rows = list(zip(*columns, strict=True))
         optimizer_step.adamw(rows, optimizer_step.step_count(count), **settings)
     return margin(close("the update", weight.cpu().double() - start, wanted - start, torch.float32))
+
+
+@check("optimizer state in 16 bits keeps the host's bits", "optimizer_precision")
+def state_in_16_bits() -> None:
+    """The card reads floats as integers here, and must round as the host does."""
+    master, moment = noise(70003), noise(70003) * 1e-12
+    found = []
+    for device in ("npu", "cpu"):
+        weight, remainder, stored = (
+            torch.empty(master.shape, dtype=dtype, device=device)
+            for dtype in (torch.bfloat16, torch.int16, torch.float16)
+        )
+        scale = torch.ones(1, device=device)
+        half_state.split(master.to(device, copy=True), weight, remainder)
+        half_state.narrow(moment.to(device, copy=True), stored, scale)
+        found.append((weight, half_state.join(weight, remainder), half_state.widen(stored, scale)))
+    for what, got, wanted in zip(("the weight", "its master", "a moment"), *found, strict=True):
+        same(what, got, wanted)

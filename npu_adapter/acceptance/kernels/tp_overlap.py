@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch_npu
 
+from npu_adapter import emulator
 from npu_adapter.acceptance.comparison import close, margin, noise, same
 from npu_adapter.acceptance.definition import check
+from npu_adapter.acceptance.timings import milliseconds, size
 from npu_adapter.ops.tp_overlap import DEFAULT_PIECES, gather_matmul, matmul_scatter, why_not_fused
 from npu_adapter.parallel.collectives import start_gather, start_reduce_scatter
-from npu_adapter.patching.activation import activate
 
 
 def _compare(pieces: int | None) -> str:
@@ -56,13 +55,19 @@ def fused_matmuls() -> str:
     sample = torch.empty(256, 256, dtype=torch.bfloat16, device="npu")
     if reason := why_not_fused(sample, sample, dist.group.WORLD):
         return f"not used for these ranks, and so not tried: {reason}"
-    errors = _compare(None)
-    return errors if activate().settings.emulate else f"{errors}; {_times()}"
+    return _compare(None)
 
 
-def _times(tokens: int = 4096, hidden: int = 4096, inner: int = 12288) -> str:
-    """The two linears of an MLP like Qwen3-8B's, forward, by each route."""
+@check(
+    "the two linears of an MLP, forward, against no overlap",
+    "tp_overlap",
+    group="timings",
+    ranks=2,
+    relied_on=False,
+)
+def tp_overlap() -> str | dict[str, float]:
     group: Any = dist.group.WORLD
+    tokens, hidden, inner = (size(real) for real in (4096, 4096, 12288))
     ones = partial(torch.ones, dtype=torch.bfloat16, device="npu")
     x = ones(tokens // group.size(), hidden)
     up, down = ones(inner // group.size(), hidden).t(), ones(hidden, inner // group.size()).t()
@@ -72,20 +77,14 @@ def _times(tokens: int = 4096, hidden: int = 4096, inner: int = 12288) -> str:
         matmul_scatter(y.view(-1, y.shape[-1]), down, group, pieces)
 
     routes: dict[str, Callable[[], Any]] = {
-        "fused": partial(overlapped, None),
-        **{f"{pieces} pieces": partial(overlapped, pieces) for pieces in (2, 4, 8)},
-        "no overlap": lambda: start_reduce_scatter(
+        "kernel_ms": partial(overlapped, None),
+        **{f"{pieces}_pieces_ms": partial(overlapped, pieces) for pieces in (2, 4, 8)},
+        "replaced_ms": lambda: start_reduce_scatter(
             start_gather(x, group, 0)() @ up @ down, group, 0
         )(),
     }
-    return ", ".join(f"{name} {_milliseconds(route):.2f} ms" for name, route in routes.items())
-
-
-def _milliseconds(route: Callable[[], Any], repeats: int = 10) -> float:
-    route()
-    torch_npu.npu.synchronize()
-    start = time.perf_counter()
-    for _ in range(repeats):
-        route()
-    torch_npu.npu.synchronize()
-    return (time.perf_counter() - start) / repeats * 1000
+    for route in routes.values():
+        route()  # The first call of a shape loads its kernels.
+    if emulator.is_running():
+        return "each route ran, and the emulator has no times"
+    return milliseconds(routes)
