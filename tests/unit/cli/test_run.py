@@ -1,3 +1,4 @@
+import functools
 import os
 import signal
 import subprocess
@@ -131,7 +132,10 @@ def test_a_dry_run_leaves_no_process_behind(tmp_path, stop):
     (tmp_path / "job.py").write_text(WITH_A_CHILD)
     command = [sys.executable, "-m", "npu_adapter", "run", "--emulate", "job.py", str(stop)]
     env = clean_env(TMPDIR=str(tmp_path))
-    with subprocess.Popen(command, cwd=tmp_path, env=env, stdout=subprocess.PIPE) as launcher:
+    # Under nohup the launcher would inherit an ignored SIGHUP.
+    restore = functools.partial(signal.signal, signal.SIGHUP, signal.SIG_DFL)
+    how = {"cwd": tmp_path, "env": env, "stdout": subprocess.PIPE, "preexec_fn": restore}
+    with subprocess.Popen(command, **how) as launcher:
         assert len(launcher.stdout.readline().split()) == 2
         if stop:
             launcher.send_signal(stop)
