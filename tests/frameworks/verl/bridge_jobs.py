@@ -12,6 +12,7 @@ STEPS, RATE, RANK, ALPHA = 3, 0.5, 8, 16
 TP = {"tensor_model_parallel_size": 2, "sequence_parallel": True}
 EP = {"expert_model_parallel_size": 2, "expert_tensor_parallel_size": 1}
 LAYOUTS = {"one": {}, "tp": TP, "ep": EP, "tp_ep": {**TP, **EP}}
+LAYOUTS["overlapped"] = {**TP, "tp_comm_overlap": True}
 
 
 def run(cases):

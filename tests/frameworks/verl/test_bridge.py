@@ -20,7 +20,12 @@ from tests.support.ranks import compared_with, on_npu
 DENSE, MOE = "qwen3", "qwen3_moe"
 CONVERSIONS = [(DENSE, "tp"), (MOE, "tp"), (MOE, "ep")]
 # The last says whether the experts share an adapter.
-ADAPTATIONS = [(DENSE, "tp", True), (MOE, "ep", True), (MOE, "tp_ep", False)]
+ADAPTATIONS = [
+    (DENSE, "tp", True),
+    (DENSE, "overlapped", True),
+    (MOE, "ep", True),
+    (MOE, "tp_ep", False),
+]
 
 
 @pytest.fixture(scope="module")
