@@ -77,6 +77,12 @@ PATCH = Patch(
             around("npu_adapter.mcore.saving.iterations:read_metadata"),
             parameters=["tracker_filename"],
         ),
+        Target(
+            f"{_TRAINING}_resolve_load_iteration",
+            around("npu_adapter.mcore.saving.iterations:resolve_load_iteration"),
+            parameters=["load_dir", "ckpt_step"],
+            since="0.21",
+        ),
     ],
     after=["tp_2d"],
 )

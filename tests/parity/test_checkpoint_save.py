@@ -183,7 +183,11 @@ def spoil_saves_of_pretrain(folder, flags):
             return failure, any((weight != mark).any() for weight in weights)
 
         save()
+        dist.barrier()
         tracker = saved.with_name("latest_checkpointed_iteration.txt")
+        if hasattr(checkpointing, "_resolve_load_iteration"):
+            tracker = saved.with_name("latest_train_state.pt")
+        tracked = tracker.read_bytes()
         names = "*01/*.pt", "__1_0.distcp", ".metadata"
         for file in sorted(file for name in names for file in saved.glob(name)):
             at = position_in_data(file)
@@ -192,7 +196,7 @@ def spoil_saves_of_pretrain(folder, flags):
             on_first_rank(flip_a_bit, file, at)
         on_first_rank(tracker.write_text, "")
         found[str(tracker)] = load()
-        on_first_rank(tracker.write_text, "1")
+        on_first_rank(tracker.write_bytes, tracked)
         files = sorted(str(file.relative_to(saved)) for file in saved.rglob("*"))
         dist.barrier()
         with pytest.MonkeyPatch.context() as patch:
@@ -236,4 +240,5 @@ def test_pretrain_refuses_what_is_damaged_or_half_saved(flags, tmp_path):
         assert found.pop("saved again") == (None, True)
         assert len(found) == 4
         for cause, (failure, changed) in found.items():
-            assert str(failure).startswith("CheckpointError") and cause in failure and not changed
+            assert str(failure).startswith("CheckpointError") and cause in failure, cause
+            assert not changed

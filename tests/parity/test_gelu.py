@@ -11,7 +11,11 @@ from tests.support.ranks import on_npu, on_reference
 
 # The two forms are 4.7e-4 apart, and their slopes 8.7e-4.
 CLOSE = {"rtol": 0, "atol": 2e-5}
-EXPERTS = {"num_moe_experts": 2, "moe_shared_expert_intermediate_size": 16}
+EXPERTS = {
+    "num_moe_experts": 2,
+    "moe_grouped_gemm": False,
+    "moe_shared_expert_intermediate_size": 16,
+}
 JOBS = {
     "dense": Job(llama=False),
     "gated": Job(llama=False, config={"gated_linear_unit": True}),

@@ -128,7 +128,8 @@ def test_the_static_engine_decodes_on_the_kernel_as_stock_megatron_scores(flash_
     stock = dataclasses.replace(case, job=gpt(spec="local"))
     scores = on_reference(score_all, {"it": stock}, answers)[0]
     assert_as_without_cache(case, answers["it"], scores["it"])
-    assert kernels == 2 * (case.new_tokens - 1)
+    # From 0.20 the dynamic engine schedules asynchronously, and so decodes one step ahead.
+    assert kernels == 2 * (case.new_tokens - 1 + (minor >= 20 and not flash_decode))
 
 
 def cost_of_two_steps(job, requests):

@@ -46,13 +46,13 @@ def forward(batches, model):
 def pretrain_here(folder, flags):
     from megatron.core.datasets.gpt_dataset import GPTDatasetConfig
 
-    finish = GPTDatasetConfig.__post_init__
+    init = GPTDatasetConfig.__init__
 
-    def follow_flags(config):
-        config.reset_attention_mask, config.create_attention_mask = True, NO_MASK not in flags
-        finish(config)
+    def follow_flags(config, **fields):
+        fields.update(reset_attention_mask=True, create_attention_mask=NO_MASK not in flags)
+        init(config, **fields)
 
-    GPTDatasetConfig.__post_init__ = follow_flags
+    GPTDatasetConfig.__init__ = follow_flags
     script.write_corpus, script._forward = write_short_documents, forward
     return script.pretrain_here(folder, f"{FLAGS} {flags}".split())
 

@@ -136,6 +136,7 @@ def test_ranks_on_two_hosts_or_a_cann_without_the_operators_take_pieces():
 
 
 def outcomes_of_the_checks():
+    from types import SimpleNamespace
     from unittest import mock
 
     import torch_npu
@@ -155,13 +156,14 @@ def outcomes_of_the_checks():
     for name, wrong in zip(FUSED, off, strict=True):
         with mock.patch.object(torch_npu, name, wrong):
             found.append(outcome())
-    return found, tp_overlap._times(tokens=16, hidden=256, inner=512)
+    with mock.patch.object(tp_overlap, "emulator", SimpleNamespace(is_running=lambda: False)):
+        return found, tp_overlap.tp_overlap()
 
 
 def test_npu_adapter_check_catches_a_fused_operator_that_is_four_percent_off():
     for found, times in on_npu(outcomes_of_the_checks, world=2, deterministic=False):
         assert found == ["right", "right", "wrong", "wrong"]
-        assert times.count(" ms") == 5
+        assert len(times) == 5 and times["kernel_ms"] > 0 and times["replaced_ms"] > 0
 
 
 def pieces_and_share(iteration, model):

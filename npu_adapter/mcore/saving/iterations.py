@@ -165,3 +165,10 @@ def read_metadata(original: Method, tracker_filename: Any) -> Any:
             f"{tracker_filename} is empty or damaged. Write the number of the iteration to resume "
             "from into it."
         ) from None
+
+
+def resolve_load_iteration(original: Method, load_dir: Any, **kwargs: Any) -> Any:
+    """From 0.21 this file names the last iteration, and is read before any other."""
+    if load_dir is not None and (tracker := Path(load_dir, "latest_train_state.pt")).exists():
+        integrity.check_file(tracker)
+    return original(load_dir, **kwargs)
