@@ -15,7 +15,7 @@ class Rates(NamedTuple):
     matmul_flops: float = 315e12
     memory_bytes: float = 1.4e12
     between_nodes_bytes: float = 25e9
-    efficiency: float = 0.8
+    efficiency: float = 0.75
     link_bytes: float = 10e9
     launch_seconds: float = 15e-6
 
@@ -31,7 +31,7 @@ ORIGINS = {
     "launch_seconds": "fitted: the host's time for each launch",
 }
 #: Of six one-node jobs on A2 cards, each predicted by constants fitted on the other five.
-MEDIAN_ERROR, WORST_ERROR = 0.15, 0.26
+MEDIAN_ERROR, WORST_ERROR = 0.16, 0.21
 
 
 def crosses_nodes(ranks: Sequence[int], chip: Chip) -> bool:

@@ -83,12 +83,14 @@ def _forward_v3(call: Any) -> tuple[Any, ...]:
     return *results, *(stays_on_host(torch.tensor([n], device="cpu")) for n in (seed, offset))
 
 
+def empty_output(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    return query.new_empty(*query.shape[:-1], query.shape[-1] * value.shape[-1] // key.shape[-1])
+
+
 def _forward_shapes(call: Any) -> tuple[Any, ...]:
-    query, key, value = call.query, call.key, call.value
-    layout = call.input_layout.upper()
-    output = query.new_empty(*query.shape[:-1], query.shape[-1] * value.shape[-1] // key.shape[-1])
-    if IS_2_10:  # Its shape kernel overlooks a narrower value head.
-        output = query.new_empty(query.shape)
+    query, layout = call.query, call.input_layout.upper()
+    # The shape kernel of 2.10 overlooks a narrower value head.
+    output = query.new_empty(query.shape) if IS_2_10 else empty_output(query, call.key, call.value)
     if layout == "TND":
         rows = query.shape[:2]
     else:

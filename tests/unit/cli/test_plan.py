@@ -61,6 +61,23 @@ def test_a_plan_has_the_peak_and_the_collectives_of_the_real_job(tmp_path, layou
             assert planned == [now - then for now, then in zip(traffic, before[kind], strict=True)]
 
 
+NARROW_VALUES = """
+import torch, torch_npu
+query, value = (torch.nn.Parameter(torch.ones(4096, 1, n, device="cuda")) for n in (192, 128))
+optimizer = torch.optim.SGD([query, value], 0.1)
+while True:
+    output = torch_npu.npu_fusion_attention(query, query, value, 1, "SBH")[0]
+    assert output.shape == value.shape
+    output.sum().backward()
+    optimizer.step()
+"""
+
+
+def test_attention_has_the_width_of_its_values_on_every_torch_npu(tmp_path):
+    (tmp_path / "job.py").write_text(NARROW_VALUES)
+    assert npu_adapter("plan", "--json", "job.py", cwd=tmp_path).report["fits"]
+
+
 HUGE = """
 import sys, torch
 width = int(sys.argv[sys.argv.index("--width") + 1])
