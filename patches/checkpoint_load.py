@@ -1,7 +1,7 @@
 """Megatron reads a checkpoint straight into the model, and checks no checksum. Damaged bytes become
 wrong weights, and a truncated file shows when half of the model has been overwritten, in an error
 that names no file. Objects that a GPU job saved, such as its loss scale, name a CUDA device: they
-are read onto the host instead.
+are read onto the host instead. Up to 0.20, --ckpt-step can mix two checkpoints of the torch format.
 
 Retire it when Megatron checks its files first and reads objects onto the host.
 """
@@ -78,11 +78,17 @@ PATCH = Patch(
             parameters=["tracker_filename"],
         ),
         Target(
+            f"{_TRAINING}load_checkpoint",
+            around("npu_adapter.mcore.saving.iterations:load_checkpoint"),
+            until="0.20",
+            shared=True,
+        ),
+        Target(
             f"{_TRAINING}_resolve_load_iteration",
             around("npu_adapter.mcore.saving.iterations:resolve_load_iteration"),
             parameters=["load_dir", "ckpt_step"],
             since="0.21",
         ),
     ],
-    after=["tp_2d"],
+    after=["torch_fsdp2", "tp_2d"],
 )

@@ -172,3 +172,21 @@ def resolve_load_iteration(original: Method, load_dir: Any, **kwargs: Any) -> An
     if load_dir is not None and (tracker := Path(load_dir, "latest_train_state.pt")).exists():
         integrity.check_file(tracker)
     return original(load_dir, **kwargs)
+
+
+def load_checkpoint(original: Method, *args: Any, **kwargs: Any) -> Any:
+    """In the torch format, Megatron would take the weights of --ckpt-step, but the distributed
+    optimizer's state and the number of the iteration from the latest checkpoint."""
+    from megatron.training import checkpointing, get_args
+
+    settings, read = get_args(), checkpointing.read_metadata
+    folder = getattr(settings, bind(original, args, kwargs).arguments.get("load_arg", "load"))
+    if not (folder and getattr(settings, "ckpt_step", None)):
+        return original(*args, **kwargs)
+
+    def read_chosen(tracker: Any) -> tuple[int, bool]:
+        latest, release = read(tracker)
+        return settings.ckpt_step if Path(tracker).parent == Path(folder) else latest, release
+
+    with swapped(checkpointing, read_metadata=read_chosen):
+        return original(*args, **kwargs)
