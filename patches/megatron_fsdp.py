@@ -1,7 +1,8 @@
 """Megatron-FSDP counts on TransformerEngine. Without it, gradient accumulation fusion, which is on
 by default, is refused, or overwrites the gradients of earlier micro-batches. And torch's Adam keeps
 no state for an empty shard, so a save hangs, or takes its step count from a rank that has none.
-Nor can an fp32 model with SwiGLU be saved.
+Nor can an fp32 model with SwiGLU be saved. Up to 0.20, expert parallelism can give the experts'
+gradients the wrong scale.
 
 Retire it when Megatron-FSDP trains and resumes with Megatron's own linears and torch's Adam.
 """
@@ -43,6 +44,13 @@ PATCH = Patch(
             parameters=["self", *_WRAP],
             shared=True,
             since="0.21",
+        ),
+        Target(
+            f"{_FSDP}src.megatron_fsdp.param_and_grad_buffer:ParamAndGradBuffer.__init__",
+            around("npu_adapter.mcore.megatron_fsdp:scale_on_arrival"),
+            parameters=["self", "ddp_config", ...],
+            since="0.14",
+            until="0.20",
         ),
         Target(
             f"{_OPTIMIZER}_init_optimizer_states_with_dummy_values",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -34,6 +35,27 @@ def without_fusion(original: Method, *args: Any, **kwargs: Any) -> Any:
                     "needs TransformerEngine. Only speed changes."
                 )
     return original(*args, **kwargs)
+
+
+def scale_on_arrival(original: Method, self: Any, *args: Any, **kwargs: Any) -> None:
+    """Megatron-FSDP scales gradients as it reduces them, and gets that wrong in two cases.
+
+    A group of one rank adds up its micro-batches in the buffer that is scaled, so the scale is
+    repeated or missed. And an average in the collective drops the experts' scale.
+    """
+    original(self, *args, **kwargs)
+    for group in self.parameter_groups:
+        helpers = (getattr(group, name, None) for name in ("hfsdp_helper_gbuf", "hsdp_gbuf"))
+        buffers = [b for b in (*helpers, group.main_grad_buffer) if b is not None]
+        scale = buffers[0].gradient_scaling_factor if buffers else None
+        if scale in (None, 1):
+            continue
+        if buffers[0].data_parallel_group.size() == 1 or self.ddp_config.average_in_collective:
+            for buffer in buffers:
+                buffer.gradient_scaling_factor = 1.0
+            for param in group.params:
+                if param.requires_grad:
+                    param.register_hook(functools.partial(torch.mul, other=scale))
 
 
 def preprocess(original: Method, *args: Any, **kwargs: Any) -> Any:

@@ -47,17 +47,30 @@ def test_micro_batches_and_tied_weights_add_up_where_gradients_are_not_sharded(t
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "flags",
-    [
-        f"{BF16} {DROPOUT} --init-model-with-meta-device",
-        f"{BF16} {LLAMA} {EXPERTS} --async-save --use-persistent-ckpt-worker",
-    ],
-    ids=["born on meta", "experts, saved asynchronously"],
-)
-def test_other_jobs_learn_and_resume_exactly(flags, tmp_path):
-    losses = run_and_resume(tmp_path, f"{SHARDED} {flags}")["losses"]
-    assert losses[0] == pytest.approx(math.log(64), abs=0.1) and losses[-1] < losses[0]
+@pytest.mark.parametrize("reduction", ["", "--ddp-average-in-collective"])
+def test_experts_that_are_spread_over_all_ranks_get_the_gradients_of_one_rank(reduction, tmp_path):
+    found, _ = pretrain(tmp_path, f"{SHARDED} {LLAMA} {EXPERTS} {reduction}", world=2)
+    (expected,) = pretrain(tmp_path, f"{LLAMA} {EXPERTS} --expert-model-parallel-size 1")
+    for measure in ("losses", "grad_norms"):
+        assert found[measure] == pytest.approx(expected[measure], rel=1e-5)
+
+
+@pytest.mark.slow
+def test_experts_in_bf16_train_as_without_it_and_resume_from_an_asynchronous_save(tmp_path):
+    job = f"{LLAMA} {EXPERTS}"
+    saving = "--async-save --use-persistent-ckpt-worker"
+    found = run_and_resume(tmp_path, f"{SHARDED} {BF16} {job} {saving}")
+    expected, _ = pretrain(tmp_path, f"--bf16 {job}", world=2)
+    assert found["losses"] == pytest.approx(expected["losses"], rel=3e-3)
+    assert found["grad_norms"] == pytest.approx(expected["grad_norms"], rel=3e-2)
+
+
+@pytest.mark.slow
+def test_a_model_born_on_meta_learns_and_resumes_exactly(tmp_path):
+    # Megatron's own small weights start near the uniform loss, and need more steps to leave it.
+    flags = f"{BF16} {LLAMA} {DROPOUT} --init-model-with-meta-device --train-iters 8 --lr 1e-2"
+    losses = run_and_resume(tmp_path, f"{SHARDED} {flags} --global-batch-size 8")["losses"]
+    assert losses[0] == pytest.approx(math.log(64), abs=0.1) and losses[-1] < losses[0] - 0.1
 
 
 def test_off_it_asks_for_transformer_engine(tmp_path):
