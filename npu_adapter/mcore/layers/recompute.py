@@ -9,7 +9,6 @@ from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.mlp import MLP
 from torch import Tensor, nn
 
-from npu_adapter.mcore.layers.te_linear import TELayerNormColumnParallelLinear
 from npu_adapter.ops import released
 from npu_adapter.patching.in_call import bind, swapped
 
@@ -30,7 +29,8 @@ def init_layer(original: Original, self: Any, *args: Any, **kwargs: Any) -> None
         norms = True
     for module in self.modules():
         switches = vars(module)
-        if norms and isinstance(module, TELayerNormColumnParallelLinear):
+        # Our linear with a norm inside. Its class cannot be imported on Megatron 0.12.
+        if norms and hasattr(module, "_live_norm"):
             switches["recompute_norm"] = True
         # The second is Megatron's own switch, in grouped experts.
         if activation and (isinstance(module, MLP) or hasattr(module, "activation_recompute")):
