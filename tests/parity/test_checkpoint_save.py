@@ -12,6 +12,7 @@ from tests.support.checkpoints import async_queue, failure_of, flip_a_bit, witho
 from tests.support.pretrain import PLAIN, pretrain_here
 from tests.support.rank import device
 from tests.support.ranks import RankFailure, on_npu, on_reference
+from tests.support.releases import installed_version, release_of
 
 
 def state(step):
@@ -75,7 +76,12 @@ def save_afresh(folder):
 @pytest.mark.feature("A failed save keeps the checkpoint in its folder")
 @pytest.mark.parametrize(
     ("fault", "asynchronous", "cause"),
-    [(full_disk, False, "No space left"), (death, False, "signal 9"), (death, True, "writer died")],
+    [
+        (full_disk, False, "No space left"),
+        # Up to 0.15, a child process writes a synchronous save too.
+        (death, False, "writer died" if release_of(installed_version()) < (0, 16) else "signal 9"),
+        (death, True, "writer died"),
+    ],
     ids=["full disk", "killed rank", "killed writer"],
 )
 def test_a_failed_save_leaves_the_old_checkpoint_whole(fault, asynchronous, cause, tmp_path):
