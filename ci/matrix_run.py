@@ -1,7 +1,8 @@
 """Tests Megatron releases. With --update, it writes the support table of docs/releases.md.
 
-Each release runs the tests that are marked `feature`, and every patch must be called in them or
-be skipped. Arguments after -- go to pytest. They choose a subset, which need not call every patch.
+Each release runs the tests that are marked `feature`, and every patch must be called in them,
+unless it or its own tests are bound to other releases. Arguments after -- go to pytest. They choose
+a subset, which need not call every patch.
 """
 
 import argparse
@@ -95,7 +96,22 @@ def run_features(version: str, subset: Sequence[str]) -> Result:
             outcomes.setdefault(test["feature"], set()).add(test["outcome"])
     worst_first = ["failed", "not run", "passed", "skipped", "deselected"]
     features = {name: min(seen, key=worst_first.index) for name, seen in outcomes.items()}
-    return {**result, "tests": tally(tests), "features": features, "patches": merge(reports)}
+    patches = without_untested(merge(reports), tests)
+    return {**result, "tests": tally(tests), "features": features, "patches": patches}
+
+
+def without_untested(patches: dict[str, str], tests: dict[str, Result]) -> dict[str, str]:
+    """Mark the uncalled patches whose own feature tests are all bound to other releases."""
+
+    def is_untested(name: str) -> bool:
+        file = f"tests/parity/test_{name}.py::"
+        seen = {t["outcome"] for test, t in tests.items() if test.startswith(file) and t["feature"]}
+        return bool(seen) and seen <= {"skipped", "deselected"}
+
+    return {
+        name: "not tested" if seen == "not called" and is_untested(name) else seen
+        for name, seen in patches.items()
+    }
 
 
 def merge(reports: list[dict[str, str]]) -> dict[str, str]:

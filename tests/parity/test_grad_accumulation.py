@@ -141,6 +141,7 @@ def expert_gradients(job, options):
             trainer.model.zero_grad_buffer()
             trainer.forward_backward()
             found.append({n: p.main_grad.clone() for n, p in trainer.gpt.named_parameters()})
+        trainer.optimizer.step()
         return found
 
     results = []

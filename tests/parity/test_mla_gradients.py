@@ -3,6 +3,7 @@
 import pytest
 
 from tests.support.differential import Case, faults
+from tests.support.releases import layer_specs
 
 NORMS = {"qk_layernorm": True}
 RECOMPUTED = {"recompute_granularity": "selective", "recompute_modules": ["mla_up_proj"]}
@@ -12,7 +13,7 @@ RECOMPUTED = {"recompute_granularity": "selective", "recompute_modules": ["mla_u
 def test_every_gradient_is_that_of_one_rank():
     cases = [
         Case("mla", spec, layout, both={"qk_layernorm": norms}, ours={} if norms else RECOMPUTED)
-        for spec in ("local", "te")
+        for spec in layer_specs()
         for layout in ("tp", "sp")
         for norms in (True, False)
     ]

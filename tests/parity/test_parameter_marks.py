@@ -3,12 +3,13 @@
 import pytest
 
 from tests.support.differential import Case, faults
+from tests.support.releases import layer_specs
 
 UNINITIALISED = {"perform_initialization": False}
-SPLIT = [Case("llama", spec, "tp", ours=UNINITIALISED) for spec in ("local", "te")]
+SPLIT = [Case("llama", spec, "tp", ours=UNINITIALISED) for spec in layer_specs()]
 EXPERTS = [
     Case("moe", spec, "sp, whole experts", ours={"moe_grouped_gemm": grouped})
-    for spec in ("local", "te")
+    for spec in layer_specs()
     for grouped in (False, True)
 ]
 

@@ -17,6 +17,7 @@ from tests.support.checkpoints import without
 from tests.support.errors import error_of
 from tests.support.kernels import needs_emulator
 from tests.support.ranks import on_npu, on_reference
+from tests.support.releases import layer_specs
 
 ACTIVATION, NORM = {"recompute_activation_function": True}, {"recompute_norm": True}
 BOTH = {**ACTIVATION, **NORM}
@@ -31,8 +32,8 @@ GPT = specs.MODELS["gpt"]
 
 @pytest.mark.feature("Recomputing the activation and the norms")
 def test_losses_and_gradients_are_the_same():
-    jobs = [GPT, GPT.but(spec="te", dropout=0.1), TE]
-    (found,) = on_npu(change_nothing, [*((job, BOTH) for job in jobs), (GROUPED, NORM)])
+    cases = [(GPT, BOTH), (GPT.but(spec="te", dropout=0.1), BOTH), (TE, BOTH), (GROUPED, NORM)]
+    (found,) = on_npu(change_nothing, [case for case in cases if case[0].spec in layer_specs()])
     (stock,) = on_reference(outcome, GPT)
     assert found[0]["losses"] == pytest.approx(stock["losses"], rel=1e-5)
     torch.testing.assert_close(found[0]["gradients"], stock["gradients"], rtol=1e-3, atol=1e-5)

@@ -7,13 +7,15 @@ from tests.support.differential import Case, faults
 from tests.support.gpt import start_megatron
 from tests.support.rank import device
 from tests.support.ranks import on_npu
+from tests.support.releases import layer_specs
 
 MLP = {"recompute_granularity": "selective", "recompute_modules": ["mlp"]}
 
 
 @pytest.mark.feature("Recomputing an MLP with biases")
 def test_every_gradient_matches():
-    assert faults([Case("gpt", spec, "sp", ours=MLP) for spec in ("local", "te")]) == [[], []]
+    cases = [Case("gpt", spec, "sp", ours=MLP) for spec in layer_specs()]
+    assert faults(cases) == [[]] * len(cases)
 
 
 def bias_stays_a_leaf():

@@ -17,7 +17,7 @@ NOT_IN_A_DENSE_GELU_MODEL = """
 def outcomes_of(job):
     with calls.traced() as seen:
         train(job)
-    assert seen.trained()
+    assert seen.trained_or_generated()
     return seen.outcomes()
 
 
@@ -45,6 +45,16 @@ def test_a_patch_is_excused_only_if_every_run_that_had_it_on_skipped_it():
         "b",
         "d",
     ]
+
+
+def test_an_uncalled_patch_is_untested_only_if_none_of_its_feature_tests_could_run():
+    outcomes = {"a::x": "deselected", "a::y": "skipped", "b::x": "skipped", "b::y": "passed"}
+    tests = {
+        f"tests/parity/test_{name.replace('::', '.py::')}": {"feature": "row", "outcome": seen}
+        for name, seen in outcomes.items()
+    }
+    found = matrix_run.without_untested(dict.fromkeys("abc", "not called"), tests)
+    assert found == {"a": "not tested", "b": "not called", "c": "not called"}
 
 
 def test_skips_and_tests_that_never_ran_are_counted():

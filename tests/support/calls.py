@@ -17,7 +17,7 @@ import types
 import uuid
 from pathlib import Path
 
-#: Names the folder to which each rank that trained adds a report.
+#: Names the folder to which each rank that trained or generated adds a report.
 VARIABLE = "TEST_CALLS_FOLDER"
 
 _ROOT = Path(__file__).parents[2]
@@ -41,8 +41,12 @@ class Calls:
         elif code.co_filename.startswith(_OURS):
             self.functions.add(_identity(code, frame.f_locals if code.co_freevars else {}))
 
-    def trained(self):
-        return any(c.co_name == "step" and "optim" in c.co_filename for c in self.codes.values())
+    def trained_or_generated(self):
+        return any(
+            (c.co_name == "step" and "optim" in c.co_filename)
+            or (c.co_name.startswith(("generate", "step")) and "inference/engines" in c.co_filename)
+            for c in self.codes.values()
+        )
 
     def outcomes(self):
         """For each patch: called, not called, options only, disabled, or why it was skipped."""
@@ -145,11 +149,11 @@ def traced():
 
 
 def reporting(function, *args):
-    """Call a rank's function. If asked to, and if it trained, leave a report on each patch."""
+    """Call a rank's function. If asked to, and if it ran a model, report on each patch."""
     if VARIABLE not in os.environ:
         return function(*args)
     with traced() as calls:
         result = function(*args)
-    if calls.trained():
+    if calls.trained_or_generated():
         Path(os.environ[VARIABLE], f"{uuid.uuid4()}.json").write_text(json.dumps(calls.outcomes()))
     return result

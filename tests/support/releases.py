@@ -20,3 +20,8 @@ def installed_version(training=False):
     roots = [beside / "megatron"] if beside else spec.submodule_search_locations
     info = next(p for root in roots if (p := Path(root, "core", "package_info.py")).exists())
     return ".".join(re.findall(r"^(?:MAJOR|MINOR|PATCH) = (\d+)", info.read_text(), re.MULTILINE))
+
+
+def layer_specs():
+    """The adapter supplies the TransformerEngine spec from Megatron 0.13."""
+    return ("local", "te") if release_of(installed_version()) >= (0, 13) else ("local",)
