@@ -10,7 +10,8 @@ from pathlib import Path
 
 WHEEL_LIBRARIES = ["_C.*.so", "lib/libtorch_npu.so", "lib/libtensorpipe.so", "lib/libnpu_prof*.so"]
 # These hold no code. The wheel asks for them by name, and finds its functions in libascendcl.
-ALIASES = ["hccl", "acl_op_compiler", "ge_runner", "graph", "acl_tdt_channel", "ascend_hal"]
+ALIASES = ["hccl", "hcomm", "acl_op_compiler", "ge_runner", "graph"]
+ALIASES += ["acl_tdt_channel", "ascend_hal"]
 CANN_NAME = re.compile(r"acl|Msprof|rt[A-Z]|Hccl")
 
 

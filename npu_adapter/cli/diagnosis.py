@@ -44,7 +44,7 @@ def check_versions(facts: Mapping[str, Any]) -> Iterator[Finding]:
         tested = " to ".join(map(releases.format_release, _TESTED_TORCH))
         yield Finding("warning", f"torch {torch} is outside the tested range.", f"Prefer {tested}.")
     if torch_npu and cann:
-        yield from _check_cann(torch_npu.partition("+")[0], cann)
+        yield from _check_cann(torch_npu, cann)
     if facts["card_nodes"] and not torch_npu:
         yield Finding(
             "error",
@@ -53,7 +53,9 @@ def check_versions(facts: Mapping[str, Any]) -> Iterator[Finding]:
         )
 
 
-def _check_cann(torch_npu: str, cann: str) -> Iterator[Finding]:
+def _check_cann(wheel: str, cann: str) -> Iterator[Finding]:
+    torch_npu = wheel.partition("+")[0]
+
     def numbers(version: str) -> list[int]:
         return [int(number) for number in re.findall(r"\d+", version)]
 

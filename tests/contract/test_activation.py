@@ -40,6 +40,8 @@ def test_every_patch_applies(report):
     unapplied = {
         name: why for name, (state, why) in report["patches"].items() if state != "applied"
     }
+    # Muon's package is not installed here.
+    assert unapplied.pop("muon").endswith(("emerging_optimizers", "nothing for it to do"))
     assert {name: why for name, why in unapplied.items() if "nothing for it" not in why} == {}
     assert not {"megatron_source", "hccl", "rng_state", "norm"} & set(unapplied)
 

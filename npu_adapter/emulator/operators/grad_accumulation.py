@@ -40,7 +40,7 @@ def _add(total: Tensor, x: Tensor, weight: Tensor, groups: Tensor, **options: An
 
 
 define(
-    "npu_grouped_matmul_add_(Tensor(a!) self, Tensor x, Tensor weight, Tensor group_list, *, "
+    "npu_grouped_matmul_add_(Tensor(a!) input, Tensor x, Tensor weight, Tensor group_list, *, "
     "bool transpose_x=True, bool transpose_weight=False, int group_type=2, "
     "int? group_list_type=0) -> Tensor(a!)",
     _add,
