@@ -9,7 +9,8 @@ from tests.support import checkpoints, gpt
 from tests.support.checkpoints import Resumable, assert_same, failure_of
 from tests.support.ranks import on_npu
 
-pytestmark = pytest.mark.megatron(since="0.13")
+# Before that, Megatron refuses experts with biases.
+pytestmark = pytest.mark.megatron(since="0.15")
 
 # No size is a multiple of 64, so the padding between parameters differs between the orders.
 EXPERTS = {

@@ -18,7 +18,6 @@ LAYOUTS["overlapped"] = {**TP, "tp_comm_overlap": True}
 def run(cases):
     """`cases` maps a name to a function of this module and its arguments."""
     with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
         import megatron.bridge.training.utils.train_utils  # noqa: F401
     results = {name: job(*arguments) for name, (job, *arguments) in cases.items()}
     return {**results, "warnings": [f"{w.filename}: {w.message}" for w in caught]}

@@ -128,5 +128,5 @@ def test_a_2d_model_is_refused(results):
 
 
 def test_fusion_stays_on_and_nothing_asks_for_nvidias_packages(results):
-    assert results["back", DENSE, "tp"]
+    assert results["back", DENSE, "tp"] and results["warnings"]
     assert not false_alarms("\n".join([*results["warnings"], results["output"]]))
