@@ -39,7 +39,8 @@ def train(recompute, patched=True):
 
     if not patched:
         npu_adapter.undo("mtp_recompute")
-    job = gpt.Job(batch=2, dropout=0.1, config={"mtp_num_layers": 1, **recompute})
+    ahead = {"mtp_num_layers": 1, "mtp_loss_scaling_factor": 0.1}
+    job = gpt.Job(batch=2, dropout=0.1, config={**ahead, **recompute})
     trainer = Predicting(job)
     if not patched:
         return error_of(trainer.run, 1)
