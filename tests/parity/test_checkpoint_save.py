@@ -2,6 +2,8 @@
 
 import errno
 import os
+import pickle
+import re
 import signal
 
 import pytest
@@ -225,7 +227,15 @@ def spoil_saves_of_pretrain(folder, flags):
 def position_in_data(file):
     """Past the header and the padding of a record near the middle."""
     content = file.read_bytes()
-    header = content.find(b"/data/", len(content) // 3)
+    start = len(content) // 3
+    if file.suffix == ".distcp":  # A weight's, since not every load reads the optimizer's.
+        places = pickle.loads(file.with_name(".metadata").read_bytes()).storage_data
+        start = min(
+            place.offset
+            for index, place in places.items()
+            if place.relative_path == file.name and re.match(r"model\..*weight$", index.fqn)
+        )
+    header = content.find(b"/data/", start)
     return None if header < 0 else content.index(b"PK\x07\x08", header) - 1
 
 
