@@ -80,8 +80,8 @@ def save_afresh(folder):
     ("fault", "asynchronous", "cause"),
     [
         (full_disk, False, "No space left"),
-        # Up to 0.15, a child process writes a synchronous save too.
-        (death, False, "writer died" if release_of(installed_version()) < (0, 16) else "signal 9"),
+        # Up to 0.14, a child process writes a synchronous save too.
+        (death, False, "writer died" if release_of(installed_version()) < (0, 15) else "signal 9"),
         (death, True, "writer died"),
     ],
     ids=["full disk", "killed rank", "killed writer"],
