@@ -233,7 +233,7 @@ PROBES = {
         dist.all_reduce(x.t())
         dist.broadcast(x[:, :2], 0)
         dist.all_gather_into_tensor(x, x.t())
-        dist.reduce_scatter_tensor(x.t(), x)
+        dist.reduce_scatter_tensor(x, x.t())
         dist.all_to_all_single(x, x.t())
         dist.recv(x)
         dist.gather(x, [x], group_dst=0)

@@ -157,6 +157,7 @@ class Group:
 
     @_collective
     def reduce_scatter_tensor(self, output: Tensor, whole: Tensor, options: Any) -> Batch:
+        # torch_npu checks the input alone, and would fill a strided output in the wrong order.
         check("reduce_scatter", SCATTER_REDUCED, output, whole)
         return self._reduce_scatter([output], [whole], options.reduceOp)
 
