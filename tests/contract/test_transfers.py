@@ -4,6 +4,7 @@ ci/contract_cann.c keeps HCCL's rule that a group call ends in the thread where 
 """
 
 import json
+import os
 import subprocess
 import sys
 
@@ -18,7 +19,6 @@ def transfer(card):
     import npu_adapter  # noqa: F401  # isort: skip
     import ctypes
     import datetime
-    import os
 
     import torch
     import torch.distributed as dist
@@ -68,9 +68,13 @@ def test_the_ring_and_the_pipeline_and_the_timeout_reach_hccl(card, off, seconds
     assert limit == seconds
 
 
-def test_without_the_patch_another_card_aborts():
+def test_without_the_patch_another_card_aborts_where_the_wheel_guesses_the_card():
     result = run(3, NPU_ADAPTER_DISABLE="hccl")
-    assert result.returncode and "hcclGroupEnd" in result.stderr
+    if os.environ["CONTRACT_VERSION"] == "2.10":
+        # 2.10.0 predates the guess in startCoalescing, which later builds of 2.10 have.
+        assert result.returncode == 0, result.stderr[-4000:]
+    else:
+        assert result.returncode and "hcclGroupEnd" in result.stderr
 
 
 if __name__ == "__main__":
