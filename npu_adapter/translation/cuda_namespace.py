@@ -13,6 +13,7 @@ import torch
 import torch_npu
 
 from npu_adapter.errors import UnsupportedError
+from npu_adapter.translation.event import Event
 
 # Ampere's: the newest for which Megatron picks no kernel or feature that only NVIDIA has.
 CAPABILITY = (8, 0)
@@ -120,6 +121,9 @@ cuda: Any = _Namespace(
     get_device_properties=lambda device=None: _Properties(
         torch_npu.npu.get_device_properties(device)
     ),
+    # torch_npu 2.10's takes no argument. An NPU does not emulate bf16.
+    is_bf16_supported=lambda including_emulation=True: torch_npu.npu.is_bf16_supported(),
+    Event=Event,
     _lazy_call=lambda callback, **options: torch_npu.npu._lazy_call(callback),
     device_memory_used=_device_memory_used,
     OutOfMemoryError=torch.OutOfMemoryError,

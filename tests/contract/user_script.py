@@ -60,6 +60,8 @@ def make_forwarded_calls():
         "synchronize()",
         "current_stream().wait_stream(cuda.Stream())",
         "Event(enable_timing=True).record()",
+        "current_stream().record_event(cuda.Event(external=True)).wait()",
+        "is_bf16_supported(including_emulation=False)",
         "get_device_properties(0).major > 7",
         "get_device_capability()[0]",
         "get_device_name(0)",

@@ -4,7 +4,9 @@ import importlib.util
 import pickle
 import pkgutil
 import re
+from unittest import mock
 
+import pytest
 import torch
 
 from tests.support.errors import error_of
@@ -26,6 +28,35 @@ def cuda_script():
 
 def test_a_cuda_script_computes_the_same():
     torch.testing.assert_close(on_npu(cuda_script)[0], on_reference(cuda_script)[0])
+
+
+def events():
+    import torch_npu
+
+    from npu_adapter.errors import UnsupportedError
+    from npu_adapter.translation.cuda_namespace import cuda as translated
+
+    for cuda in (torch.cuda, translated):
+
+        class Named(cuda.Event):
+            pass
+
+        stream = cuda.Stream()
+        made = [cuda.Event(external=True), cuda.Event(), Named(), stream.record_event()]
+        for event in made:
+            stream.wait_event(stream.record_event(event))
+            event.synchronize()
+        assert all(isinstance(event, cuda.Event) and event.query() for event in made)
+        assert [isinstance(event, Named) for event in made] == [False, False, True, False]
+        assert cuda.is_bf16_supported(including_emulation=False)
+        with mock.patch.object(torch_npu.npu, "is_current_stream_capturing", lambda: True):
+            made[2].record()
+            with pytest.raises(UnsupportedError, match="cannot be captured"):
+                made[0].record()
+
+
+def test_events_take_cudas_arguments():
+    on_npu(events)
 
 
 def placements():
