@@ -43,4 +43,5 @@ PATCH = Patch(
         ),
     ],
     after=["swiglu"],
+    feature=["npu_adapter.mcore.layers.parameter_marks:init_linear"],
 )
