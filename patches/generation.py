@@ -37,6 +37,13 @@ PATCH = Patch(
             since="0.21",
         ),
         Target(
+            f"{_INFERENCE}.engines.dynamic_engine:DynamicInferenceEngine._add_request",
+            around("npu_adapter.mcore.generation.settings:add_request"),
+            parameters=["self", "request", ...],
+            since="0.17",
+            until="0.20",
+        ),
+        Target(
             f"{_INFERENCE}.contexts.dynamic_context:DynamicInferenceContext.__init__",
             around("npu_adapter.mcore.generation.settings:init_context"),
             since="0.14",

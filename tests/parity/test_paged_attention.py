@@ -53,6 +53,10 @@ ONE_RANK = {
     "flash decode, gated": (16, Case(gpt(flash_decode=True, attention_output_gate=True), "legacy")),
     "chunked prefill": (15, Case(gpt(HALF), lengths=(3, 120, 70, 1), context=CHUNKS)),
     "shared prefix": (17, Case(gpt(HALF), shared=40, context=PREFIXES)),
+    "shared prefix, its scores unasked": (
+        17,
+        Case(gpt(HALF), shared=40, sampling={"skip_prompt_log_probs": True}, context=PREFIXES),
+    ),
     "full cache": (16, Case(gpt(HALF), lengths=(30,) * 6, new_tokens=6, context=EIGHT_BLOCKS)),
     "learned positions": (13, Case(gpt(HALF).but(llama=False), positions="learned_absolute")),
     "experts": (13, Case(gpt(HALF, **MOE, moe_grouped_gemm=True))),

@@ -37,7 +37,8 @@ class Case:
     shared: int = 0  # Further tokens, with which every prompt begins.
     new_tokens: int = 4
     positions: str = "rope"
-    # Further keywords for the dynamic context, and attributes for the model's config.
+    # Further keywords for the requests and the dynamic context, and attributes for the config.
+    sampling: dict = dataclasses.field(default_factory=dict)
     context: dict = dataclasses.field(default_factory=dict)
     attributes: dict = dataclasses.field(default_factory=dict)
 
@@ -171,7 +172,7 @@ def ask(engine, case, **sampling):
     """For each prompt, the new tokens and their log-probabilities, if the release gives those."""
     from megatron.core.inference.sampling_params import SamplingParams
 
-    settings = {"top_k": 1, "return_log_probs": True, **sampling}
+    settings = {"top_k": 1, "return_log_probs": True, **case.sampling, **sampling}
     if case.engine == "static" and megatron_release() >= (0, 17):
         settings["skip_prompt_log_probs"] = True  # It keeps only each request's last logits.
     prompts = [Digits().detokenize(prompt) for prompt in case.prompts]
@@ -223,5 +224,5 @@ def assert_as_without_cache(case, answers, scores):
         assert len(tokens) == case.new_tokens
         of_tokens = expected.gather(1, torch.tensor(tokens)[:, None])[:, 0]
         torch.testing.assert_close(of_tokens, expected.max(1).values, rtol=0, atol=tolerance)
-        if log_probs is not None:
+        if log_probs is not None or megatron_release() >= (0, 16):
             torch.testing.assert_close(torch.tensor(log_probs), of_tokens, rtol=0, atol=tolerance)

@@ -105,6 +105,18 @@ def init_engine(original: Callable[..., Any], self: Any, *args: Any, **kwargs: A
     original(*call.args, **call.kwargs)
 
 
+def add_request(original: Callable[..., Any], self: Any, request: Any, **kwargs: Any) -> Any:
+    """A cached prefix has no log-probabilities, and those of later tokens would take its place."""
+    asked = request.sampling_params
+    if request.enable_prefix_caching and asked.return_log_probs and not asked.skip_prompt_log_probs:
+        _say(
+            "requests for the prompt's log-probabilities bypass the prefix cache. "
+            "To use it, set skip_prompt_log_probs."
+        )
+        request.enable_prefix_caching, request.precomputed_block_hashes = False, []
+    return original(self, request, **kwargs)
+
+
 def refuse_engine(original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
     raise UnsupportedError(
         "The dynamic engine of Megatron 0.12 runs only on a package that NVIDIA has not published. "
