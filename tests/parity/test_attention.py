@@ -21,6 +21,7 @@ from tests.support.kernels import (
 )
 from tests.support.rank import device, on_npu_side
 from tests.support.ranks import on_npu, on_reference
+from tests.support.releases import layer_specs
 from tests.support.runs import assert_same_run
 
 KERNEL = "npu::npu_fusion_attention"
@@ -200,7 +201,7 @@ def in_chunks(spec, window):
 @torch.no_grad()
 def errors_in_chunks():
     start_megatron()
-    return [in_chunks(spec, window) for spec in ("local", "te") for window in (None, (2, 0))]
+    return [in_chunks(spec, window) for spec in layer_specs() for window in (None, (2, 0))]
 
 
 def test_several_new_tokens_on_a_kv_cache_do_not_see_the_future():

@@ -138,7 +138,7 @@ SHARED_PREFIX = {
 }
 
 
-def ask_twice(case):
+def ask_twice(case, skips_prompt):
     """The second answer, and the most tokens that one of its steps computed."""
     from megatron.core.inference.config import PrefixCachingEvictionPolicy
 
@@ -147,13 +147,15 @@ def ask_twice(case):
     generation.ask(engine, case, return_log_probs=False)
     mixer = generation.build(case).decoder.layers[0].mixer
     mixer.register_forward_pre_hook(lambda module, args: sizes.append(len(args[0])))
-    return generation.ask(engine, case, skip_prompt_log_probs=True), max(sizes)
+    return generation.ask(engine, case, skip_prompt_log_probs=skips_prompt), max(sizes)
 
 
 @pytest.mark.slow
 @pytest.mark.megatron(since="0.17")
-def test_mamba_goes_on_from_a_cached_prefix():
-    case = Case(gpt(**MAMBA), lengths=(260,), context=SHARED_PREFIX)
-    ((answers, computed),) = on_npu(ask_twice, case)
-    assert computed < 128
+@pytest.mark.parametrize("skips_prompt", [True, False])
+def test_mamba_goes_on_from_a_cached_prefix_unless_its_scores_are_asked(skips_prompt):
+    context = {**SHARED_PREFIX, "materialize_only_last_token_logits": skips_prompt}
+    case = Case(gpt(**MAMBA), lengths=(260,), context=context)
+    ((answers, computed),) = on_npu(ask_twice, case, skips_prompt)
+    assert (computed < 128) == skips_prompt
     assert_as_without_cache(case, answers, on_npu(score_all, {"": case}, {"": answers})[0][""])

@@ -18,6 +18,7 @@ from tests.support.optimizers import (
 )
 from tests.support.pretrain import LLAMA, pretrain
 from tests.support.ranks import on_npu, on_reference
+from tests.support.releases import syncs_of_a_step
 
 BF16_MOMENTS = {"exp_avg_dtype": torch.bfloat16, "exp_avg_sq_dtype": torch.bfloat16}
 FP16_MOMENTS = {"exp_avg_dtype": torch.float16, "exp_avg_sq_dtype": torch.float16}
@@ -159,7 +160,9 @@ def test_each_option_saves_two_bytes_for_each_tensor_and_adds_no_sync():
     jobs = [PLAIN, aware(), aware(**FP16_MOMENTS), aware(BF16_GRADIENTS, **BF16_MOMENTS)]
     (found,) = on_npu(each, footprint, jobs)
     for (resting, above, syncs), expected in zip(found, (18, 16, 12, 10), strict=True):
-        assert resting == pytest.approx(expected, abs=0.3) and above < 1 and syncs == 1
+        assert (
+            resting == pytest.approx(expected, abs=0.3) and above < 1 and syncs == syncs_of_a_step()
+        )
 
 
 def refusals():

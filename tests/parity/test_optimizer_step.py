@@ -9,6 +9,7 @@ from tests.support.checkpoints import without
 from tests.support.gpt import Job, Trainer
 from tests.support.kernels import needs_emulator
 from tests.support.ranks import on_npu, on_reference
+from tests.support.releases import syncs_of_a_step
 
 
 def steps_on_given_gradients(dtype, distributed):
@@ -77,7 +78,7 @@ def cost_of_a_step():
 @needs_emulator
 def test_a_step_needs_no_temporary_and_one_sync():
     ((temporary, syncs),) = on_npu(cost_of_a_step)
-    assert temporary < 0.5 and syncs == 1
+    assert temporary < 0.5 and syncs == syncs_of_a_step()
     assert on_npu(without, "optimizer_step", cost_of_a_step)[0][0] > 3
 
 

@@ -17,6 +17,7 @@ from tests.support.optimizers import (
     trained,
 )
 from tests.support.ranks import on_npu, on_reference
+from tests.support.releases import syncs_of_a_step
 
 FP32 = PLAIN.but(dtype=torch.float32)
 EXPERTS = PLAIN.but(config={"num_moe_experts": 2, "expert_model_parallel_size": 2})
@@ -55,7 +56,7 @@ def footprints():
 @needs_emulator
 def test_only_weights_and_gradients_stay_and_the_host_does_not_wait():
     for (resting, above, syncs), times in zip(on_npu(footprints)[0], (16, 4), strict=True):
-        assert resting == pytest.approx(6, abs=0.3) and syncs == 1
+        assert resting == pytest.approx(6, abs=0.3) and syncs == syncs_of_a_step()
         assert above == pytest.approx(12 / times, rel=0.25)
 
 

@@ -28,6 +28,7 @@ FIRST_WHOLE = {
     "recompute_num_layers": 1,
 }
 GPT = specs.MODELS["gpt"]
+needs_te_spec = pytest.mark.megatron(since="0.13")
 
 
 @pytest.mark.feature("Recomputing the activation and the norms")
@@ -48,11 +49,13 @@ def grouped_experts():
     torch.testing.assert_close(outcome(job), outcome(GROUPED), rtol=1e-5, atol=1e-6)
 
 
+@needs_te_spec
 def test_grouped_experts_take_megatrons_own_route():
     on_npu(grouped_experts)
 
 
 @pytest.mark.slow
+@needs_te_spec
 def test_also_across_ranks():
     overlapped = TE.but(ddp={"overlap_grad_reduce": True})
     split = specs.configured(TE.but(tp=2), sequence_parallel=True)
@@ -68,6 +71,7 @@ class Frozen(Trainer):
         return gpt
 
 
+@needs_te_spec
 def test_a_norm_learns_behind_a_frozen_embedding():
     on_npu(change_nothing, [(TE, BOTH), (GPT, BOTH)], Frozen)
 
@@ -81,7 +85,7 @@ def savings(job, settings):
 
 
 @needs_emulator
-@pytest.mark.parametrize("spec", ["te", "local"])
+@pytest.mark.parametrize("spec", layer_specs())
 def test_each_layer_keeps_its_two_norms_and_its_activation_less(spec):
     one_layer = {**ACTIVATION, "recompute_activation_function_num_layers": 1}
     settings = [ACTIVATION, one_layer, NORM, MEGATRONS, FIRST_WHOLE, {**FIRST_WHOLE, **one_layer}]
@@ -92,6 +96,7 @@ def test_each_layer_keeps_its_two_norms_and_its_activation_less(spec):
 
 
 @needs_emulator
+@needs_te_spec
 def test_off_megatrons_flag_misses_the_fused_norms():
     assert on_npu(without, "recompute", savings, TE, [MEGATRONS]) == [[0]]
 
@@ -118,10 +123,12 @@ def test_a_graph_may_be_kept_and_its_output_changed_in_place():
     on_npu(twice_and_changed_in_place, init=False)
 
 
+@needs_te_spec
 def test_it_resumes_exactly(tmp_path):
     on_npu(resumes_exactly, specs.configured(TE.but(dropout=0.1), **BOTH), tmp_path)
 
 
+@needs_te_spec
 def test_a_count_beyond_the_layers_is_refused():
     job = specs.configured(TE, **NORM, recompute_norm_num_layers=3)
     assert "--recompute-norm-num-layers is 3" in on_npu(error_of, Trainer, job)[0]

@@ -7,7 +7,7 @@ from tests.support.errors import error_of
 from tests.support.gpt import Trainer, train, transformer_config
 from tests.support.kernels import needs_emulator
 from tests.support.moe import moe_job, operators_of, stock_run
-from tests.support.rank import device
+from tests.support.rank import device, megatron_release
 from tests.support.ranks import on_npu, on_reference
 
 BY_MAP, BY_INDEX = "npu::npu_moe_token_permute_with_routing_map", "npu::npu_moe_token_permute"
@@ -27,6 +27,10 @@ def there_and_back(dtype, probs_dtype, dropped=0, weighted=False, padded=False):
     chosen = torch.rand(12, 5, generator=generator).topk(3).indices
     routing_map = torch.zeros(12, 6, dtype=torch.bool).scatter(1, chosen, True)
     routing_map.view(-1)[:dropped] = False
+    if padded and megatron_release() < (0, 13):
+        # That release takes it that each expert is filled to its capacity, as the router sees to.
+        chosen = torch.rand(12, 6, generator=generator).topk(6, 0).indices
+        routing_map = torch.zeros_like(routing_map).scatter(0, chosen, True)
     count, routing_map = int(routing_map.sum()), routing_map.to(device())
     tokens, probs = sample(12, 8).requires_grad_(), sample(12, 6).to(probs_dtype).requires_grad_()
     rows, row_probs, index, *_ = permute(tokens, routing_map, probs, count, drop_and_pad=padded)

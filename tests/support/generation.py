@@ -9,6 +9,7 @@ import torch
 
 from tests.support.gpt import Job, fill_weights, start_megatron, transformer_config
 from tests.support.rank import device, megatron_release
+from tests.support.releases import installed_version, release_of
 
 LONGEST = 128
 GPT = Job(spec="te", sequence=LONGEST, config={"kv_channels": 16})
@@ -224,5 +225,5 @@ def assert_as_without_cache(case, answers, scores):
         assert len(tokens) == case.new_tokens
         of_tokens = expected.gather(1, torch.tensor(tokens)[:, None])[:, 0]
         torch.testing.assert_close(of_tokens, expected.max(1).values, rtol=0, atol=tolerance)
-        if log_probs is not None or megatron_release() >= (0, 16):
+        if log_probs is not None or release_of(installed_version()) >= (0, 16):
             torch.testing.assert_close(torch.tensor(log_probs), of_tokens, rtol=0, atol=tolerance)

@@ -25,3 +25,8 @@ def installed_version(training=False):
 def layer_specs():
     """The adapter supplies the TransformerEngine spec from Megatron 0.13."""
     return ("local", "te") if release_of(installed_version()) >= (0, 13) else ("local",)
+
+
+def syncs_of_a_step():
+    """For the gradient norm. Megatron 0.12 counts zeros too, whether or not it logs them."""
+    return 1 if release_of(installed_version()) >= (0, 13) else 2
