@@ -76,6 +76,13 @@ PATCH = Patch(
             since="0.13",
         ),
         Target(
+            f"{_CORE}.transformer.multi_latent_attention:FusedMLASelfAttention.sharded_state_dict",
+            around("npu_adapter.mcore.layers.te_spec:with_fused_norm"),
+            parameters=["self", "prefix", "sharded_offsets", "metadata"],
+            since="0.17",
+            until="0.18",
+        ),
+        Target(
             f"{_CORE}.transformer.multi_latent_attention:QuantizedTensor",
             instead("npu_adapter.mcore.layers.te_spec:QuantizedTensor"),
             since="0.20",

@@ -138,9 +138,10 @@ class FusedDownProjections(specs.Trainer):
         return super().layer_spec()
 
 
-def train_with_fused_down_projections(job, weights):
+def train_with_fused_down_projections(job, weights, saved):
     trainer = FusedDownProjections(job, weights)
     assert any("linear_qkv_down_proj" in name for name, _ in trainer.gpt.named_parameters())
+    trainer.save_weights(saved)
     return trainer.run(job.steps)
 
 
@@ -148,8 +149,9 @@ def train_with_fused_down_projections(job, weights):
 def test_mla_with_fused_down_projections_trains_as_without(tmp_path):
     job, weights = specs.MODELS["mla"].but(spec="te", steps=2), str(tmp_path / "weights")
     expected = on_npu(specs.train, job, None, weights)[0]
-    fused = on_npu(train_with_fused_down_projections, job, weights)[0]
+    fused = on_npu(train_with_fused_down_projections, job, weights, str(tmp_path / "fused"))[0]
     assert fused["losses"] == pytest.approx(expected["losses"], rel=1e-5)
+    assert on_npu(specs.train, job, str(tmp_path / "fused"))[0]["losses"] == expected["losses"]
 
 
 def config_with_the_packing_scheduler():
