@@ -12,6 +12,11 @@ from npu_adapter.ops.ssm.gated_norm import GatedRMSNorm
 class ExtendedRMSNorm(GatedRMSNorm):
     tp_group: Any = None  # The mixer sets it since 0.19. Before, the global groups hold.
 
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        # The mixer says so only from 0.16. Without it, the gradient norm counts one rank's share.
+        vars(self.weight)["tensor_model_parallel"] = True
+
     def sharded_state_dict(
         self, prefix: str = "", sharded_offsets: Any = (), metadata: Any = None
     ) -> dict[str, Any]:
