@@ -81,7 +81,8 @@ TWO_RANKS = {
         "flash decode": (12, Case(gpt(HALF, tp=2, flash_decode=True), "legacy")),
     },
     "pipeline": {
-        "dense": (13, Case(gpt(HALF, pp=2))),
+        # The dynamic engine of 0.13 asserts that a pipeline returns one row of logits.
+        "dense": (14, Case(gpt(HALF, pp=2))),
         "flash decode": (12, Case(gpt(HALF, pp=2, flash_decode=True), "legacy")),
     },
 }

@@ -10,7 +10,7 @@ import torch
 
 from tests.support import gpt, specs
 from tests.support.checkpoints import assert_same
-from tests.support.rank import device
+from tests.support.rank import device, megatron_release
 from tests.support.ranks import RankFailure, on_npu, on_reference
 
 pytestmark = pytest.mark.megatron(since="0.13")
@@ -220,8 +220,9 @@ def with_gathered_norm_output():
     assert bias is fused.bias
     (output.square().sum() + (normed * adapters[rank].to(device())).sum()).backward()
 
-    norm, linear = te.split_te_layernorm_column_parallel_linear(fused, fused.config)
-    torch.testing.assert_close(linear(norm(x))[0], output)
+    if megatron_release() >= (0, 14):
+        norm, linear = te.split_te_layernorm_column_parallel_linear(fused, fused.config)
+        torch.testing.assert_close(linear(norm(x))[0], output)
     return whole, adapters, fused.weight, normed, x.grad, fused.weight.grad
 
 
