@@ -72,7 +72,7 @@ def test_losses_and_gradients_are_as_accurate_as_megatrons(tp):
                 assert error <= (1.05 if whole.dtype == torch.bfloat16 else 1.5) * stock_error
 
 
-@pytest.mark.feature("loss in blocks")
+@pytest.mark.feature("Loss in blocks")
 def test_training_matches_stock_megatron():
     job = gpt.Job(steps=3, vocabulary=1024)
     expected = on_reference(gpt.train, job)[0]

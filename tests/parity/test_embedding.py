@@ -54,7 +54,7 @@ def compare(job, second_use=None, world=1):
     torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-5)
 
 
-@pytest.mark.feature("embedding's gradient by rows")
+@pytest.mark.feature("Embedding's gradient by rows")
 def test_rows_add_up_over_micro_batches_and_ranks_with_overlapped_reduction():
     compare(gpt.Job(ddp={"overlap_grad_reduce": True}), world=2)
 
