@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from npu_adapter.errors import SettingsError
 from npu_adapter.log import warn_once
 
+CHIP = "NPU_ADAPTER_CHIP"
 ENABLE = "NPU_ADAPTER_ENABLE"
 DISABLE = "NPU_ADAPTER_DISABLE"
 TRANSLATE = "NPU_ADAPTER_TRANSLATE"
@@ -23,6 +24,7 @@ VARIABLES = (
     "NPU_ADAPTER_CACHE",
     "NPU_ADAPTER_EMULATE",
     "NPU_ADAPTER_LOG",
+    CHIP,
     DISABLE,
     ENABLE,
     TRANSLATE,
@@ -69,6 +71,7 @@ def read_settings(environ: Mapping[str, str], patch_names: Collection[str]) -> S
     if not read_flag(environ, "NPU_ADAPTER", default=True):
         return Settings(on=False)
     _check_variable_names(environ)
+    read_chip(environ)
     enable = _read_names(environ, ENABLE, patch_names)
     disable = _read_names(environ, DISABLE, patch_names)
     if both := sorted(enable & disable):
@@ -100,6 +103,14 @@ def read_flag(environ: Mapping[str, str], variable: str, default: bool) -> bool:
             "Use 1, true, on or yes; or 0, false, off or no."
         )
     return value in _YES
+
+
+def read_chip(environ: Mapping[str, str]) -> str:
+    """The chip that the emulator is. A card ignores it."""
+    chip = _clean(environ.get(CHIP, "")).upper() or "A2"
+    if chip not in ("A2", "A3", "A5"):
+        raise SettingsError(f"{CHIP}={environ[CHIP]!r} is not a chip. Use A2, A3 or A5.")
+    return chip
 
 
 def normalise_name(text: str) -> str:

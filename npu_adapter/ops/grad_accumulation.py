@@ -15,6 +15,11 @@ from npu_adapter.ops.group_ends import group_ends, upload
 _OPERATOR = "npu_grouped_matmul_add_"
 # The kernel works out its offsets in 32 bits.
 _MOST_ELEMENTS = 2**31 - 1
+# CANN does not check this: on A2 and A3, a longer row is read with a wrong stride.
+_WIDEST = 65535
+_MOST_GROUPS = 1024
+# The rows and columns of a piece. Each is copied, so a small one saves memory.
+_PIECE = 16384
 _MISSING = "this CANN does not have it"
 
 
@@ -49,9 +54,9 @@ def accumulate_grouped(
     if not inputs.numel() or not grad_output.numel():
         return
     if _is_mixed(inputs, grad_output, main_grads) and not falls_back(
-        _OPERATOR, _why_not(inputs, grad_output, main_grads)
+        _OPERATOR, _why_not(inputs, main_grads)
     ):
-        if _on_kernel(inputs.contiguous(), grad_output.contiguous(), main_grads, tuple(counts)):
+        if _on_kernel(inputs, grad_output, main_grads, tuple(counts)):
             return
         falls_back(_OPERATOR, _MISSING)
     parts = zip(inputs.split(list(counts)), grad_output.split(list(counts)), strict=True)
@@ -76,11 +81,9 @@ def _is_mixed(inputs: Tensor, grad_output: Tensor, main_grads: Sequence[Tensor])
     )
 
 
-def _why_not(inputs: Tensor, grad_output: Tensor, main_grads: Sequence[Tensor]) -> str | None:
+def _why_not(inputs: Tensor, main_grads: Sequence[Tensor]) -> str | None:
     if _OPERATOR in missing:
         return _MISSING
-    if max(inputs.numel(), grad_output.numel(), main_grads[0].numel()) > _MOST_ELEMENTS:
-        return "an operand has 2**31 elements or more"
     if not all(main_grad.is_contiguous() for main_grad in main_grads):
         return "main_grad is not contiguous"
     return why_not_kernel_input(inputs)
@@ -90,6 +93,49 @@ def _on_kernel(
     inputs: Tensor, grad_output: Tensor, main_grads: Sequence[Tensor], counts: tuple[int, ...]
 ) -> bool:
     """False if CANN lacks the kernel, which the first call tells before it adds anything."""
+    fits = (
+        max(main_grads[0].shape) <= _WIDEST
+        and max(inputs.numel(), grad_output.numel(), main_grads[0].numel()) <= _MOST_ELEMENTS
+    )
+    try:
+        if fits:
+            _add_blocks(inputs.contiguous(), grad_output.contiguous(), main_grads, counts)
+        else:
+            parts = zip(inputs.split(counts), grad_output.split(counts), main_grads, strict=True)
+            for x, dy, main_grad in parts:
+                _add_pieces(x, dy, main_grad)
+    except RuntimeError as error:
+        note_if_missing(_OPERATOR, error)
+        return False
+    return True
+
+
+def _add_pieces(inputs: Tensor, grad_output: Tensor, main_grad: Tensor) -> None:
+    """For one matrix beyond the kernel's limits, such as the output layer's."""
+    height, width = main_grad.shape
+    # While its rows stay whole, a piece of main_grad is dense, and the kernel adds in place.
+    for columns in _cuts(width, _WIDEST):
+        for tokens in _cuts(len(inputs), _PIECE):
+            x = inputs[tokens, columns].contiguous()
+            ends = group_ends((len(x),), x.device)
+            for rows in _cuts(height, _PIECE):
+                target = main_grad[rows, columns]
+                total = target.contiguous()
+                torch_npu.npu_grouped_matmul_add_(
+                    total[None], grad_output[tokens, rows].contiguous(), x, ends
+                )
+                if total is not target:
+                    target.copy_(total)
+
+
+def _cuts(size: int, most: int) -> list[slice]:
+    step = most if size <= most else _PIECE
+    return [slice(start, start + step) for start in range(0, size, step)]
+
+
+def _add_blocks(
+    inputs: Tensor, grad_output: Tensor, main_grads: Sequence[Tensor], counts: tuple[int, ...]
+) -> None:
     blocks = _blocks(main_grads)
     if len(blocks) == 1:
         ends = group_ends(counts, inputs.device)
@@ -102,22 +148,19 @@ def _on_kernel(
         rows = slice(rows.stop, rows.stop + sum(counts[block]))
         if rows.start == rows.stop:
             continue
-        size = (block.stop - block.start) * height, width
-        total = main_grads[block.start].as_strided(size, (width, 1))
-        try:
-            torch_npu.npu_grouped_matmul_add_(total, grad_output[rows], inputs[rows], ends[block])
-        except RuntimeError as error:
-            note_if_missing(_OPERATOR, error)
-            return False
-    return True
+        size = block.stop - block.start, height, width
+        total = main_grads[block.start].as_strided(size, (height * width, width, 1))
+        torch_npu.npu_grouped_matmul_add_(total, grad_output[rows], inputs[rows], ends[block])
 
 
 def _blocks(main_grads: Sequence[Tensor]) -> list[slice]:
-    """The runs of experts whose gradients are one stretch of one buffer."""
+    """The runs of experts whose gradients are one stretch of one buffer, and fit one launch."""
+    longest = min(_MOST_GROUPS, _MOST_ELEMENTS // main_grads[0].numel())
     starts = [0]
     for expert, (before, own) in enumerate(itertools.pairwise(main_grads), 1):
         if (
-            own.storage_offset() != before.storage_offset() + before.numel()
+            expert - starts[-1] == longest
+            or own.storage_offset() != before.storage_offset() + before.numel()
             or own.untyped_storage() is not before.untyped_storage()
         ):
             starts.append(expert)

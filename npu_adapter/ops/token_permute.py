@@ -61,7 +61,8 @@ def permute_by_index(
     """For any map, with `count` rows in all and at most `k` for a token."""
     used, experts = routing_map.float().topk(k)
     is_even = count == experts.numel()
-    keys = experts if is_even else experts.masked_fill(used == 0, routing_map.shape[1])
+    # masked_fill would take int64 to the AI CPU.
+    keys = experts if is_even else torch.where(used == 0, routing_map.shape[1], experts)
     rows, row_of_slot = _Spread.apply(tokens, keys, count)
     if probs is not None:
         probs = _in_row_order(probs.gather(1, experts), row_of_slot)[:count]

@@ -8,33 +8,49 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npu_adapter.emulator.operators.definition import define, require
+from npu_adapter.emulator.chips import A5
+from npu_adapter.emulator.operators.definition import define
+from npu_adapter.emulator.operators.pages import BEFORE_A5, Page
 from npu_adapter.emulator.operators.strides import count_hidden_copies
 
+_require = Page(
+    "npu_grouped_matmul_add_",
+    "hicann/ops-transformer",
+    "11af889",
+    "gmm/grouped_matmul_add/docs/aclnnGroupedMatmulAdd.md",
+).require
 
-def _require(condition: object, message: str) -> None:
-    require(condition, f"npu_grouped_matmul_add_: {message}")
 
-
-def _add(total: Tensor, x: Tensor, weight: Tensor, groups: Tensor, **options: Any) -> Tensor:
-    """Before A5, ``group_list_type`` is dropped: the list always holds cumulative ends."""
+def _check(total: Tensor, x: Tensor, weight: Tensor, groups: Tensor, **options: Any) -> Tensor:
     _require(x.dtype in (torch.float16, torch.bfloat16), f"x cannot be {x.dtype}")
     _require(weight.dtype == x.dtype, "x and weight differ in dtype")
     _require(total.dtype == torch.float32, "the total must be float32")
     _require(x.dim() == weight.dim() == 2 and len(x) == len(weight), "x and weight differ in rows")
     _require(groups.dtype == torch.int64 and groups.dim() == 1, "group_list must be int64, 1-D")
-    # A card checks none of the rest, and computes something else or writes out of bounds.
+    _require(total.dim() in (2, 3), "the total must be 2-D or 3-D")
+    shape = len(groups), x.shape[1], weight.shape[1]
+    _require(total.shape == shape, f"the total must be 3-D, {list(shape)}", on=[A5])
+    # A2 and A3 check none of the rest, and compute something else or write out of bounds.
     form = options["transpose_x"], options["transpose_weight"], options["group_type"]
     _require(form == (True, False, 2), "only x is transposed, and the groups split the rows")
-    shape = len(groups), x.shape[1], weight.shape[1]
     _require(total.is_contiguous(), "the total must be contiguous")
     _require(
         total.numel() == torch.Size(shape).numel(), "the total needs one matrix for each group"
     )
+    _require(len(groups) <= 1024, "at most 1024 groups")
+    _require(max(len(x), *shape) <= 2**31 - 16, "each size, in units of 32 bytes, must fit int32")
+    _require(max(shape[1:]) < 65536, "last dimensions must be below 65536", on=BEFORE_A5)
+    return total
+
+
+def _add(total: Tensor, x: Tensor, weight: Tensor, groups: Tensor, **options: Any) -> Tensor:
+    """Before A5, ``group_list_type`` is dropped: the list always holds cumulative ends."""
+    _check(total, x, weight, groups, **options)
     spans = list(pairwise([0, *groups.tolist()]))
     _require(all(start <= end <= len(x) for start, end in spans), "group_list does not fit x")
     count_hidden_copies(x, weight)
-    for matrix, (start, end) in zip(total.view(shape), spans, strict=True):
+    matrices = total.view(len(groups), x.shape[1], weight.shape[1])
+    for matrix, (start, end) in zip(matrices, spans, strict=True):
         matrix.addmm_(x[start:end].float().t(), weight[start:end].float())
     return total
 
@@ -44,5 +60,5 @@ define(
     "bool transpose_x=True, bool transpose_weight=False, int group_type=2, "
     "int? group_list_type=0) -> Tensor(a!)",
     _add,
-    shapes=lambda total, *_, **__: total,
+    shapes=_check,
 )

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from npu_adapter.emulator.chips import current_chip
 from npu_adapter.emulator.native import runtime
 from npu_adapter.emulator.release import IS_2_10
 
@@ -42,7 +43,6 @@ __all__ = [
 if not IS_2_10:
     __all__ += ["_sleep"]
 
-_CHIP = "Ascend910B1"
 _npu: Any = sys.modules[str(__package__)]
 _queued: list[Callable[[], object]] = []
 _lock = threading.RLock()
@@ -192,17 +192,19 @@ def _valid_index(device: Any) -> int:
 
 def get_device_name(device_name: Any = None) -> str:
     _valid_index(device_name)
-    return _CHIP
+    return current_chip().device_name
 
 
 def get_soc_version() -> int:
     _lazy_init()
-    return 220  # The number of _CHIP.
+    return current_chip().soc_version
 
 
 def get_device_properties(device_name: Any = None) -> _NPUDeviceProperties:
     index = _valid_index(device_name)
-    return _NPUDeviceProperties(_CHIP, mem_get_info(index)[1], uuid.UUID(int=index))
+    return _NPUDeviceProperties(
+        get_device_name(index), mem_get_info(index)[1], uuid.UUID(int=index)
+    )
 
 
 def get_device_capability(device: Any = None) -> tuple[int, int] | None:
