@@ -16,7 +16,7 @@ import torch.multiprocessing.reductions
 import torch.utils.checkpoint
 
 from npu_adapter.emulator import autocast, hccl, operators
-from npu_adapter.emulator.ai_cpu import AI_CORE_TYPES
+from npu_adapter.emulator.ai_cpu import AI_CORE_TYPES, runs_on_ai_cpu
 from npu_adapter.emulator.native import runtime
 from npu_adapter.emulator.release import IS_2_10
 
@@ -46,7 +46,7 @@ _WHOLE = [
 
 def install() -> None:
     torch.utils.rename_privateuse1_backend("npu")
-    runtime.install(_host_kernels(), _UNCHANGED, hccl.finish_all, AI_CORE_TYPES)
+    runtime.install(_host_kernels(), _UNCHANGED, hccl.finish_all, AI_CORE_TYPES, runs_on_ai_cpu)
     torch_npu = _import_as_torch_npu()
     torch._register_device_module("npu", torch_npu.npu)
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)

@@ -97,6 +97,9 @@ class Kernels:
         values.forget(target)
         return False
 
+    def knows(self, tensor: Tensor) -> bool:
+        return values.is_known(tensor)
+
     def _needs_values(self, name: str, arguments: Sequence[Any]) -> Any:
         tensors = list(values.tensors_in(arguments))
         if name == "aten::_local_scalar_dense":

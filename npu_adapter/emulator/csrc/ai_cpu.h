@@ -1,5 +1,7 @@
-// Which launches a card runs on its AI CPU. emulator/ai_cpu.py has the table.
+// Which launches a card runs on its AI CPU. emulator/ai_cpu.py has the rules.
 #pragma once
+
+#include <torch/csrc/jit/python/pybind_utils.h>
 
 #include <unordered_map>
 #include <vector>
@@ -8,32 +10,35 @@
 
 namespace emulator {
 
-// By operator, the dtypes of its first result for which it has a kernel on the AI Core.
+// By operator, the dtypes that need no asking: a call with no others stays on the AI Core.
 using AiCoreTypes = std::unordered_map<std::string, std::vector<at::ScalarType>>;
 inline AiCoreTypes& ai_core_types = *new AiCoreTypes;
+// Never freed: autograd's threads may call it while Python shuts down.
+inline py::handle runs_on_ai_cpu;
 
-// The AI Core still takes a write by index of any dtype, up to 100 positions of short rows.
-inline bool is_small_write(const at::Tensor& target, const c10::IValue& indices) {
-  int64_t positions = 0, dims = 0;
-  for (const auto& item : indices.toListRef()) {
-    const bool given = item.isTensor() && item.toTensor().defined();
-    const bool masked = given && item.toTensor().dtype() == at::kBool;
-    dims += masked ? item.toTensor().dim() : 1;
-    if (!given) continue;
-    const auto& index = item.toTensor();
-    positions = std::max(positions, masked ? index.count_nonzero().item<int64_t>() : index.numel());
+inline void count_if_on_ai_cpu(const c10::FunctionSchema& schema,
+                               c10::ArrayRef<c10::IValue> values) {
+  const auto types = ai_core_types.find(schema.name());
+  if (types == ai_core_types.end()) return;
+  const auto is_other = [&](at::ScalarType type) {
+    return std::count(types->second.begin(), types->second.end(), type) == 0;
+  };
+  bool in_doubt = false;
+  for (size_t i = 0; i < values.size(); ++i) {
+    if (values[i].isTensor()) {
+      const auto& tensor = values[i].toTensor();
+      in_doubt |= tensor.defined() && !tensor.is_cpu() && is_other(tensor.scalar_type());
+    } else if (values[i].isInt() && schema.arguments()[i].name() == "dtype") {
+      in_doubt |= is_other(values[i].toScalarType());
+    }
   }
-  return positions <= 100 && c10::multiply_integers(target.sizes().slice(dims)) <= 128;
-}
-
-// `indices` is None, except for a write by index.
-inline void count_if_on_ai_cpu(const std::string& name, const at::Tensor& result,
-                               const c10::IValue& indices) {
-  const auto types = ai_core_types.find(name);
-  if (types == ai_core_types.end() || result.numel() == 0) return;
-  if (std::count(types->second.begin(), types->second.end(), result.scalar_type())) return;
-  if (indices.isList() && result.dtype() != at::kDouble && is_small_write(result, indices)) return;
-  ai_cpu.add(name);
+  if (!in_doubt) return;
+  py::gil_scoped_acquire gil;
+  py::dict arguments;
+  for (size_t i = 0; i < values.size(); ++i) {
+    arguments[py::str(schema.arguments()[i].name())] = torch::jit::toPyObject(values[i]);
+  }
+  if (runs_on_ai_cpu(schema.name(), arguments).cast<bool>()) ai_cpu.add(schema.name());
 }
 
 }  // namespace emulator

@@ -105,6 +105,7 @@ inline void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack)
   use_device();
   if (host_waits(op, values)) wait_for(current_stream(*device), schema.name());
   if (schema.name() != "aten::_local_scalar_dense") launches.add(schema.name());
+  count_if_on_ai_cpu(schema, values);
   if (planner && answered_by_planner(op, stack, host_waits(op, values))) return;
 
   Aliases aliases;
@@ -126,14 +127,11 @@ inline void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack)
   {
     at::AutoDispatchBelowADInplaceOrView no_autograd;
     c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-    const auto indices = schema.name() == kWriteByIndex ? (*stack)[first + 1] : c10::IValue();
     op.redispatchBoxed(kCpuKernel, stack);
     if (stack->size() > first && (*stack)[first].isTensor() && (*stack)[first].toTensor().defined()) {
-      const at::Tensor result = (*stack)[first].toTensor();
-      count_if_on_ai_cpu(schema.name(), result, indices);
       // The CPU gives a new result its input's strides. A card allocates it contiguous.
       if (op.hasTag(at::Tag::pointwise) && !schema.returns()[0].alias_info()) {
-        (*stack)[first] = result.contiguous();
+        (*stack)[first] = (*stack)[first].toTensor().contiguous();
       }
     }
   }

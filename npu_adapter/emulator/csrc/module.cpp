@@ -15,8 +15,9 @@ PYBIND11_MODULE(npu_emulator_runtime, module) {
 
   module.def("install", [](const std::vector<std::string>& on_host,
                            const std::vector<std::string>& unchanged, py::object synchronize,
-                           const AiCoreTypes& types) {
+                           const AiCoreTypes& types, py::object rule) {
     ai_core_types = types;
+    runs_on_ai_cpu = rule.release();
     c10::impl::registerDeviceGuard(kNpu, new Guard);
     c10::SetAllocator(kNpu, &DeviceAllocator::instance());
     at::RegisterPrivateUse1HooksInterface(new Hooks);
