@@ -1,6 +1,7 @@
 """Megatron's dynamic engine reaches for CUDA graphs, FlashInfer, unified memory, NVLink's buffers
 and Triton. All of them change only speed, so each falls back to its plain form. What the engine
-cannot do at all is refused when it is built, and not in its first step.
+cannot do at all is refused when it is built, and not in its first step. Top-p sampling scatters
+its mask as bytes, which keeps it off the AI CPU.
 
 Retire each part when Megatron chooses the plain form by itself on another device.
 """
@@ -11,7 +12,10 @@ from npu_adapter.patching.wrap import around, instead, returning
 _INFERENCE = "megatron.core.inference"
 _ENGINE = "DynamicInferenceEngine.__init__"
 _SPECULATION = f"{_INFERENCE}.text_generation_controllers.mtp_utils_triton"
+_CONTROLLER = "text_generation_controllers.text_generation_controller:TextGenerationController"
+_SAMPLER = "sampling.torch_sampling:TorchSampling"
 
+_scatter_as_bytes = around("npu_adapter.mcore.generation.sampling:scatter_flags_as_bytes")
 _init_engine = around("npu_adapter.mcore.generation.settings:init_engine")
 
 PATCH = Patch(
@@ -89,6 +93,16 @@ PATCH = Patch(
             f"{_INFERENCE}.sampling.torch_sampling:fill_request_seed_noise",
             instead("npu_adapter.mcore.generation.sampling:fill_request_seed_noise"),
             since="0.20",
+        ),
+        # The innermost function that holds the top-p filter.
+        *(
+            Target(f"{_INFERENCE}.{path}", _scatter_as_bytes, since=since, until=until)
+            for path, since, until in (
+                (f"{_CONTROLLER}.sample_from_logits", None, "0.15"),
+                (f"{_CONTROLLER}._torch_sampling_func", "0.16", "0.17"),
+                (f"{_SAMPLER}.sample_from_logits", "0.18", "0.18"),
+                (f"{_SAMPLER}._modify_logits_for_top_p_filtering", "0.19", None),
+            )
         ),
     ],
     feature=["npu_adapter.mcore.generation.settings:init_engine"],

@@ -30,6 +30,13 @@ class MaskedFills(TorchFunctionMode):
                 and all(isinstance(part, slice) and part == slice(None) for part in rest)
                 and isinstance(value, int | float)
             ):
-                tensor.masked_fill_(mask[(..., *[None] * (tensor.dim() - mask.dim()))], value)
+                _fill(tensor, mask[(..., *[None] * (tensor.dim() - mask.dim()))], value)
                 return None
         return func(*args, **(kwargs or {}))
+
+
+def _fill(tensor: Tensor, mask: Tensor, value: float) -> None:
+    if tensor.dtype in (torch.int64, torch.uint8):  # masked_fill would take them to the AI CPU.
+        torch.where(mask, tensor.new_full((), value), tensor, out=tensor)
+    else:
+        tensor.masked_fill_(mask, value)

@@ -16,6 +16,7 @@ from tests.support.generation import (
     score_all,
     start_engine,
 )
+from tests.support.kernels import needs_emulator
 from tests.support.rank import device
 from tests.support.ranks import on_npu
 from tests.support.releases import installed_version, release_of
@@ -103,7 +104,11 @@ def after_a_speculative_step(form):
 
 
 def both_forms():
-    return after_a_speculative_step("triton"), after_a_speculative_step("pytorch")
+    from npu_adapter import emulator
+
+    ours = after_a_speculative_step("triton")
+    assert not (emulator.is_running() and emulator.usage().ai_cpu)
+    return ours, after_a_speculative_step("pytorch")
 
 
 @pytest.mark.megatron(since="0.18")
@@ -111,6 +116,32 @@ def test_drafts_are_accepted_as_by_megatrons_loops():
     ours, theirs = on_npu(both_forms)[0]
     torch.testing.assert_close(ours, theirs)
     assert ours[6].tolist() == [2, 1, 0, 0, 0]
+
+
+def nucleus_samples(patched):
+    import npu_adapter
+    from npu_adapter import emulator
+
+    if not patched:
+        npu_adapter.undo("generation")
+    from megatron.core.inference.sampling_params import SamplingParams
+
+    case = Case(engine="legacy")
+    engine = start_engine(case)
+    controller = getattr(engine, "controller", None) or engine.text_generation_controller
+    # Qwen's vocabulary. Rounded logits tie, also at the edge of the nucleus.
+    logits = torch.randn(4, 151936, generator=torch.Generator().manual_seed(0)).mul(4).round()
+    settings = SamplingParams(top_p=0.3, temperature=0.9)
+    emulator.reset_usage()
+    tokens = [controller.sample_from_logits(logits.to(device()), settings) for _ in range(3)]
+    return torch.stack(tokens), emulator.usage().ai_cpu
+
+
+@needs_emulator
+def test_top_p_draws_megatrons_tokens_without_the_ai_cpu():
+    (ours, slow), (theirs, their_slow) = (on_npu(nucleus_samples, on)[0] for on in (True, False))
+    assert torch.equal(ours, theirs) and len(ours.unique()) > 4
+    assert (slow, their_slow) == ({}, {"scatter": 3})
 
 
 def sampled(runs):

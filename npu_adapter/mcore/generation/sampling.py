@@ -1,11 +1,33 @@
-"""Torch forms of the Triton kernels that choose tokens. None launches once for each request."""
+"""Top-p on the AI Core, and torch forms of the Triton kernels that choose tokens.
+
+None launches once for each request.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+
+def scatter_flags_as_bytes(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Top-p scatters a flag for each word. CANN does that on the AI CPU for bool, not for uint8."""
+    with _FlagsAsBytes():
+        return original(*args, **kwargs)
+
+
+class _FlagsAsBytes(TorchFunctionMode):
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func is Tensor.scatter and len(args) == 4 and args[0].dtype == torch.bool:
+            flags, dim, index, source = args
+            source = source.view(torch.uint8) if isinstance(source, Tensor) else source
+            return flags.view(torch.uint8).scatter(dim, index, source).view(torch.bool)
+        return func(*args, **(kwargs or {}))
 
 
 def verify_speculative_tokens(
@@ -22,7 +44,7 @@ def verify_speculative_tokens(
     tokens, width = input_tokens.flatten(), num_speculative_tokens + 1
     end = num_decode_requests * width
     drafted, chosen = (x[:end].view(-1, width) for x in (tokens, output_tokens))
-    agreed = (drafted[:, 1:] != chosen[:, :-1]).int().cumsum(1) == 0
+    agreed = (drafted[:, 1:] != chosen[:, :-1]).cumsum(1, dtype=torch.int32) == 0
     accepted = torch.zeros_like(tokens, dtype=torch.bool)
     accepted[: end + num_prefill_requests] = True
     accepted[:end].view(-1, width)[:, 1:] = agreed
@@ -51,7 +73,7 @@ def prepare_next_forward_pass(
     drafts, accepted = (
         x[: decoding * width].view(-1, width)[:, 1:] for x in (input_tokens, accepted_tokens_mask)
     )
-    accepted_tokens_per_request[:decoding, : width - 1] = drafts.masked_fill(~accepted, -1)
+    accepted_tokens_per_request[:decoding, : width - 1] = drafts.where(accepted, -1)
     accepted_token_counts[:decoding] = accepted.sum(1)
     accepted_tokens_per_request[decoding:active] = -1
     accepted_token_counts[decoding:active] = 0
