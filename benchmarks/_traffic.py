@@ -15,9 +15,9 @@ _MATMULS = ("mm", "bmm", "addmm", "addmm_", "baddbmm")
 _FUSED_MATMULS = ("matmul", "gmm", "fusion_attention")
 _FILLS = ("zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full")
 _OVERWRITES = ("copy_", "zero_", "fill_", "_foreach_copy_", "_foreach_zero_")
-# These touch the rows that they are given, and not the whole table.
+# These touch the rows that they are given, and not the whole table. A scatter touches it all.
 _READS_ROWS = ("index", "index_select", "gather", "embedding")
-_WRITES_ROWS = ("index_add_", "index_put_", "_index_put_impl_", "scatter_", "scatter_add_")
+_WRITES_ROWS = ("index_add_", "index_put_", "_index_put_impl_")
 
 
 class Traffic(TorchDispatchMode):
@@ -55,13 +55,19 @@ def _moved(op: Any, named: dict[str, Any], result: Any) -> int:
         return 2 * made + _bytes(given[1:])
     if name in _WRITES_ROWS:
         return 2 * _bytes(given[1:])
-    total = made
+    total = made + (_narrowing(named, result) if name in ("mul", "mul_") else 0)
     for formal in op._schema.arguments:
         # Adam's schema lets it unscale the gradients, which the NPU's kernel never does.
         is_written = formal.is_write and (name, formal.name) != ("_fused_adamw_", "grads")
         is_read = not (is_written and (formal.is_out or name in _OVERWRITES))
         total += _bytes(_tensors(named.get(formal.name))) * (is_read + is_written)
     return total
+
+
+def _narrowing(named: dict[str, Any], result: Tensor) -> int:
+    """CANN writes a product in the wider dtype of its operands, and reads it again for a cast."""
+    wide = torch.result_type(named["self"], named["other"])
+    return 0 if wide == result.dtype else 2 * wide.itemsize * result.numel()
 
 
 def _tensors(value: Any) -> list[Tensor]:

@@ -126,7 +126,7 @@ def rows(dense: Figures, moe: Figures, shared: Figures) -> list[tuple[str, float
         ("The same under expert parallelism", math.ceil(shared["launches"]), None),
         ("Host waits and blocking copies in an MoE layer", max(moe["waits"], shared["waits"]), 1),
         ("Launches on the AI CPU in a micro-batch", max(dense["ai_cpu"], shared["ai_cpu"]), 0),
-        ("Bytes moved for each logit by the loss", round(dense["per_logit"]), 26),
+        ("Bytes moved for each logit by the loss", round(dense["per_logit"]), 42),
         ("Bytes moved for each parameter by the optimizer", round(dense["stepping"]), 46),
         ("Its temporary bytes for each parameter", round(dense["temporary"], 1), 0),
         ("Peak above rest in GB, dense, two layers", round(dense["peak"], 2), 4.0),

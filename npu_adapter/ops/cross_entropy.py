@@ -23,6 +23,8 @@ _SCALE = 2.0**15
 _LARGEST_BLOCK = 2**24
 _SMALLEST_BLOCK = 2**13
 _WIDE_BYTES = 8
+# Nothing says that a write by index takes offsets beyond int32.
+_MOST_INDEXED = 2**31 - 1
 
 
 def cross_entropy(logits: Tensor, target: Tensor, group: dist.ProcessGroup | None) -> Tensor:
@@ -89,7 +91,7 @@ class _CrossEntropy(torch.autograd.Function):
                 torch.mul(kept[block], factor[block], out=gradient[block])
         # p - 1 from the loss, since the rounded p has lost it when the model is nearly sure.
         at_target = loss.neg().expm1_().mul_(grad_loss).to(ctx.dtype)
-        gradient.scatter_(1, column, torch.where(elsewhere, gradient.gather(1, column), at_target))
+        _put(gradient, column, torch.where(elsewhere, gradient.gather(1, column), at_target))
         return gradient.view(ctx.shape), None, None
 
 
@@ -107,7 +109,7 @@ def _probabilities(rows: Tensor, top_column: Tensor, top: Tensor | None) -> tupl
     for block, (wide, softmax) in _blocks(kept):
         wide.copy_(rows[block])
         if top is not None:
-            wide.scatter_(1, top_column[block], top[block])
+            _put(wide, top_column[block], top[block])
         torch.softmax(wide, -1, out=softmax)
         torch.gather(softmax, 1, top_column[block], out=share[block])
         torch.mul(softmax, _SCALE if is_half else 1.0, out=kept[block])
@@ -137,6 +139,14 @@ def _blocks(kept: Tensor) -> Iterator[tuple[slice, Tensor]]:
         work = free[: size * width * _WIDE_BYTES].view(torch.float32)
         yield slice(start, start + size), work.view(2, size, width)
         start += size
+
+
+def _put(rows: Tensor, column: Tensor, values: Tensor) -> None:
+    """Write one element of each row. CANN's scatter would read and write the whole rows."""
+    step = _MOST_INDEXED // rows.shape[1]
+    for part, where, what in zip(*(t.split(step) for t in (rows, column, values)), strict=True):
+        numbers = torch.arange(len(part), device=part.device)
+        part.index_put_((numbers, where.flatten()), what.flatten())
 
 
 def _most_rows(rows: Tensor) -> int:

@@ -37,4 +37,4 @@ def test_a_whole_step_keeps_its_launches_and_waits():
     for (two, one), launches, waits in (dense, 43, 0), (moe, 110, 1):
         assert 12 < two["launches"] - one["launches"] <= launches
         assert (two["waits"], two["ai_cpu"]) == (2 * waits, 0)
-        assert (round(two["per_logit"]), round(two["stepping"])) == (26, 46)
+        assert (round(two["per_logit"]), round(two["stepping"])) == (42, 46)
