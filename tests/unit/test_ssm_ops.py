@@ -1,6 +1,7 @@
 """The chunked recurrences against their definitions in float64, and against transformers."""
 
 import functools
+from unittest import mock
 
 import pytest
 import torch
@@ -247,6 +248,27 @@ def caches_after_writes():
 
 def test_rows_of_padding_leave_the_cache_alone():
     assert on_npu(caches_after_writes) == [[[1, 2, 20], [30, 10, 3], [1, 2, 3]]]
+
+
+def drafts_after_writes():
+    from npu_adapter.ops.ssm.slots import write_steps
+
+    cache = torch.zeros(3, 3, 1, device=device())
+    rows = torch.arange(1.0, 7.0, device=device()).view(3, 2, 1)
+    slots = torch.tensor([2, -1, 0], dtype=torch.int32, device=device())
+    index_copy, dense = torch.Tensor.index_copy_, []
+
+    def watched(target, *rest):
+        dense.append(target.is_contiguous())
+        return index_copy(target, *rest)
+
+    with mock.patch.object(torch.Tensor, "index_copy_", watched):
+        write_steps(cache, slots, rows, first=1)
+    return cache[..., 0].tolist(), dense
+
+
+def test_drafts_are_written_into_the_dense_cache():
+    assert on_npu(drafts_after_writes) == [([[0, 5, 6], [0, 0, 0], [0, 1, 2]], [True])]
 
 
 def errors_of_bad_bounds():

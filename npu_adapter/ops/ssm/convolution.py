@@ -17,7 +17,7 @@ from torch.nn import functional
 from npu_adapter.ops.ssm import chunks
 from npu_adapter.ops.ssm.chunks import joined, recomputed, widened
 from npu_adapter.ops.ssm.packed import read_bounds, sequence_numbers, with_zero_row
-from npu_adapter.ops.ssm.slots import read_slots, without_padding, write_slots
+from npu_adapter.ops.ssm.slots import read_slots, without_padding, write_slots, write_steps
 
 
 def convolve(
@@ -167,7 +167,7 @@ def causal_conv1d_update(
     if intermediate_conv_states is not None:
         tokens = rows.shape[1]
         windows = torch.stack([stream[:, n + 1 : n + 1 + columns] for n in range(tokens)], 1)
-        write_slots(intermediate_conv_states[:, :tokens], slots, windows.transpose(2, 3))
+        write_steps(intermediate_conv_states, slots, windows.transpose(2, 3))
     write_slots(conv_state, slots, stream[:, -columns:].transpose(1, 2))
     return without_padding(output, slots).reshape(x.shape)
 

@@ -21,7 +21,7 @@ from torch.nn import functional
 from npu_adapter.ops.ssm.chunks import Recurrence, decays, scan, to_heads, widened
 from npu_adapter.ops.ssm.convolution import convolve
 from npu_adapter.ops.ssm.packed import forget_at_starts, read_bounds, scan_each
-from npu_adapter.ops.ssm.slots import read_slots, without_padding, write_slots
+from npu_adapter.ops.ssm.slots import read_slots, without_padding, write_slots, write_steps
 
 _NO_LIMIT = (0.0, math.inf)
 
@@ -174,7 +174,7 @@ def selective_state_update(
         current = torch.addcmul(current * decay[:, token], written[:, token], b)
         outputs.append((current * c).sum(-1))
         if intermediate_ssm_states is not None:
-            write_slots(intermediate_ssm_states[:, token], slots, current)
+            write_steps(intermediate_ssm_states, slots, current.unsqueeze(1), token)
     write_slots(state, slots, current)
     y = torch.stack(outputs, 1)
     y = (y if D is None else y + D * wide).reshape(shape)

@@ -22,6 +22,23 @@ def write_slots(cache: Tensor, slots: Tensor | None, rows: Tensor) -> None:
     cache.index_copy_(0, slots.clamp(min=0).long(), rows)
 
 
+def write_steps(cache: Tensor, slots: Tensor | None, rows: Tensor, first: int = 0) -> None:
+    """`cache` and `rows` have a second dimension of steps, and `rows` begins at step `first`.
+
+    CANN would copy a slice of the steps out and back for all slots, so the whole cache is indexed.
+    """
+    steps = rows.shape[1]
+    if slots is None or not cache.is_contiguous():
+        write_slots(cache[:, first : first + steps], slots, rows)
+        return
+    if first + steps > cache.shape[1]:
+        raise ValueError(f"A slot holds {cache.shape[1]} steps, and {first + steps} were given.")
+    # Padding stays negative.
+    places = torch.arange(first, first + steps, device=slots.device)
+    places = places.add(slots.unsqueeze(1), alpha=cache.shape[1]).flatten()
+    write_slots(cache.view(-1, *cache.shape[2:]), places, rows.flatten(0, 1))
+
+
 def without_padding(output: Tensor, slots: Tensor | None) -> Tensor:
     return output if slots is None else output.masked_fill(_each_row(slots < 0, output), 0)
 
