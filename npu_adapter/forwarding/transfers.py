@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
+import torch
 import torch.distributed as dist
 
 from npu_adapter import torch_compat
@@ -23,7 +24,37 @@ def batch_isend_irecv(original: Callable[..., Any], p2p_op_list: list[dist.P2POp
     if not all(t.device == tensors[0].device and t.is_contiguous() for t in tensors):
         raise RuntimeError("Tensors in batch_isend_irecv must be contiguous, and on one device.")
     kinds = [op.op.__name__ for op in p2p_op_list]
-    return [backend.batch_isend_irecv(kinds, tensors, [op.group_peer for op in p2p_op_list])]
+    for earlier in list(_Transfers.abandoned):
+        if earlier.is_completed():
+            _Transfers.abandoned.pop(earlier, None)
+    work = backend.batch_isend_irecv(kinds, tensors, [op.group_peer for op in p2p_op_list])
+    return [_Transfers(work, tensors)]
+
+
+class _Transfers:
+    """A batch's work, which keeps the tensors' memory until it is waited for or is over.
+
+    torch_npu 2.10.0 guards only the first tensor of a batch. The memory of another that the caller
+    drops could be given out again while HCCL still uses it.
+    """
+
+    #: The memory of batches that nobody can wait for any more. A later batch frees it.
+    abandoned: ClassVar[dict[dist.Work, list[torch.UntypedStorage]]] = {}
+
+    def __init__(self, work: dist.Work, tensors: list[torch.Tensor]) -> None:
+        self._work, self._memory = work, [tensor.untyped_storage() for tensor in tensors]
+
+    def wait(self, *args: Any, **kwargs: Any) -> bool:
+        is_over = self._work.wait(*args, **kwargs)
+        self._memory = []
+        return is_over
+
+    def __del__(self) -> None:
+        if self._memory:
+            self.abandoned[self._work] = self._memory
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._work, name)
 
 
 def _hccl_backend(ops: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import os
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 import torch
@@ -157,6 +158,36 @@ def test_the_timeout_reaches_hccl_unless_the_user_has_chosen():
         ("gloo", 3600, None): (None, None),
     }
     assert on_npu(variables_after, list(expected), init=False) == [list(expected.values())]
+
+
+def memory_kept_by_batches():
+    """The emulator's own work keeps every tensor, so one that keeps none stands in for it."""
+    work = mock.Mock(**{"is_completed.return_value": False})
+    backend = type(dist.group.WORLD._get_backend(device()))
+    resting, kept = torch.npu.memory_allocated(), []
+
+    def send(*sizes):
+        tensors = [torch.zeros(size, dtype=torch.uint8, device=device()) for size in sizes]
+        return dist.batch_isend_irecv([dist.P2POp(dist.isend, t, 0) for t in tensors])
+
+    def note():
+        kept.append((torch.npu.memory_allocated() - resting) // 4096)
+
+    with mock.patch.object(backend, "batch_isend_irecv", lambda *call: work):
+        (handle,) = send(4096, 4096)
+        note()
+        handle.wait()
+        note()
+        send(4096, 4096)
+        for is_over in (False, True):
+            work.is_completed.return_value = is_over
+            send(1)[0].wait()
+            note()
+    return kept
+
+
+def test_a_batch_keeps_the_memory_of_dropped_tensors_until_it_is_over():
+    assert on_npu(memory_kept_by_batches) == [[2, 0, 2, 0]]
 
 
 def exchange_from_swapped_cards():
