@@ -13,7 +13,6 @@ from npu_adapter.errors import (
     SettingsError,
     UnsupportedError,
 )
-from npu_adapter.old_names import install as _install_old_names
 from npu_adapter.patching.activation import activate as _activate
 from npu_adapter.patching.activation import started_as_command as _started_as_command
 from npu_adapter.patching.patch import Patch, Target
@@ -64,7 +63,6 @@ def register(patch: Patch) -> None:
     _activate().register(patch)
 
 
-_install_old_names()
 # The command line activates when it needs to: its doctor must run where activation fails.
 if not _started_as_command():
     _activate()

@@ -1,4 +1,4 @@
-"""Records what a commit promises, in tests/promises/releases/COMMIT.
+"""Records the checkpoints that a commit writes, in tests/promises/releases/COMMIT.
 
     .venv/bin/python -m tests.promises.record COMMIT
 
@@ -15,7 +15,7 @@ import tarfile
 import tempfile
 from pathlib import Path
 
-from tests.promises import checkpoints, layers, surface
+from tests.promises import checkpoints
 from tests.support.ranks import ROOT, clean_env, on_npu
 
 HERE = Path(__file__).parent
@@ -50,16 +50,14 @@ def write(output):
     output, saved = Path(output), ROOT / "saved"
     output.mkdir()
     saved.mkdir()
-    facts = surface.read(only_ours=True)
-    facts["megatron"] = {
+    megatron = {
         kind: on_npu(_megatron, init=False, training=kind == "training")[0]
         for kind in ("core", "training")
     }
-    on_npu(layers.write, saved, world=2)
     expected = {case: checkpoints.run(case, saved, resume=False) for case in checkpoints.CASES}
     (saved / "expected.json").write_text(json.dumps(expected))
-    facts["checkpoints"] = list(expected)
-    (output / "surface.json").write_text(_one_entry_a_line(facts))
+    facts = {"megatron": megatron, "checkpoints": list(expected)}
+    (output / "facts.json").write_text(json.dumps(facts, indent=1) + "\n")
     _pack(saved, output / "saved.tar.xz")
 
 
@@ -67,16 +65,6 @@ def _megatron():
     from megatron.core import package_info
 
     return f"{package_info.MAJOR}.{package_info.MINOR}"
-
-
-def _one_entry_a_line(facts):
-    def section(value):
-        if not isinstance(value, dict):
-            return json.dumps(value)
-        lines = (f"  {json.dumps(key)}: {json.dumps(entry)}" for key, entry in value.items())
-        return "{\n" + ",\n".join(lines) + "\n }"
-
-    return "{\n" + ",\n".join(f' "{key}": {section(v)}' for key, v in facts.items()) + "\n}\n"
 
 
 def _pack(folder, archive):

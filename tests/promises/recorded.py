@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 FOLDER = Path(__file__).parent / "releases"
-RELEASES = {p.parent.name: json.loads(p.read_text()) for p in sorted(FOLDER.glob("*/surface.json"))}
+RELEASES = {p.parent.name: json.loads(p.read_text()) for p in sorted(FOLDER.glob("*/facts.json"))}
 assert RELEASES, f"{FOLDER} holds no release"
 
 
