@@ -5,7 +5,7 @@ Activation imports this module, so what ``import torch`` does not load is import
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, TypeGuard
@@ -61,9 +61,20 @@ class AfterConversion:
         return module
 
 
-def has_forward_hooks(module: nn.Module) -> bool:
-    """Whether a hook sees the module's results. Hooks that run before it do not count."""
-    return bool(module._forward_hooks)
+def forward_hooks(modules: Iterable[nn.Module]) -> Iterator[Callable[..., Any]]:
+    """The hooks that see these modules' arguments or results, global ones included."""
+    yield from nn.modules.module._global_forward_pre_hooks.values()
+    yield from nn.modules.module._global_forward_hooks.values()
+    for module in modules:
+        yield from module._forward_pre_hooks.values()
+        yield from module._forward_hooks.values()
+
+
+def parameters_replaced(module: nn.Module, by: dict[str, Tensor]) -> AbstractContextManager[Any]:
+    """Within it, other tensors stand under these names of ``named_parameters``."""
+    from torch.nn.utils.stateless import _reparametrize_module
+
+    return _reparametrize_module(module, by)
 
 
 def parameter_slots(module: nn.Module) -> dict[str, Any]:

@@ -62,7 +62,7 @@ PATCH = Patch(
             shared=True,
         ),
     ],
-    after=["tp_overlap", "token_permute"],
+    after=["tp_overlap"],
     decline=decline_beside_transformer_engine,
     options=[
         Lifts("delay_wgrad_compute"),

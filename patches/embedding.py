@@ -1,9 +1,8 @@
-"""Megatron builds the embedding's gradient as a whole table in each micro-batch, and then adds it
-to ``main_grad``. Under gradient accumulation fusion this patch adds the tokens' rows alone. It also
-turns the layer's assignments through boolean masks, for which an NPU's host waits, into fills.
-Megatron's own route by rows, from 0.20, is a Triton kernel, and builds the table without it.
+"""Under tensor parallelism Megatron's embedding assigns through boolean masks, for which an NPU's
+host waits. Here they are fills. From 0.20, gradient accumulation fusion sends the embedding's
+gradient to a Triton kernel. Here autograd computes it, as in the releases before.
 
-Retire it when that route needs no Triton.
+Retire it when the layer needs neither.
 """
 
 from npu_adapter.patching.patch import Patch, Target
@@ -11,12 +10,13 @@ from npu_adapter.patching.wrap import around, returning
 
 PATCH = Patch(
     "embedding",
-    "Adds the embedding's gradient to main_grad by rows, and masks tokens without a host sync.",
+    "Masks other shards' tokens without a host sync, and computes the gradient without Triton.",
     [
         Target(
             "megatron.core.tensor_parallel.layers:VocabParallelEmbedding.forward",
             around("npu_adapter.mcore.layers.embedding:forward"),
             parameters=["self", "input_"],
+            shared=True,
         ),
         Target(
             "megatron.core.tensor_parallel.layers:VocabParallelEmbedding._fuse_wgrad_accumulation",
@@ -24,12 +24,5 @@ PATCH = Patch(
             parameters=["self", "weight"],
             since="0.20",
         ),
-        Target(
-            "megatron.core.distributed.distributed_data_parallel:"
-            "DistributedDataParallel._make_backward_post_hook",
-            around("npu_adapter.mcore.layers.embedding:make_backward_post_hook"),
-            parameters=["self", "param"],
-        ),
     ],
-    feature=["npu_adapter.ops.embedding:embedding"],
 )

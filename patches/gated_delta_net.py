@@ -32,7 +32,7 @@ _GENERATION_SINCE_0_21 = [
     "npu_adapter.ops.ssm.convolution:causal_conv1d_varlen_carry_states",
 ]
 
-_init = around("npu_adapter.mcore.ssm.gated_delta_net:init")
+_norm = around("npu_adapter.mcore.ssm.gated_delta_net:apply_gated_norm")
 _forward = around("npu_adapter.mcore.ssm.gated_delta_net:forward")
 _FORWARD = ["self", "hidden_states", "attention_mask", ...]
 
@@ -51,8 +51,9 @@ PATCH = Patch(
         ),
         Target(f"{_MODULE}:causal_conv1d", _CONVOLUTION, since="0.18", until="0.18"),
         Target(f"{_COMMON}:causal_conv1d", _CONVOLUTION, since="0.19"),
-        Target(f"{_MODULE}:GatedDeltaNet.__init__", _init, since="0.16", until="0.18"),
-        Target(f"{_COMMON}:_GDNBase.__init__", _init, since="0.19", until="0.20"),
+        Target(f"{_MODULE}:GatedDeltaNet._apply_gated_norm", _norm, since="0.16", until="0.18"),
+        Target(f"{_COMMON}:_GDNBase._apply_gated_norm", _norm, since="0.19", until="0.20"),
+        Target(f"{_GDN}:GatedDeltaNet._apply_gated_norm", _norm, since="0.20", until="0.20"),
         Target(
             f"{_MODULE}:GatedDeltaNet.forward",
             _forward,

@@ -1,11 +1,16 @@
-"""Megatron reads from a parameter's attributes how to reduce its gradient, and sets two wrongly.
+"""Megatron reads from a parameter's attributes how to reduce its gradient, and gets some wrong.
 
-Until 0.17 a weight is marked as split only while it is initialised. Weight converters set
-``perform_initialization=False``, and the gradient norm then misses all ranks but the first. Until
-0.18 experts are reduced as dense layers unless there is expert parallelism, so with a tensor
-parallel size of their own their replicas drift apart.
+- Until 0.17 a weight is marked as split only while it is initialised. Weight converters set
+  ``perform_initialization=False``, and the gradient norm then misses all ranks but the first.
+- Until 0.18 experts are reduced as dense layers unless there is expert parallelism, so with a
+  tensor parallel size of their own their replicas drift apart. The norm misses their last biases.
+- Until 0.20 the norm counts only the first rank's attention sinks.
+- A sequential expert's last bias is summed over tensor-parallel ranks that hold other experts.
+- On a pipeline's last stage, a tied output layer that accumulates in its matmul drops what
+  multi-token prediction's lookup adds to the table's gradient.
+- ``to_empty`` and ``load_state_dict(assign=True)`` make new parameters without the attributes.
 
-Retire it with release 0.18.
+Retire it when Megatron derives the attributes from how a parameter is sharded.
 """
 
 from npu_adapter.patching.patch import Patch, Target
@@ -15,7 +20,7 @@ _LAYERS = "megatron.core.tensor_parallel.layers"
 
 PATCH = Patch(
     "parameter_marks",
-    "Marks uninitialised weights as split, and reduces experts over their own replicas.",
+    "Reduces each gradient, and counts it in the norm, as its parameter is sharded.",
     [
         Target(
             f"{_LAYERS}:VocabParallelEmbedding.__init__",
@@ -24,15 +29,32 @@ PATCH = Patch(
             until="0.17",
             shared=True,
         ),
-        *(
-            Target(
-                f"{_LAYERS}:{kind}ParallelLinear.__init__",
-                around("npu_adapter.mcore.layers.parameter_marks:init_linear"),
-                parameters=["self", ...],
-                until="0.18",
-                shared=True,
-            )
-            for kind in ("Column", "Row")
+        Target(
+            f"{_LAYERS}:VocabParallelEmbedding.forward",
+            around("npu_adapter.mcore.layers.parameter_marks:look_up"),
+            parameters=["self", ...],
+            shared=True,
+        ),
+        Target(
+            f"{_LAYERS}:ColumnParallelLinear.__init__",
+            around("npu_adapter.mcore.layers.parameter_marks:init_column"),
+            parameters=["self", ...],
+            until="0.18",
+            shared=True,
+        ),
+        Target(
+            f"{_LAYERS}:RowParallelLinear.__init__",
+            around("npu_adapter.mcore.layers.parameter_marks:init_row"),
+            parameters=["self", ...],
+            shared=True,
+        ),
+        Target(
+            "megatron.core.transformer.dot_product_attention:DotProductAttention.__init__",
+            around("npu_adapter.mcore.layers.parameter_marks:init_attention"),
+            parameters=["self", ...],
+            since="0.15",
+            until="0.20",
+            shared=True,
         ),
         Target(
             "megatron.core.transformer.moe.experts:GroupedMLP.__init__",
@@ -41,7 +63,16 @@ PATCH = Patch(
             until="0.16",
             shared=True,
         ),
+        *(
+            Target(
+                f"megatron.core.transformer.module:MegatronModule.{method}",
+                around("npu_adapter.mcore.layers.parameter_marks:keeping_marks"),
+                parameters=["self", ...],
+                shared=True,
+            )
+            for method in ("_apply", "load_state_dict")
+        ),
     ],
-    after=["swiglu"],
-    feature=["npu_adapter.mcore.layers.parameter_marks:init_linear"],
+    after=["swiglu", "embedding", "attention", "context_parallel"],
+    feature=["npu_adapter.mcore.layers.parameter_marks:init_row"],
 )

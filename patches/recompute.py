@@ -18,13 +18,21 @@ PATCH = Patch(
     [
         *(
             Target(
-                f"megatron.core.transformer.transformer_layer:{layer}.__init__",
-                around("npu_adapter.mcore.layers.recompute:init_layer"),
-                parameters=["self", "config", "submodules", "layer_number", ...],
+                f"megatron.core.transformer.transformer_layer:{layer}.{method}",
+                around(logic),
+                parameters=["self", *parameters, ...],
                 since=since,
                 until=until,
                 shared=True,
             )
+            for method, logic, parameters in [
+                (
+                    "__init__",
+                    "npu_adapter.mcore.layers.recompute:init_layer",
+                    ["config", "submodules", "layer_number"],
+                ),
+                ("_forward_attention", "npu_adapter.mcore.layers.recompute:start_layer", []),
+            ]
             for layer, since, until in [
                 ("TransformerLayer", None, "0.20"),
                 ("_TransformerLayer", "0.21", None),

@@ -1,6 +1,6 @@
 """Megatron sorts tokens by expert with a chain of index operations, and its fused form needs
 TransformerEngine. The NPU's kernels serve with ``moe_permute_fusion`` on or off. The dispatchers
-make the host wait once in a layer, and sort the rows in the order of the experts' gradients.
+make the host wait once in a layer.
 
 Retire it when Megatron lets a backend supply the permutation.
 """
@@ -12,7 +12,6 @@ from npu_adapter.patching.wrap import around
 _MODULE = "megatron.core.transformer.moe.moe_utils"
 _ALL_TO_ALL = "megatron.core.transformer.moe.token_dispatcher:MoEAlltoAllTokenDispatcher"
 _ALL_GATHER = "megatron.core.transformer.moe.token_dispatcher:MoEAllGatherTokenDispatcher"
-_LAYER = "megatron.core.transformer.moe.moe_layer:MoELayer"
 
 PATCH = Patch(
     "token_permute",
@@ -54,31 +53,6 @@ PATCH = Patch(
             around("npu_adapter.mcore.layers.token_dispatch:sort_gathered"),
             parameters=["self", "hidden_states", "probs"],
             since="0.13",
-        ),
-        Target(
-            f"{_ALL_TO_ALL}.dispatch_postprocess",
-            around("npu_adapter.mcore.layers.token_dispatch:sort_received"),
-            parameters=["self", ...],
-            since="0.16",
-        ),
-        Target(
-            f"{_ALL_TO_ALL}.combine_preprocess",
-            around("npu_adapter.mcore.layers.token_dispatch:restore_received"),
-            parameters=["self", ...],
-            since="0.16",
-        ),
-        Target(
-            f"{_LAYER}.preprocess",
-            around("npu_adapter.mcore.layers.token_dispatch:layer_preprocess"),
-            parameters=["self", "hidden_states", "probs", "routing_map", ...],
-            since="0.16",
-        ),
-        Target(
-            f"{_LAYER}.routed_experts_compute",
-            around("npu_adapter.mcore.layers.token_dispatch:layer_experts"),
-            parameters=["self", ...],
-            shared=True,
-            since="0.16",
         ),
     ],
     options=[Accepts("moe_permute_fusion")],

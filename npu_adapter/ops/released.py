@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from npu_adapter.ops.derivatives import first_order_only
-from npu_adapter.torch_compat import view_base
+from npu_adapter.torch_compat import parameters_replaced, view_base
 
 
 def can_release(x: Tensor) -> bool:
@@ -18,13 +18,22 @@ def can_release(x: Tensor) -> bool:
 
 
 def recomputable(
-    function: Callable[..., Tensor], inputs: Sequence[Any], parameters: Sequence[Tensor] = ()
+    function: Callable[..., Tensor], inputs: Sequence[Any], module: nn.Module | None = None
 ) -> Tensor:
     """Return ``function(*inputs)``, and keep only the inputs for backward.
 
-    The function draws no random numbers, and reads no trainable tensor beyond `parameters`.
+    The function draws no random numbers, and reads no other trainable tensor than `module`'s.
     """
-    return _Recomputable.apply(function, len(inputs), *inputs, *parameters)
+    if module is None:
+        return _Recomputable.apply(function, *inputs)
+    parameters, count = dict(module.named_parameters()), len(inputs)
+
+    def with_parameters(*tensors: Any) -> Tensor:
+        # Backward differentiates by aliases, or each hook of a parameter would run twice.
+        with parameters_replaced(module, dict(zip(parameters, tensors[count:], strict=True))):
+            return function(*tensors[:count])
+
+    return _Recomputable.apply(with_parameters, *inputs, *parameters.values())
 
 
 def release(value: Tensor, until: Tensor) -> None:
@@ -47,7 +56,7 @@ def _recompute(ctx: Any) -> None:
         return
     inputs = [
         x if x is None else x.detach().requires_grad_(needed)
-        for x, needed in zip(ctx.saved_tensors, ctx.needs_input_grad[2:], strict=False)
+        for x, needed in zip(ctx.saved_tensors, ctx.needs_input_grad[1:], strict=True)
     ]
     with torch.enable_grad():
         value = ctx.function(*inputs)
@@ -60,12 +69,11 @@ def _recompute(ctx: Any) -> None:
 
 class _Recomputable(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, function: Callable[..., Tensor], count: int, *tensors: Any) -> Tensor:
-        inputs, ctx.parameters = tensors[:count], tensors[count:]
+    def forward(ctx: Any, function: Callable[..., Tensor], *inputs: Any) -> Tensor:
         ctx.function, ctx.graph, ctx.emptied = function, None, None
         ctx.save_for_backward(*inputs)
         value = function(*inputs)
-        given = {x.untyped_storage().data_ptr() for x in tensors if x is not None}
+        given = {x.untyped_storage().data_ptr() for x in inputs if x is not None}
         ctx.owns_memory = value.untyped_storage().data_ptr() not in given
         return value.detach()
 
@@ -74,10 +82,10 @@ class _Recomputable(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         _recompute(ctx)
         (value, inputs), ctx.graph = ctx.graph, None
-        needed = ctx.needs_input_grad[2:]
-        wanted = [x for x, need in zip([*inputs, *ctx.parameters], needed, strict=True) if need]
+        needed = ctx.needs_input_grad[1:]
+        wanted = [x for x, need in zip(inputs, needed, strict=True) if need]
         found = iter(torch.autograd.grad(value, wanted, gradient, allow_unused=True))
-        return None, None, *(next(found) if need else None for need in needed)
+        return None, *(next(found) if need else None for need in needed)
 
 
 def refill(emptied: Tensor, source: Tensor) -> None:

@@ -5,7 +5,6 @@ import torch
 
 from tests.support import gpt
 from tests.support.kernels import needs_emulator
-from tests.support.rank import on_npu_side
 from tests.support.ranks import on_npu, on_reference
 
 FUSED = {"gradient_accumulation_fusion": True}
@@ -37,13 +36,13 @@ class Trainer(gpt.Trainer):
 
 def gradients_of_the_table(job, second_use):
     trainer, gradients = Trainer(job, second_use), []
-    table, reached_autograd = trainer.gpt.embedding.word_embeddings.weight, []
-    table.register_hook(lambda gradient: reached_autograd.append(gradient is not None))
+    table = trainer.gpt.embedding.word_embeddings.weight
+    if second_use != "tied":  # As when only new tokens are trained.
+        is_new = torch.arange(len(table), device=table.device)[:, None] % 2
+        table.register_hook(lambda gradient: gradient * is_new)
     for _ in range(3):
         trainer.train_step()
         gradients.append(table.main_grad.clone())
-    if on_npu_side() and second_use is None:
-        assert not any(reached_autograd), "a whole table was built"
     return gradients
 
 
@@ -54,8 +53,8 @@ def compare(job, second_use=None, world=1):
     torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-5)
 
 
-@pytest.mark.feature("Embedding's gradient by rows")
-def test_rows_add_up_over_micro_batches_and_ranks_with_overlapped_reduction():
+@pytest.mark.feature("Embedding's gradient under accumulation fusion")
+def test_hooked_gradients_add_up_over_micro_batches_and_ranks_with_overlapped_reduction():
     compare(gpt.Job(ddp={"overlap_grad_reduce": True}), world=2)
 
 

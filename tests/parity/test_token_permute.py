@@ -128,8 +128,12 @@ def one_layer_in_every_variant(job, patched):
         parallel_state.destroy_model_parallel()
         return [y, x.grad, *(p.main_grad for p in layer.parameters())], usage
 
-    def watch_a_linear(layer):
-        layer.experts.linear_fc1.register_forward_hook(lambda *_: None)
+    def mute_the_first_expert(layer):
+        def mute(_, inputs):
+            rows, counts, _ = inputs
+            rows[: counts[0]] = 0
+
+        layer.experts.register_forward_pre_hook(mute)
 
     def run_the_experts_by_hand(layer):
         def compute(rows, probs):
@@ -138,11 +142,12 @@ def one_layer_in_every_variant(job, patched):
 
         layer.routed_experts_compute = compute
 
-    if not patched:
-        return {name: run(config)[0] for name, config in VARIANTS.items() if name != "flag"}
-    on = {name: run(config) for name, config in VARIANTS.items()}
-    on["hooked"], on["by hand"] = run({}, watch_a_linear), run({}, run_the_experts_by_hand)
-    return on
+    variants = {name: config for name, config in VARIANTS.items() if patched or name != "flag"}
+    found = {name: run(config) for name, config in variants.items()}
+    found["hooked"] = run({}, mute_the_first_expert)
+    found["hooked, allgather"] = run(VARIANTS["allgather"], mute_the_first_expert)
+    found["by hand"] = run({}, run_the_experts_by_hand)
+    return found if patched else {name: tensors for name, (tensors, _) in found.items()}
 
 
 @needs_emulator
@@ -160,8 +165,7 @@ def test_a_layer_waits_once_sorts_on_the_ai_core_and_adds_all_experts_at_once(ep
                 assert (ours - theirs).norm() <= 2**-7 * theirs.norm(), name
             assert usage.syncs.total() == (0 if name == "padding" else 2), (name, usage.syncs)
             assert not usage.ai_cpu, name
-            in_order = name in ("padding", "hooked", "by hand")
-            assert (usage.launches["npu_grouped_matmul_add_"] > 2 * 2) == in_order, name
+            assert usage.launches["npu_grouped_matmul_add_"] == 2 * 2, name
 
 
 @pytest.mark.feature("Token permutation on its kernels, in bf16")

@@ -115,12 +115,24 @@ def check_map_only(compat):
     assert compat.map_only(int, str, {"a": [1, (2, None)]}) == {"a": ["1", ("2", None)]}
 
 
-def check_has_forward_hooks(compat):
-    linear = torch.nn.Linear(1, 1)
-    linear.register_forward_pre_hook(print)
-    assert not compat.has_forward_hooks(linear)
-    linear.register_forward_hook(print)
-    assert compat.has_forward_hooks(linear)
+def check_forward_hooks(compat):
+    linear, everywhere = torch.nn.Linear(1, 1), torch.nn.modules.module
+    assert not list(compat.forward_hooks([linear]))
+    linear.register_forward_pre_hook(min)
+    linear.register_forward_hook(max)
+    with (
+        everywhere.register_module_forward_pre_hook(abs),
+        everywhere.register_module_forward_hook(sum),
+    ):
+        assert set(compat.forward_hooks([linear])) == {min, max, abs, sum}
+
+
+def check_parameters_replaced(compat):
+    model, other = torch.nn.Sequential(torch.nn.Linear(1, 1)), torch.ones(1)
+    own = model[0].bias
+    with compat.parameters_replaced(model, {"0.bias": other}):
+        assert model[0].bias is other
+    assert model[0].bias is own
 
 
 def check_parameter_slots(compat):

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from megatron.core import parallel_state
 from megatron.core.dist_checkpointing.utils import replace_prefix_for_sharding
-from megatron.core.tensor_parallel import layers
 from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
 from megatron.core.utils import divide
 from torch import Tensor, nn
@@ -23,12 +22,15 @@ from npu_adapter.mcore.layers.grad_accumulation import (
     with_main_grad,
 )
 from npu_adapter.mcore.layers.initialization import initialize_shard, remember_marks
+from npu_adapter.mcore.layers.parameter_marks import COLUMN, ROW, mark_sharded
 from npu_adapter.mcore.layers.placement import placement
-from npu_adapter.mcore.layers.te_base import InitMethod, LinearBase, is_reduced_as_dense
+from npu_adapter.mcore.layers.te_base import InitMethod, LinearBase, with_replicas
 from npu_adapter.ops.grad_accumulation import accumulate_grouped
 from npu_adapter.ops.grouped_matmul import grouped_matmul
 
-_SPLIT_DIMS = {"column": 0, "row": 1, None: None}
+_AXES: dict[str | None, dict[str, int]] = {"column": COLUMN, "row": ROW, None: {}}
+# So many half-precision values are copied in about the time that the host needs for one launch.
+_WORTH_A_LAUNCH = 2**22
 
 
 class TEGroupedLinear(LinearBase, nn.Module):
@@ -42,9 +44,6 @@ class TEGroupedLinear(LinearBase, nn.Module):
     ub_overlap_ag = ub_overlap_rs = False
     # As TransformerEngine, which is never told of a group whose traffic the dispatcher handles.
     tp_size, sequence_parallel = 1, False
-    #: Set for one call, and only without biases, where the rows, but not their counts, come in
-    #: that order. It is that of Megatron's gradient buffer, so one launch then serves all experts.
-    last_expert_first = False
 
     def __init__(
         self,
@@ -59,6 +58,7 @@ class TEGroupedLinear(LinearBase, nn.Module):
         skip_bias_add: bool,
         tp_comm_buffer_name: str | None = None,
         pg_collection: Any = None,
+        tp_group: Any = None,  # Its name until 0.15.
         num_virtual_experts: int = 0,
         **te_hints: Any,
     ) -> None:
@@ -67,19 +67,22 @@ class TEGroupedLinear(LinearBase, nn.Module):
             raise UnsupportedError(
                 "Virtual experts need NVIDIA's kernels. Turn off moe_virtual_expert_load_balance."
             )
-        if parallel_mode not in _SPLIT_DIMS:
+        if parallel_mode not in _AXES:
             raise ValueError(f"parallel_mode is {parallel_mode!r}. Choose 'column', 'row' or None.")
         self.config, self.num_gemms, self.init_method = config, num_gemms, init_method
         self.use_bias, self.skip_bias_add = bias, skip_bias_add
         self.ub_name, self.params_dtype = tp_comm_buffer_name, config.params_dtype
         self._pg_collection = pg_collection
-        self._tp_group = self._group("expt_tp", parallel_state.get_expert_tensor_parallel_group)
+        self._tp_group = tp_group or self._group(
+            "expt_tp", parallel_state.get_expert_tensor_parallel_group
+        )
         self.is_expert, self.expert_parallel = True, config.expert_model_parallel_size > 1
         self.explicit_expert_comm = self._tp_group.size() > 1 or self.expert_parallel
         self.parallel_mode = None if self.explicit_expert_comm else parallel_mode
         self.tp_group = None if self.explicit_expert_comm else self._tp_group
 
-        self._split_dim = _SPLIT_DIMS[parallel_mode]
+        self._axes = _AXES[parallel_mode]
+        self._split_dim = self._axes.get("weight")
         self.input_size, self.output_size = input_size, output_size
         shape = [output_size, input_size]
         if self._split_dim is not None:
@@ -89,36 +92,23 @@ class TEGroupedLinear(LinearBase, nn.Module):
         remember_marks(self)
         self._initialize()
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        if "_groups" in state:  # Pickled by the first release.
-            self._pg_collection = state["_groups"]
-            self._split_dim = int(isinstance(self, TERowParallelGroupedLinear))
-            self.out_features, self.in_features = self._each("weight")[0].shape
-
     def _group(self, name: str, default: Callable[[], Any]) -> Any:
         return getattr(self._pg_collection, name, None) or default()
 
     def _create_parameters(self) -> None:
         """In TransformerEngine's order, which is that of the distributed optimizer's state."""
-        dim, where = self._split_dim, placement(self.config)
-        # The gradient's norm counts an unmarked parameter on the first dense rank only.
-        is_own = dim is not None or self._tp_group.size() == 1
+        where, axes = placement(self.config), {}
         for expert in range(self.num_gemms):
-            weight = nn.Parameter(torch.empty(self.out_features, self.in_features, **where))
-            layers.set_tensor_model_parallel_attributes(weight, is_own, dim or 0, 1)
-            self.register_parameter(f"weight{expert}", weight)
+            weight = torch.empty(self.out_features, self.in_features, **where)
+            self.register_parameter(f"weight{expert}", nn.Parameter(weight))
             if self.use_bias:
-                bias = nn.Parameter(torch.empty(self.out_features, **where))
-                if dim == 0:
-                    layers.set_tensor_model_parallel_attributes(bias, True, 0, 1)
-                self.register_parameter(f"bias{expert}", bias)
-        is_dense = is_reduced_as_dense(self.config, self._tp_group.size())
-        for index, parameter in enumerate(self.parameters()):
-            vars(parameter)["allreduce"] = is_dense
-            if self.use_bias:
-                # By this the expert_order patch finds the parameters that change places.
-                vars(parameter)["grouped_index"] = index
+                bias = torch.empty(self.out_features, **where)
+                self.register_parameter(f"bias{expert}", nn.Parameter(bias))
+            axes.update({f"{name}{expert}": axis for name, axis in self._axes.items()})
+        mark_sharded(self, axes, self.config, expert_ranks=self._tp_group.size())
+        for index, parameter in enumerate(self.parameters() if self.use_bias else ()):
+            # By this the expert_order patch finds the parameters that change places.
+            vars(parameter)["grouped_index"] = index
 
     def _initialize(self) -> None:
         for weight in self._each("weight"):
@@ -136,8 +126,6 @@ class TEGroupedLinear(LinearBase, nn.Module):
         counts = m_splits.tolist() if isinstance(m_splits, Tensor) else m_splits
         rows = x.reshape(-1, x.shape[-1])
         weights = self._each("weight")
-        if self.last_expert_first:
-            weights, counts = weights[::-1], counts[::-1]
         if delayed_wgrad.is_delayed(self, rows, weights):
             y = grouped_matmul(rows, [weight.detach().mT for weight in weights], counts)
             gradients = functools.partial(self._gradients, weights, tuple(counts))
@@ -157,7 +145,13 @@ class TEGroupedLinear(LinearBase, nn.Module):
         self, weights: Sequence[Any], counts: Sequence[int], x: Tensor, grad_output: Tensor
     ) -> None:
         """Add one micro-batch's weight gradients to ``main_grad``."""
-        accumulate_grouped(x, grad_output, [weight.main_grad for weight in weights], counts)
+        totals = [weight.main_grad for weight in weights]
+        is_small = x.numel() + grad_output.numel() <= _WORTH_A_LAUNCH * len(totals)
+        if is_small and x.dtype != totals[0].dtype and _lie_in_reverse(totals):
+            # The kernel walks forward through rows and gradients alike, in one launch.
+            x, grad_output = (torch.cat(t.split(list(counts))[::-1]) for t in (x, grad_output))
+            totals, counts = totals[::-1], counts[::-1]
+        accumulate_grouped(x, grad_output, totals, counts)
 
     def _gradients(
         self, weights: Sequence[Any], counts: Sequence[int], x: Tensor, grad_output: Tensor
@@ -183,12 +177,12 @@ class TEGroupedLinear(LinearBase, nn.Module):
                 state.update({f"{key}{expert}": part for expert, part in enumerate(parts)})
         super()._load_from_state_dict(state, prefix, *args)
 
-    def _split_grouped_checkpoint_tensor(self, tensor: Tensor, key: str) -> list[Tensor]:
+    def _split_grouped_checkpoint_tensor(self, tensor: Tensor, checkpoint_key: str) -> list[Tensor]:
         """Megatron's optimizer calls this too, when it reloads its master weights."""
-        shape = self._each("bias" if key.endswith("bias") else "weight")[0].shape
+        shape = self._each("bias" if checkpoint_key.endswith("bias") else "weight")[0].shape
         if tensor.shape not in ((self.num_gemms, *shape), (self.num_gemms * shape[0], *shape[1:])):
             raise ValueError(
-                f"{key} has the shape {list(tensor.shape)}, which is not that of "
+                f"{checkpoint_key} has the shape {list(tensor.shape)}, which is not that of "
                 f"{self.num_gemms} experts of {list(shape)}."
             )
         return list(tensor.reshape(self.num_gemms, *shape).unbind())
@@ -196,11 +190,8 @@ class TEGroupedLinear(LinearBase, nn.Module):
     def sharded_state_dict(
         self, prefix: str = "", sharded_offsets: tuple[Any, ...] = (), metadata: Any = None
     ) -> dict[str, Any]:
-        axes = {}
-        for expert in range(self.num_gemms if self._split_dim is not None else 0):
-            axes[f"{expert}.weight"] = self._split_dim
-            if self._split_dim == 0:
-                axes[f"{expert}.bias"] = 0
+        experts = range(self.num_gemms)
+        axes = {f"{e}.{name}": axis for e in experts for name, axis in self._axes.items()}
         return self._sharded_state_dict_grouped(axes, prefix, sharded_offsets, metadata)
 
     def _sharded_state_dict_grouped(
@@ -235,7 +226,7 @@ class TEGroupedLinear(LinearBase, nn.Module):
         return state
 
     def _shard(self, state: Any, axes: Any, offsets: Any, metadata: Any) -> dict[str, Any]:
-        groups = {"tp_group": self._tp_group, "dp_cp_group": (metadata or {}).get("dp_cp_group")}
+        groups = {"tp_group": self._tp_group, "dp_cp_group": with_replicas(metadata)["dp_cp_group"]}
         if "tp_group" in make_sharded_tensors_for_checkpoint.__code__.co_varnames:
             return make_sharded_tensors_for_checkpoint(state, "", axes, offsets, **groups)
         # Before 0.16 it reads the global groups, which the experts' module has switched to theirs.
@@ -255,3 +246,11 @@ class TERowParallelGroupedLinear(TEGroupedLinear):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, parallel_mode="row", **kwargs)
+
+
+def _lie_in_reverse(gradients: Sequence[Tensor]) -> bool:
+    """As in Megatron's buffer, without biases between them. Two are not worth two copies."""
+    if len(gradients) <= 2:
+        return False
+    first, second = gradients[:2]
+    return first.storage_offset() == second.storage_offset() + second.numel()

@@ -18,8 +18,11 @@ _accumulating: ContextVar[tuple[Any, ...]] = ContextVar("accumulating", default=
 
 
 def legacy_forward(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+    """Megatron's own fusion leaves these weights to autograd, where hooks see their gradients."""
     weights = self.weight1, self.weight2
-    token = _accumulating.set(weights if experts_accumulate(self.config, weights) else ())
+    is_asked = getattr(self.config, "gemm_gradient_accumulation_fusion", False)
+    accumulates = is_asked and experts_accumulate(self.config, weights)
+    token = _accumulating.set(weights if accumulates else ())
     try:
         return original(self, *args, **kwargs)
     finally:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from npu_adapter.errors import UnsupportedError
 from npu_adapter.mcore.layers.initialization import KeepsMarks, remember_marks, restore_marks
+from npu_adapter.mcore.layers.parameter_marks import mark_sharded
 from npu_adapter.mcore.tp_2d.norm import LayerNorm2D, RMSNorm2D
 from npu_adapter.ops.norm import layer_norm, rms_norm
 
@@ -27,9 +28,7 @@ def build_norm(config: Any, hidden_size: int, eps: float, **placement: Any) -> n
         hidden_size, eps, zero_centered=config.layernorm_zero_centered_gamma, **placement
     )
     norm.fp32_residual = config.fp32_residual_connection
-    for parameter in norm.parameters():
-        # Megatron sums the gradients of marked parameters over the tensor-parallel group.
-        parameter.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
+    mark_sharded(norm, {}, config)
     remember_marks(norm)
     return norm
 

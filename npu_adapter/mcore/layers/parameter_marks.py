@@ -1,43 +1,111 @@
-"""Completes the attributes by which Megatron decides how a parameter's gradient is reduced."""
+"""The attributes ("marks") by which Megatron reduces a parameter's gradient and takes its norm.
+
+All follow from how the parameter is sharded, and `mark_sharded` is the one place that says how.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from megatron.core.tensor_parallel import layers
-from torch import Tensor
+from torch import nn
+
+from npu_adapter.torch_compat import parameter_slots
+
+Original = Callable[..., Any]
+
+#: The axes that Megatron's tensor-parallel linears split, as in their ``sharded_state_dict``.
+COLUMN, ROW = {"weight": 0, "bias": 0}, {"weight": 1}
 
 
-def init_embedding(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
-    original(self, *args, **kwargs)
-    _mark_split(self.weight, 0)
-
-
-def init_linear(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
-    original(self, *args, **kwargs)
-    dim = 1 if isinstance(self, layers.RowParallelLinear) else 0
-    _mark_split(self.weight, dim, kwargs.get("stride", 1))
-    if self.is_expert:
-        _mark_experts(self)
-
-
-def init_legacy_experts(
-    original: Callable[..., None], self: Any, *args: Any, **kwargs: Any
+def mark_sharded(
+    module: nn.Module,
+    axes: Mapping[str, int],
+    config: Any = None,
+    *,
+    expert_ranks: int | None = None,
+    stride: int = 1,
 ) -> None:
+    """Mark the module's own parameters.
+
+    Args:
+        axes: The axis of each that is split over the tensor-parallel ranks. The others are whole.
+        config: Needed if any is whole, or an expert's.
+        expert_ranks: For an expert, the size of its own tensor-parallel group.
+    """
+    for name, parameter in module.named_parameters(recurse=False):
+        marks, axis = vars(parameter), axes.get(name)
+        if expert_ranks is None:
+            marks["allreduce"] = True
+            if axis is None:
+                # With a share of the sequence each, the ranks must sum their gradients.
+                marks["sequence_parallel"] = config.sequence_parallel
+        else:
+            dense_ranks = config.tensor_model_parallel_size
+            is_replicated_as_dense = (
+                config.expert_model_parallel_size == 1 and expert_ranks == dense_ranks
+            )
+            # The dispatcher brings an expert all its tokens, and the next rank may hold another.
+            marks.update(allreduce=is_replicated_as_dense, sequence_parallel=False)
+            if axis is None and expert_ranks == 1 < dense_ranks:
+                axis = 0  # Or the gradient norm would count it on the first dense rank only.
+        if axis is not None:
+            marks.update(tensor_model_parallel=True, partition_dim=axis)
+            marks.setdefault("partition_stride", stride)
+        elif parameter.dim() > 1:
+            marks["tensor_model_parallel"] = False  # Weight bridges read it from every matrix.
+
+
+def mark_linear(linear: Any, axes: Mapping[str, int], stride: int = 1) -> None:
+    """For Megatron's two linears, and those derived from them."""
+    ranks = linear.config.expert_tensor_parallel_size if linear.is_expert else None
+    mark_sharded(linear, axes, linear.config, expert_ranks=ranks, stride=stride)
+
+
+def init_column(original: Original, self: Any, *args: Any, **kwargs: Any) -> None:
     original(self, *args, **kwargs)
-    _mark_split(self.weight1, 1)
-    _mark_split(self.weight2, 0)
-    _mark_experts(self)
+    mark_linear(self, COLUMN, kwargs.get("stride", 1))
 
 
-def _mark_split(weight: Tensor | None, dim: int, stride: int = 1) -> None:
-    if weight is not None and not hasattr(weight, "tensor_model_parallel"):
-        layers.set_tensor_model_parallel_attributes(weight, True, dim, stride)
+def init_row(original: Original, self: Any, *args: Any, **kwargs: Any) -> None:
+    original(self, *args, **kwargs)
+    mark_linear(self, ROW, kwargs.get("stride", 1))
 
 
-def _mark_experts(module: Any) -> None:
-    """Experts that are split unlike the dense layers have other replicas than those."""
-    if module.config.expert_tensor_parallel_size != module.config.tensor_model_parallel_size:
-        for parameter in module.parameters(recurse=False):
-            parameter.allreduce = False
+def init_embedding(original: Original, self: Any, *args: Any, **kwargs: Any) -> None:
+    original(self, *args, **kwargs)
+    mark_sharded(self, {"weight": 0})
+
+
+def init_attention(original: Original, self: Any, *args: Any, **kwargs: Any) -> None:
+    original(self, *args, **kwargs)
+    mark_sharded(self, {"softmax_offset": 0}, self.config)
+
+
+def init_legacy_experts(original: Original, self: Any, *args: Any, **kwargs: Any) -> None:
+    original(self, *args, **kwargs)
+    ranks = self.config.expert_tensor_parallel_size
+    mark_sharded(self, {"weight1": 1, "weight2": 0}, self.config, expert_ranks=ranks)
+
+
+def look_up(original: Original, self: Any, *args: Any, **kwargs: Any) -> Any:
+    """A linear that adds to the same table's ``main_grad`` must leave autograd's share alone."""
+    self.weight.zero_out_wgrad = True
+    return original(self, *args, **kwargs)
+
+
+def keeping_marks(original: Original, self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """Around a method that may put new parameters, which have no marks, in place of the old."""
+    before = [
+        (slots, name, vars(slots[name]))
+        for slots in map(parameter_slots, self.modules())
+        for name in slots
+        if slots[name] is not None
+    ]
+    result = original(self, *args, **kwargs)
+    for slots, name, attributes in before:
+        if slots.get(name) is not None and (now := vars(slots[name])) is not attributes:
+            for mark, value in attributes.items():
+                if isinstance(value, int | str | None):  # Not buffers, such as main_grad.
+                    now.setdefault(mark, value)
+    return result

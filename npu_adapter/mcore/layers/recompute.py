@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,12 +10,18 @@ from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.mlp import MLP
 from torch import Tensor, nn
 
+from npu_adapter.errors import UnsupportedError
 from npu_adapter.ops import released
 from npu_adapter.patching.in_call import bind, swapped
+from npu_adapter.torch_compat import forward_hooks
 
 Original = Callable[..., Any]
 
 _FLAGS = ("recompute_activation_function", "recompute_norm")
+# The switches of results that pass from one module to another, and those of them that are wanted.
+_VISIBLE = ("recompute_input_layernorm", "recompute_pre_mlp_layernorm", "activation_recompute")
+_PLANNED = "_planned_recomputations"
+_DATA_PARALLEL = ("megatron.core.distributed.", "torch.distributed.")
 
 
 def init_layer(original: Original, self: Any, *args: Any, **kwargs: Any) -> None:
@@ -35,6 +42,30 @@ def init_layer(original: Original, self: Any, *args: Any, **kwargs: Any) -> None
         # The second is Megatron's own switch, in grouped experts.
         if activation and (isinstance(module, MLP) or hasattr(module, "activation_recompute")):
             switches["activation_recompute"] = True
+        if planned := [switch for switch in _VISIBLE if switches.get(switch)]:
+            switches[_PLANNED] = planned
+            vars(self).setdefault(_PLANNED, [])
+
+
+def start_layer(original: Original, self: Any, *args: Any, **kwargs: Any) -> Any:
+    """A hook may keep what it sees or add it to the loss, so that is neither freed nor redone."""
+    for module in self.modules() if _PLANNED in vars(self) else ():
+        if switches := vars(module).get(_PLANNED):
+            inner = (each for each in module.modules() if each is not module)
+            is_seen = not all(map(_only_gathers_weights, forward_hooks(inner)))
+            if is_seen and module is self and getattr(self.config, "tp_2d", False):
+                raise UnsupportedError(
+                    "A forward hook inside this layer could read a norm's freed result, and 2D "
+                    "norms are recomputed by all ranks or none. Remove the hook, or do not "
+                    "recompute the norms."
+                )
+            vars(module).update(dict.fromkeys(switches, not is_seen))
+    return original(self, *args, **kwargs)
+
+
+def _only_gathers_weights(hook: Any) -> bool:
+    function = hook.func if isinstance(hook, functools.partial) else hook
+    return (getattr(function, "__module__", None) or "").startswith(_DATA_PARALLEL)
 
 
 def _applies(config: Any, flag: str, index: int) -> bool:
@@ -70,8 +101,8 @@ def mlp(original: Original, self: Any, hidden_states: Tensor, *args: Any, **kwar
             return original(self, x, *args, **kwargs)[0]
 
     function = self.activation_func
-    parameters = list(function.parameters()) if isinstance(function, nn.Module) else []
-    activated = released.recomputable(activate, self.linear_fc1(hidden_states), parameters)
+    module = function if isinstance(function, nn.Module) else None
+    activated = released.recomputable(activate, self.linear_fc1(hidden_states), module)
     output, bias = self.linear_fc2(activated)
     released.release(activated, until=output)
     return output, bias
@@ -95,8 +126,8 @@ def norm_and_linear(original: Original, self: Any, x: Tensor) -> Any:
     ):
         return original(self, x)
     norm = self._live_norm()
-    normed = released.recomputable(norm, [x], list(norm.parameters()))
-    with swapped(self, _live_norm=lambda: lambda _: normed):
+    normed = released.recomputable(norm.forward, [x], norm)
+    with swapped(self, _normalize=lambda _: normed):
         output, bias = original(self, x)
     released.release(normed, until=output)
     return output, bias

@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, cast
 
+from megatron.core import parallel_state
 from torch import Tensor, nn
 
+from npu_adapter.errors import UnsupportedError
 from npu_adapter.mcore.layers import delayed_wgrad
 from npu_adapter.mcore.layers.extra_state import ExtraState
 from npu_adapter.mcore.layers.initialization import KeepsMarks
@@ -46,6 +48,13 @@ class LinearBase(KeepsMarks, ExtraState):
     def fuse_wgrad_accumulation(self) -> bool:
         return self.config.gradient_accumulation_fusion
 
+    def will_execute_quantized(self, is_context_quantized: bool) -> bool:
+        return False
+
+    def finish_init(self, quantization_config: Any) -> None:
+        if quantization_config is not None:
+            raise UnsupportedError("Quantized layers need TransformerEngine. Unset quant_recipe.")
+
     def need_backward_dw(self) -> bool:
         return False
 
@@ -66,9 +75,9 @@ class LinearBase(KeepsMarks, ExtraState):
         raise NotImplementedError
 
 
-def is_reduced_as_dense(config: Any, expert_tp_size: int) -> bool:
-    """An expert's `allreduce` mark: whether its replicas are those of the dense layers."""
-    return (
-        config.expert_model_parallel_size == 1
-        and expert_tp_size == config.tensor_model_parallel_size
-    )
+def with_replicas(metadata: dict[str, Any] | None) -> dict[str, Any]:
+    """The metadata of ``sharded_state_dict``, in which the group of replicas is optional."""
+    if metadata and metadata.get("dp_cp_group") is not None:
+        return metadata
+    replicas = parallel_state.get_data_parallel_group(with_context_parallel=True)
+    return {**(metadata or {}), "dp_cp_group": replicas}

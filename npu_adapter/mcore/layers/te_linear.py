@@ -14,7 +14,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from megatron.core import parallel_state
 from megatron.core.tensor_parallel import layers, mappings, random
 from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
 from megatron.core.utils import get_pg_rank
@@ -23,8 +22,9 @@ from torch import Tensor, nn
 from npu_adapter.errors import UnsupportedError
 from npu_adapter.mcore.layers.initialization import initialize_shard, remember_marks
 from npu_adapter.mcore.layers.norm import build_norm
+from npu_adapter.mcore.layers.parameter_marks import COLUMN, ROW, mark_linear, mark_sharded
 from npu_adapter.mcore.layers.placement import placement
-from npu_adapter.mcore.layers.te_base import InitMethod, LinearBase, is_reduced_as_dense
+from npu_adapter.mcore.layers.te_base import InitMethod, LinearBase, with_replicas
 from npu_adapter.patching.in_call import swapped
 from npu_adapter.torch_compat import parameter_slots
 
@@ -40,7 +40,7 @@ class _Split(_Dense):
     """
 
     _mode: str
-    _axis: int
+    _axes: dict[str, int]
     weight: Any
     bias: Any
     tp_group: Any
@@ -64,18 +64,22 @@ class _Split(_Dense):
         self.tp_size = input_size * output_size // self.weight.numel()
         self.tp_rank = get_pg_rank(self.tp_group)
         self._tp_group = self.tp_group
-        # Megatron marks a weight only while it initialises it, and loaders turn that off.
-        if not hasattr(self.weight, "tensor_model_parallel"):
-            layers.set_tensor_model_parallel_attributes(self.weight, True, self._axis, self.stride)
+        mark_linear(self, self._axes, self.stride)
         if self.use_bias and not config.perform_initialization:
             nn.init.zeros_(self.bias)
         remember_marks(self)  # type: ignore[arg-type]
 
     def _initialize(self) -> None:
-        how = self.config, self.init_method, self.tp_group, self._axis
+        how = self.config, self.init_method, self.tp_group, self._axes["weight"]
         initialize_shard(self.weight, *how, stride=self.stride, is_expert=self.is_expert)
         if self.use_bias:
             nn.init.zeros_(self.bias)
+
+    def sharded_state_dict(
+        self, prefix: str = "", sharded_offsets: Any = (), metadata: Any = None
+    ) -> dict[str, Any]:
+        inherited = super().sharded_state_dict  # type: ignore[misc]
+        return inherited(prefix, sharded_offsets, with_replicas(metadata))
 
     def set_tensor_parallel_group(self, tp_group: Any) -> None:
         self.tp_group = self._tp_group = tp_group
@@ -91,7 +95,7 @@ class _Split(_Dense):
 
 
 class TEColumnParallelLinear(_Split, layers.ColumnParallelLinear):
-    _mode, _axis = "column", 0
+    _mode, _axes = "column", COLUMN
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
         # The all-gather of sequence parallelism takes no strided view, and MLA passes one.
@@ -99,18 +103,21 @@ class TEColumnParallelLinear(_Split, layers.ColumnParallelLinear):
 
 
 class TERowParallelLinear(_Split, layers.RowParallelLinear):
-    _mode, _axis = "row", 1
+    _mode, _axes = "row", ROW
 
     def __init__(self, input_size: int, output_size: int, **options: Any) -> None:
         super().__init__(input_size, output_size, **options)
         # Where the caller communicates, Megatron's insists on this, even without a bias to add.
         self.skip_bias_add = self.skip_bias_add or not self.use_bias
 
+    def forward(self, x: Tensor) -> Any:
+        return super().forward(x)  # Megatron's has another name for the argument.
+
 
 class TELayerNormColumnParallelLinear(_Split, layers.ColumnParallelLinear):
     """A norm and then a column-parallel linear. The norm's parameters are ``layer_norm_*``."""
 
-    _mode, _axis = "column", 0
+    _mode, _axes = "column", COLUMN
     _norm: Any
     return_layernorm_output = return_layernorm_output_gathered = False
 
@@ -149,8 +156,11 @@ class TELayerNormColumnParallelLinear(_Split, layers.ColumnParallelLinear):
         super()._initialize()
         self._live_norm().reset_parameters()
 
+    def _normalize(self, x: Tensor) -> Tensor:
+        return self._live_norm().forward(x)  # Global hooks are not to see a module of its own.
+
     def forward(self, x: Tensor) -> tuple[Any, ...]:
-        normed = self._live_norm()(x)
+        normed = self._normalize(x)
         is_scattered = self.sequence_parallel and not self.explicit_expert_comm
         if self.return_layernorm_output and self.return_layernorm_output_gathered and is_scattered:
             # One gather serves the linear and the caller. Each rank's gradient is a partial sum.
@@ -173,7 +183,7 @@ class _ByParallelMode(ABCMeta):
         mode = options.get("parallel_mode")
         if cls is not TELinear or mode not in ("column", "row"):
             return super().__call__(*args, **options)
-        for name in ("parallel_mode", "symmetric_ar_type"):
+        for name in ("parallel_mode", "symmetric_ar_type", "gtp_remat_group", "gtp_replica_group"):
             options.pop(name, None)
         if mode == "column":
             return TEColumnParallelLinear(*args, gather_output=False, **options)
@@ -214,15 +224,8 @@ class TELinear(_Dense, nn.Module, metaclass=_ByParallelMode):
         self.weight = nn.Parameter(torch.empty(output_size, input_size, **placement(config)))
         self.bias = nn.Parameter(self.weight.new_empty(output_size)) if bias else None
         self._initialize()
-        expert_ranks = parallel_state.get_expert_tensor_parallel_world_size() if is_expert else 0
-        for parameter in self.parameters():
-            # With a share of the sequence each, ranks must sum their gradients.
-            vars(parameter).update(
-                allreduce=not is_expert or is_reduced_as_dense(config, expert_ranks),
-                # The gradient's norm counts an unmarked parameter on the first dense rank only.
-                tensor_model_parallel=expert_ranks == 1,
-                sequence_parallel=config.sequence_parallel and not is_expert,
-            )
+        ranks = config.expert_tensor_parallel_size if is_expert else None
+        mark_sharded(self, {}, config, expert_ranks=ranks)
         remember_marks(self)
 
     def _initialize(self) -> None:
@@ -254,7 +257,8 @@ class TELinear(_Dense, nn.Module, metaclass=_ByParallelMode):
     ) -> dict[str, Any]:
         groups = {}
         if self._tp_group is not None:
-            groups = {"tp_group": self._tp_group, "dp_cp_group": metadata["dp_cp_group"]}
+            replicas = with_replicas(metadata)["dp_cp_group"]
+            groups = {"tp_group": self._tp_group, "dp_cp_group": replicas}
         state = self.state_dict(keep_vars=True)
         return make_sharded_tensors_for_checkpoint(state, prefix, None, sharded_offsets, **groups)
 

@@ -13,7 +13,8 @@ from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
 
-import torch.distributed as dist
+import torch
+from megatron.core.tensor_parallel import copy_to_tensor_model_parallel_region
 from torch import Tensor
 
 from npu_adapter.errors import UnsupportedError
@@ -23,24 +24,23 @@ from npu_adapter.ops.ssm.gated_delta_rule import chunk_gated_delta_rule
 from npu_adapter.ops.ssm.packed import read_bounds
 from npu_adapter.ops.ssm.slots import write_slots
 from npu_adapter.patching.in_call import bind, swapped
+from npu_adapter.torch_compat import parameters_replaced
 
 _SILU = ("silu", "swish")
 
 
-def init(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
+def apply_gated_norm(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
     """Each rank applies the one output norm to its own heads, so its gradient is a partial sum."""
-    original(self, *args, **kwargs)
-    config, group = self.config, self.pg_collection.tp
-
-    def summed(grad: Tensor) -> Tensor:
-        if not config.sequence_parallel:  # With it, Megatron sums the gradients of every norm.
-            grad = grad.clone()
-            dist.all_reduce(grad, group=group)
-        return grad
-
-    if group.size() > 1:
-        for parameter in self.out_norm.parameters():
-            parameter.register_hook(summed)
+    group = self.pg_collection.tp
+    # With sequence parallelism, Megatron sums the gradients of every norm.
+    if group.size() == 1 or self.config.sequence_parallel or not torch.is_grad_enabled():
+        return original(self, *args, **kwargs)
+    summed = {
+        name: copy_to_tensor_model_parallel_region(parameter, group=group)
+        for name, parameter in self.out_norm.named_parameters()
+    }
+    with parameters_replaced(self.out_norm, summed):
+        return original(self, *args, **kwargs)
 
 
 def forward(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:

@@ -6,7 +6,11 @@ from typing import Any
 
 from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
 
+from npu_adapter.mcore.layers.parameter_marks import mark_sharded
+from npu_adapter.mcore.layers.te_base import with_replicas
 from npu_adapter.ops.ssm.gated_norm import GatedRMSNorm
+
+_AXES = {"weight": 0}
 
 
 class ExtendedRMSNorm(GatedRMSNorm):
@@ -15,13 +19,14 @@ class ExtendedRMSNorm(GatedRMSNorm):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         # The mixer says so only from 0.16. Without it, the gradient norm counts one rank's share.
-        vars(self.weight)["tensor_model_parallel"] = True
+        mark_sharded(self, _AXES)
 
     def sharded_state_dict(
         self, prefix: str = "", sharded_offsets: Any = (), metadata: Any = None
     ) -> dict[str, Any]:
         groups = {}
         if self.tp_group is not None:
-            groups = {"tp_group": self.tp_group, "dp_cp_group": metadata["dp_cp_group"]}
-        state, axes = self.state_dict(keep_vars=True), {"weight": 0}
-        return make_sharded_tensors_for_checkpoint(state, prefix, axes, sharded_offsets, **groups)
+            replicas = with_replicas(metadata)["dp_cp_group"]
+            groups = {"tp_group": self.tp_group, "dp_cp_group": replicas}
+        state = self.state_dict(keep_vars=True)
+        return make_sharded_tensors_for_checkpoint(state, prefix, _AXES, sharded_offsets, **groups)
