@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,9 +10,9 @@ from megatron.core.transformer.mlp import MLP
 from torch import Tensor, nn
 
 from npu_adapter.errors import UnsupportedError
+from npu_adapter.mcore.layers.hooks import are_watched
 from npu_adapter.ops import released
 from npu_adapter.patching.in_call import bind, swapped
-from npu_adapter.torch_compat import forward_hooks
 
 Original = Callable[..., Any]
 
@@ -21,7 +20,6 @@ _FLAGS = ("recompute_activation_function", "recompute_norm")
 # The switches of results that pass from one module to another, and those of them that are wanted.
 _VISIBLE = ("recompute_input_layernorm", "recompute_pre_mlp_layernorm", "activation_recompute")
 _PLANNED = "_planned_recomputations"
-_DATA_PARALLEL = ("megatron.core.distributed.", "torch.distributed.")
 
 
 def init_layer(original: Original, self: Any, *args: Any, **kwargs: Any) -> None:
@@ -52,7 +50,7 @@ def start_layer(original: Original, self: Any, *args: Any, **kwargs: Any) -> Any
     for module in self.modules() if _PLANNED in vars(self) else ():
         if switches := vars(module).get(_PLANNED):
             inner = (each for each in module.modules() if each is not module)
-            is_seen = not all(map(_only_gathers_weights, forward_hooks(inner)))
+            is_seen = are_watched(inner)
             if is_seen and module is self and getattr(self.config, "tp_2d", False):
                 raise UnsupportedError(
                     "A forward hook inside this layer could read a norm's freed result, and 2D "
@@ -61,11 +59,6 @@ def start_layer(original: Original, self: Any, *args: Any, **kwargs: Any) -> Any
                 )
             vars(module).update(dict.fromkeys(switches, not is_seen))
     return original(self, *args, **kwargs)
-
-
-def _only_gathers_weights(hook: Any) -> bool:
-    function = hook.func if isinstance(hook, functools.partial) else hook
-    return (getattr(function, "__module__", None) or "").startswith(_DATA_PARALLEL)
 
 
 def _applies(config: Any, flag: str, index: int) -> bool:
