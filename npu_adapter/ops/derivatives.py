@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import Any
 
 import torch
@@ -21,13 +22,36 @@ def first_order_only(name: str) -> Callable[[Callable[..., Any]], Callable[..., 
     def decorate(backward: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(backward)
         def checked(*args: Any) -> Any:
-            if torch.is_grad_enabled():
-                raise UnsupportedError(
-                    f"{name} has no second derivative on an NPU. Call backward without "
-                    "create_graph=True, or turn that feature off."
-                )
+            _refuse_graph(name, "turn that feature off")
             return backward(*args)
 
         return checked
 
     return decorate
+
+
+def refuse_second_derivative(result: torch.Tensor, name: str, other_way: str) -> None:
+    """The same for the `result` of one of torch_npu's operators, which would only warn."""
+    # A compiled function refuses by itself.
+    if not torch.compiler.is_compiling() and result.grad_fn is not None:
+        result.grad_fn.register_prehook(lambda _: _refuse_graph(name, other_way))
+
+
+def differentiable_gradients(
+    plain: Callable[..., torch.Tensor], inputs: Sequence[Any], grad: torch.Tensor
+) -> tuple[torch.Tensor | None, ...]:
+    """A kernel's backward under ``create_graph=True``, from its `plain` torch form."""
+    # Aliases, or a path from one input through another would be counted twice.
+    aliases = [None if x is None else x.view_as(x) for x in inputs]
+    needed = [x is not None and x.requires_grad for x in aliases]
+    wanted: list[Any] = list(compress(aliases, needed))
+    found = iter(torch.autograd.grad(plain(*aliases), wanted, grad, create_graph=True))
+    return tuple(next(found) if is_needed else None for is_needed in needed)
+
+
+def _refuse_graph(name: str, other_way: str) -> None:
+    if torch.is_grad_enabled():
+        raise UnsupportedError(
+            f"{name} has no second derivative on an NPU. Call backward without "
+            f"create_graph=True, or {other_way}."
+        )

@@ -11,8 +11,12 @@ import torch
 import torch_npu
 from torch import Tensor
 
+_MOST_DIMENSIONS = 8
+
 
 def gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
+    if x.dim() > _MOST_DIMENSIONS:
+        return gelu(x.flatten(), approximate=approximate).view(x.shape)
     return torch_npu.npu_gelu(x, approximate=approximate)
 
 
@@ -26,6 +30,10 @@ def _gelu_in_place(x: Tensor, *, approximate: str = "none") -> Tensor:
 
 
 def _gelu_backward(gradient: Tensor, x: Tensor, *, approximate: str = "none") -> Tensor:
+    if x.dim() > _MOST_DIMENSIONS:
+        return _gelu_backward(gradient.flatten(), x.flatten(), approximate=approximate).view(
+            x.shape
+        )
     return torch_npu.npu_gelu_backward(gradient, x, approximate=approximate)
 
 

@@ -43,7 +43,11 @@ def _why_not(x: Tensor, weights: Tensor | Sequence[Tensor]) -> str | None:
 
 
 def _multiply(x: Tensor, weights: list[Tensor], ends: Tensor, group_type: int) -> Tensor:
-    if len(weights) > _MOST_IN_A_LIST or (len(weights) > 1 and x.dtype == torch.float32):
+    if len(weights) > 1 and (
+        len(weights) > _MOST_IN_A_LIST
+        or x.dtype == torch.float32
+        or len({weight.stride() for weight in weights}) > 1  # All are transposed, or none.
+    ):
         weights = [torch.stack(weights)]
     return torch_npu.npu_grouped_matmul(
         [x], weights, group_list=ends, split_item=3, group_type=group_type, group_list_type=0

@@ -6,6 +6,7 @@ import torch
 import torch_npu
 from torch import Tensor
 
+from npu_adapter.ops.derivatives import refuse_second_derivative
 from npu_adapter.ops.fallback import falls_back, why_not_kernel_input
 
 _MASKED_SCORE = -10000.0  # The kernel's, and Megatron's.
@@ -23,7 +24,11 @@ def masked_softmax(scores: Tensor, mask: Tensor, scale: float = 1.0) -> Tensor:
         wide = scores.to(torch.promote_types(scores.dtype, torch.float32))
         return (wide * scale).masked_fill(mask, _MASKED_SCORE).softmax(-1).to(scores.dtype)
     mask = mask[(None,) * (4 - mask.dim())].expand(-1, -1, *scores.shape[2:])
-    return torch_npu.npu_scaled_masked_softmax(scores.contiguous(), mask.contiguous(), scale, False)
+    result = torch_npu.npu_scaled_masked_softmax(
+        scores.contiguous(), mask.contiguous(), scale, False
+    )
+    refuse_second_derivative(result, "The fused softmax", "pass --no-masked-softmax-fusion")
+    return result
 
 
 def _why_not(scores: Tensor) -> str | None:

@@ -2,24 +2,51 @@
 
 from __future__ import annotations
 
+import functools
+from typing import Any
+
 import torch
 import torch_npu
 from torch import Tensor
 from torch.nn import functional
 
+from npu_adapter.ops.derivatives import differentiable_gradients
 from npu_adapter.ops.fallback import falls_back, why_not_kernel_input
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float, zero_centered: bool = False) -> Tensor:
     gamma = _gamma(weight, zero_centered)
     if falls_back("npu_rms_norm", why_not_kernel_input(x)):
-        wide = torch.promote_types(x.dtype, torch.float32)
-        return functional.rms_norm(x.to(wide), gamma.shape, gamma.to(wide), eps).to(x.dtype)
+        return _plain_rms_norm(x, gamma, eps)
     if gamma.dtype != x.dtype:
         gamma = gamma.float()
     if 2 <= x.dim() <= 8:
-        return torch_npu.npu_rms_norm(x, gamma, eps)[0]
-    return torch_npu.npu_rms_norm(x.reshape(-1, x.shape[-1]), gamma, eps)[0].view(x.shape)
+        return _RMSNorm.apply(x, gamma, eps)
+    return _RMSNorm.apply(x.reshape(-1, x.shape[-1]), gamma, eps).view(x.shape)
+
+
+def _plain_rms_norm(x: Tensor, gamma: Tensor, eps: float) -> Tensor:
+    wide = torch.promote_types(x.dtype, torch.float32)
+    return functional.rms_norm(x.to(wide), gamma.shape, gamma.to(wide), eps).to(x.dtype)
+
+
+class _RMSNorm(torch.autograd.Function):
+    """torch_npu's own formula leaves a term out of second derivatives, and only warns."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, gamma: Tensor, eps: float) -> Tensor:
+        y, rstd = torch_npu.npu_rms_norm(x, gamma, eps)
+        ctx.save_for_backward(x, gamma, rstd)
+        ctx.eps = eps
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, gamma, rstd = ctx.saved_tensors
+        if torch.is_grad_enabled():
+            plain = functools.partial(_plain_rms_norm, eps=ctx.eps)
+            return *differentiable_gradients(plain, (x, gamma), grad), None
+        return *torch.ops.npu.npu_rms_norm_backward(grad, x, gamma, rstd), None
 
 
 def layer_norm(

@@ -144,6 +144,8 @@ def unpaged_attention(
     """
     if len(query) == 1 and options.fused:
         lengths = [length] * query.shape[1]
+        if len(keys) > _MOST_KEYS:  # The limit is on the cache's rows, used or not.
+            keys, values = keys[:length], values[:length]
         if not falls_back(_OPERATOR, _why_not(query[0], keys, values, lengths, options)):
             by_request = keys.transpose(0, 1), values.transpose(0, 1)
             return _kernel(query[0], *by_request, lengths, options)[None]

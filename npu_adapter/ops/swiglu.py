@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from itertools import compress
 from typing import Any
 
 import torch
@@ -10,6 +9,7 @@ import torch_npu
 from torch import Tensor
 from torch.nn import functional
 
+from npu_adapter.ops.derivatives import differentiable_gradients
 from npu_adapter.ops.fallback import falls_back, why_not_kernel_input
 
 
@@ -49,11 +49,7 @@ class _SwiGLU(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weights = ctx.saved_tensors
         if torch.is_grad_enabled():  # A second derivative may follow, and the kernel has none.
-            # Aliases, or a path from x through the weights would be counted twice.
-            inputs = x.view_as(x), None if weights is None else weights.view_as(weights)
-            wanted: list[Any] = list(compress(inputs, ctx.needs_input_grad))
-            found = iter(torch.autograd.grad(_plain(*inputs), wanted, grad, create_graph=True))
-            return tuple(next(found) if needed else None for needed in ctx.needs_input_grad)
+            return differentiable_gradients(_plain, (x, weights), grad)
         weights_grad = None
         if ctx.needs_input_grad[1]:
             y = torch_npu.npu_swiglu(x, -1)

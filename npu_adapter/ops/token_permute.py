@@ -12,6 +12,7 @@ import torch
 import torch_npu
 from torch import Tensor
 
+from npu_adapter.ops.derivatives import refuse_second_derivative
 from npu_adapter.ops.fallback import falls_back, missing, note_if_missing, why_not_kernel_input
 
 _BY_MAP = "npu_moe_token_permute_with_routing_map"
@@ -48,6 +49,9 @@ def permute(
         try:
             rows, row_probs, row_of_slot = torch_npu.npu_moe_token_permute_with_routing_map(
                 tokens, routing_map, probs=probs, num_out_tokens=count
+            )
+            refuse_second_derivative(
+                rows, "The fused permutation of tokens", "set NPU_ADAPTER_DISABLE=token_permute"
             )
             return rows, row_probs, row_of_slot.view(-1, k)
         except RuntimeError as error:

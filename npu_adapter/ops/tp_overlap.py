@@ -7,6 +7,9 @@ gradient. Each choice follows from what all ranks of the group share.
 
 from __future__ import annotations
 
+import importlib
+import os
+import re
 import socket
 import weakref
 import zlib
@@ -20,14 +23,17 @@ import torch_npu
 from torch import Tensor
 
 from npu_adapter.log import is_rank_zero, warn_once
+from npu_adapter.ops.chips import A2, A3
 from npu_adapter.torch_compat import backend_of
 
 DEFAULT_PIECES = 4
 
-# By torch_npu's SocVersion: the sizes of group, and the cards that HCCS links within one host.
-_A2, _A3 = range(220, 240), range(250, 260)
-_SIZES = {_A2: (2, 4, 8), _A3: (2, 4, 8, 16)}
+# The sizes of group that fit one host.
+_SIZES = {A2: (2, 4, 8), A3: (2, 4, 8, 16)}
 _INNER = range(256, 65535)
+# CANN's limit is 16 x 256 MB, "or slightly less" for some shapes.
+_MOST_BYTES = 15 * (256 << 20)
+_HCCS = 0x01 | 0x40  # ACL_RT_DEVS_TOPOLOGY_HCCS and _HCCS_SW
 
 
 @dataclass
@@ -55,7 +61,8 @@ def gather_matmul(
     def fused(name: str) -> Any:
         return torch_npu.npu_all_gather_base_mm(x, w, name, group.size(), gather_output=keep)
 
-    if pieces is None and (results := _on_kernel(fused, x, w, group)) is not None:
+    sent = x.nbytes * group.size()
+    if pieces is None and (results := _on_kernel(fused, x, w, group, sent)) is not None:
         return results[0], results[1] if keep else None
     size, parts = group.size(), _cut(x, 0, pieces)
     wholes = [x.new_empty(size * len(part), x.shape[1]) for part in parts]
@@ -79,7 +86,8 @@ def matmul_scatter(x: Tensor, w: Tensor, group: Any, pieces: int | None = None) 
     def fused(name: str) -> Any:
         return torch_npu.npu_mm_reduce_scatter_base(x, w, name, size)
 
-    if pieces is None and (result := _on_kernel(fused, x, w, group)) is not None:
+    sent = len(x) * w.shape[1] * x.itemsize
+    if pieces is None and (result := _on_kernel(fused, x, w, group, sent)) is not None:
         return result
     result = x.new_empty(len(x) // size, w.shape[1])
     parts = _cut(x.view(size, len(result), x.shape[1]), 1, pieces)
@@ -92,12 +100,14 @@ def matmul_scatter(x: Tensor, w: Tensor, group: Any, pieces: int | None = None) 
     return result
 
 
-def why_not_fused(x: Tensor, w: Tensor, group: Any) -> str | None:
-    """The first call for a group is a collective."""
+def why_not_fused(x: Tensor, w: Tensor, group: Any, sent: int = 0) -> str | None:
+    """`sent` is the collective's size in bytes. The first call for a group is a collective."""
     if x.dtype not in (torch.float16, torch.bfloat16):
         return f"the input is {x.dtype}"
     if x.shape[1] not in _INNER:
         return f"the inner dimension, {x.shape[1]}, is not from 256 to 65534"
+    if sent > _MOST_BYTES:
+        return f"the collective is larger than {_MOST_BYTES >> 20} MiB"
     if not x.numel() or not w.numel() or not (w.is_contiguous() or w.mT.is_contiguous()):
         return "an operand is empty, or the weight is not dense"
     if torch.are_deterministic_algorithms_enabled():
@@ -107,8 +117,8 @@ def why_not_fused(x: Tensor, w: Tensor, group: Any) -> str | None:
     return _links[group].why_not
 
 
-def _on_kernel(launch: Callable[[str], Any], x: Tensor, w: Tensor, group: Any) -> Any:
-    if reason := why_not_fused(x, w, group):
+def _on_kernel(launch: Callable[[str], Any], x: Tensor, w: Tensor, group: Any, sent: int) -> Any:
+    if reason := why_not_fused(x, w, group, sent):
         if is_rank_zero():
             warn_once(f"a matmul overlaps its collective in pieces, not fused: {reason}")
         return None
@@ -120,7 +130,7 @@ def _on_kernel(launch: Callable[[str], Any], x: Tensor, w: Tensor, group: Any) -
         if link.has_run or "GetWorkspaceSize not in" not in str(error):
             raise
         link.why_not = "this CANN does not have the fused operators"
-        return _on_kernel(launch, x, w, group)
+        return _on_kernel(launch, x, w, group, sent)
     link.has_run = True
     return result
 
@@ -129,20 +139,52 @@ def _link(group: Any) -> _Link:
     global _has_a_group
     chip = torch_npu.npu.get_soc_version()
     sizes = next((sizes for family, sizes in _SIZES.items() if chip in family), ())
-    mesh = torch_npu.npu.current_device() // max(sizes, default=1)
-    own = [chip, zlib.crc32(socket.gethostname().encode()), mesh, _has_a_group and chip in _A2]
-    facts = torch.empty(group.size(), len(own), dtype=torch.int64, device="npu")
-    dist.all_gather_into_tensor(facts.view(-1), torch.tensor(own, device="npu"), group=group)
-    chips, hosts, meshes, taken = (set(column) for column in zip(*facts.tolist(), strict=True))
+    host = zlib.crc32(socket.gethostname().encode())
+    card = _visible_cards()[torch_npu.npu.current_device()]
+    chips, hosts, cards, taken = _of_all_ranks(group, chip, host, card, _has_a_group and chip in A2)
     if len(chips) > 1 or group.size() not in sizes:
         return _Link(why_not=f"they are not documented for {group.size()} ranks on this chip")
-    if len(hosts) > 1 or len(meshes) > 1:
-        return _Link(why_not="the group spans hosts, or cards that HCCS does not link")
+    if len(hosts) > 1:
+        return _Link(why_not="the group spans hosts")
     if any(taken):
         return _Link(why_not="on an Atlas A2 they serve only one group, and another has them")
+    # HCCS links all cards of an A3 host. A2 cards are also sold with PCIe alone.
+    if chip in A2 and not all(*_of_all_ranks(group, _has_hccs_to(cards, group.size()))):
+        return _Link(
+            why_not="CANN does not confirm that HCCS links the cards. It can tell only if each "
+            "rank sees all cards of its group, and can import CANN's package acl"
+        )
     _has_a_group = True
     backend = backend_of(group, torch.device("npu"))
     return _Link(backend.get_hccl_comm_name(dist.get_rank()))
+
+
+def _of_all_ranks(group: Any, *own: int) -> list[set[int]]:
+    """For each of these numbers, the values that the ranks have."""
+    facts = torch.empty(group.size(), len(own), dtype=torch.int64, device="npu")
+    numbers = torch.tensor(own, dtype=torch.int64, device="npu")
+    dist.all_gather_into_tensor(facts.view(-1), numbers, group=group)
+    return [set(column) for column in zip(*facts.tolist(), strict=True)]
+
+
+def _visible_cards() -> list[int]:
+    """The host's number for each device. Under Ray, each rank may have only a device 0."""
+    listed = re.findall(r"\d+", os.environ.get("ASCEND_RT_VISIBLE_DEVICES", ""))
+    count = torch_npu.npu.device_count()
+    return [int(card) for card in listed[:count]] if len(listed) >= count else list(range(count))
+
+
+def _has_hccs_to(cards: set[int], ranks: int) -> bool:
+    visible, own = _visible_cards(), torch_npu.npu.current_device()
+    # Containers that each see a part of the host give different cards the same number.
+    if len(visible) < ranks or not cards <= set(visible):
+        return False
+    try:
+        link_between = importlib.import_module("acl").rt.get_devices_topo
+    except (ImportError, AttributeError):
+        return False
+    links = (link_between(own, visible.index(card)) for card in cards - {visible[own]})
+    return all(not error and link & _HCCS for link, error in links)
 
 
 def _cut(x: Tensor, dim: int, pieces: int | None) -> tuple[Tensor, ...]:

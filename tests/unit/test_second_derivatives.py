@@ -1,5 +1,7 @@
 """A second derivative through any of our autograd functions is right, or raises."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -21,10 +23,13 @@ def second_derivative(function, *shape):
 
 
 def everything():
-    from npu_adapter.ops.attention import Options
+    from npu_adapter.ops.attention import Options, attention
     from npu_adapter.ops.grouped_matmul import grouped_matmul
+    from npu_adapter.ops.masked_softmax import masked_softmax
+    from npu_adapter.ops.norm import rms_norm
     from npu_adapter.ops.rope import rotate
     from npu_adapter.ops.swiglu import swiglu
+    from npu_adapter.ops.token_permute import permute, permute_by_index, unpermute
     from npu_adapter.parallel.context.ring import ring_attention
     from npu_adapter.parallel.context.ulysses import ulysses_attention
 
@@ -39,7 +44,27 @@ def everything():
             return torch.stack([-x[..., 1::2], x[..., ::2]], -1).flatten(-2)
         return torch.cat([-x[..., 4:], x[..., :4]], -1)
 
+    def attended(x):
+        q = x.permute(1, 2, 0, 3)
+        return ((q @ q.mT).softmax(-1) @ q).permute(2, 0, 1, 3)
+
+    routes = torch.ones(8, 2, dtype=torch.bool, device=device())
+
+    def through_experts(x, sort):
+        rows, _, row_of_slot = sort(x.view(8, 8))
+        return unpermute(rows.square(), row_of_slot).view(x.shape)
+
     pairs = {
+        "RMSNorm": (
+            lambda x: rms_norm(x, x[0, 0, 0], 1e-5),
+            lambda x: x * (x.square().mean(-1, keepdim=True) + 1e-5).rsqrt() * x[0, 0, 0],
+        ),
+        "GELU": (functional.gelu, lambda x: x * (1 + (x / 2**0.5).erf()) / 2),
+        "unfused attention": (lambda x: attention(x, x, x, Options(1, fused=False)), attended),
+        "permutation by index": (
+            lambda x: through_experts(x, lambda x: permute_by_index(x, routes, None, 16, 2)),
+            lambda x: 2 * x.square(),
+        ),
         "SwiGLU": (swiglu, gated),
         "SwiGLU with weights": (
             lambda x: swiglu(x, weights=x[..., :1].sigmoid()),
@@ -60,7 +85,12 @@ def everything():
         for name, pair in pairs.items()
     }
     weights = torch.ones(2, 8, 8, device=device())
+    mask = torch.zeros(32, 32, dtype=torch.bool, device=device())
+    by_map = partial(through_experts, sort=lambda x: permute(x, routes, None))
     return errors, [
+        error_of(second_derivative, lambda x: attention(x, x, x, Options(1)), 4, 1, 2, 8),
+        error_of(second_derivative, lambda x: masked_softmax(x, mask), 1, 1, 32, 32),
+        error_of(second_derivative, by_map, 4, 1, 2, 8),
         error_of(second_derivative, lambda x: grouped_matmul(x, weights, (1, 3)), 4, 8),
         error_of(
             second_derivative, lambda x: ring_attention(x, x, x, Options(1), group), 4, 1, 2, 8

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from npu_adapter import SettingsError
-from npu_adapter.settings import DISABLE, ENABLE, read_settings
+from npu_adapter.settings import CHIP, DISABLE, ENABLE, read_chip, read_settings
 
 NAMES = ["norm", "rng_state", "hccl", "cuda_calls"]
 seeded = settings(derandomize=True, database=None, deadline=None)
@@ -58,6 +58,12 @@ def test_flags(text, value):
 def test_defaults_never_emulate():
     assert (read().on, read().emulate, read().log_level) == (True, False, logging.INFO)
     assert read(NPU_ADAPTER_EMULATE="").emulate is False
+
+
+def test_the_chip_is_one_of_three():
+    assert [read_chip({CHIP: text}) for text in ("", " a3", "A5")] == ["A2", "A3", "A5"]
+    with pytest.raises(SettingsError, match="Use A2, A3 or A5"):
+        read(**{CHIP: "910B"})
 
 
 def test_a_name_beats_all():

@@ -88,6 +88,7 @@ def empty_output(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
 
 
 def _forward_shapes(call: Any) -> tuple[Any, ...]:
+    kernel.Problem(call, call.scale, has_values=False)
     query, layout = call.query, call.input_layout.upper()
     # The shape kernel of 2.10 overlooks a narrower value head.
     output = query.new_empty(query.shape) if IS_2_10 else empty_output(query, call.key, call.value)
@@ -117,6 +118,7 @@ def _backward(call: Any) -> tuple[Tensor, ...]:
 
 def _backward_shapes(call: Any) -> tuple[Tensor | None, ...]:
     """Like the real shape kernel, this has no gradient for pse."""
+    kernel.Problem(call, call.scale_value, has_values=False).check_backward()
     sink = call.query.new_empty(0, dtype=torch.float32) if call.sink is None else call.sink
     dq, dk, dv, dsink = (t.new_empty(t.shape) for t in (call.query, call.key, call.value, sink))
     return dq, dk, dv, None, dsink

@@ -1,4 +1,4 @@
-"""How to add an operator. rms_norm.py is the model."""
+"""How to add an operator. norm.py is the model."""
 
 from __future__ import annotations
 
@@ -44,11 +44,12 @@ def define(
 ) -> None:
     """Add ``torch.ops.npu.<name>`` with the real schema, and expose it as ``torch_npu.<name>``.
 
-    ``kernel`` is plain torch code that checks the card's limits with ``require``. It gets every
-    argument, defaults filled in and device tensors as CPU tensors on the same memory, so the
+    ``kernel`` is plain torch code that checks the card's limits with ``Page.require``. It gets
+    every argument, defaults filled in and device tensors as CPU tensors on the same memory, so the
     call counts as one launch and only its results count as device memory. ``shapes`` serves meta
-    and fake tensors, where the kernel itself cannot. Without ``gradient``, backward leaves
-    ``.grad`` at None, as the real library does. A second definition replaces the first.
+    and fake tensors, where the kernel itself cannot, and checks every limit that needs no values.
+    Without ``gradient``, backward leaves ``.grad`` at None, as the real library does. A second
+    definition replaces the first.
     """
     name = schema.partition("(")[0]
     if name in _libraries:

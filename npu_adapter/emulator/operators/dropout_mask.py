@@ -8,9 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npu_adapter.emulator.operators.definition import define, require
+from npu_adapter.emulator.operators.definition import define
+from npu_adapter.emulator.operators.pages import Page
 
 _WORD = 2**32 - 1
+_SOURCE = Page(
+    "_npu_dropout_gen_mask",
+    "Ascend/op-plugin",
+    "517f2e7",
+    "op_plugin/ops/opapi/DropoutGenMaskKernelNpuOpApi.cpp",
+)
 
 
 def is_kept(positions: Tensor, p: float, seed: int, offset: int) -> Tensor:
@@ -29,9 +36,13 @@ def _bytes_for(size: list[int]) -> int:
     return (math.prod(size) + 127) // 128 * 16
 
 
+def _shapes(x: Tensor, size: list[int], p: float, *_: Any, **__: Any) -> Tensor:
+    _SOURCE.require(0 <= p <= 1, f"dropout probability has to be between 0 and 1, but got {p}")
+    return x.new_empty(_bytes_for(size), dtype=torch.uint8)
+
+
 def _generate(x: Tensor, size: list[int], p: float, seed: int, offset: int, **_: Any) -> Tensor:
-    require(0 <= p <= 1, f"dropout probability has to be between 0 and 1, but got {p}")
-    positions = torch.arange(_bytes_for(size) * 8, device="cpu").view(-1, 8)
+    positions = torch.arange(len(_shapes(x, size, p)) * 8, device="cpu").view(-1, 8)
     return (is_kept(positions, p, seed, offset).long() << positions[:1]).sum(1).to(torch.uint8)
 
 
@@ -39,5 +50,5 @@ define(
     "_npu_dropout_gen_mask.Tensor(Tensor input, int[] size, float p, int seed, int offset, *, "
     "bool? parallel=True, bool? sync=None) -> Tensor",
     _generate,
-    shapes=lambda x, size, *args, **kwargs: x.new_empty(_bytes_for(size), dtype=torch.uint8),
+    shapes=_shapes,
 )

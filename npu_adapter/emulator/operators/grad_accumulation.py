@@ -10,14 +10,11 @@ from torch import Tensor
 
 from npu_adapter.emulator.chips import A5
 from npu_adapter.emulator.operators.definition import define
-from npu_adapter.emulator.operators.pages import BEFORE_A5, Page
+from npu_adapter.emulator.operators.pages import BEFORE_A5, transformer_page
 from npu_adapter.emulator.operators.strides import count_hidden_copies
 
-_require = Page(
-    "npu_grouped_matmul_add_",
-    "hicann/ops-transformer",
-    "11af889",
-    "gmm/grouped_matmul_add/docs/aclnnGroupedMatmulAdd.md",
+_require = transformer_page(
+    "npu_grouped_matmul_add_", "11af889", "gmm/grouped_matmul_add", "GroupedMatmulAdd"
 ).require
 
 

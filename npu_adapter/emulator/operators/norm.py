@@ -7,25 +7,31 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npu_adapter.emulator.operators.definition import FLOATS, Gradient, define, require
+from npu_adapter.emulator.operators.definition import FLOATS, Gradient, define
+from npu_adapter.emulator.operators.pages import BETA, nn_page, plugin_page
 from npu_adapter.emulator.operators.unordered import in_finishing_order
+
+_PLUGIN = plugin_page("npu_rms_norm", BETA)
+_FORWARD = nn_page("npu_rms_norm", "norm/rms_norm", "RmsNorm")
+_BACKWARD = nn_page("npu_rms_norm_backward", "norm/rms_norm_grad", "RmsNormGrad")
 
 
 def _normalised_dims(x: Tensor, gamma: Tensor) -> tuple[int, ...]:
-    require(2 <= x.dim() <= 8, f"npu_rms_norm takes 2 to 8 dimensions, not {x.dim()}")
-    require(x.dtype in FLOATS, f"npu_rms_norm does not support {x.dtype}")
-    require(
+    _PLUGIN.require(2 <= x.dim() <= 8, f"it takes 2 to 8 dimensions, not {x.dim()}")
+    _FORWARD.require(x.dtype in FLOATS, f"it does not support {x.dtype}")
+    _FORWARD.require(
         gamma.dtype in (x.dtype, torch.float32),
-        f"npu_rms_norm needs gamma in float32 or in the input's {x.dtype}, not {gamma.dtype}",
+        f"it needs gamma in float32 or in the input's {x.dtype}, not {gamma.dtype}",
     )
-    require(
+    _FORWARD.require(
         gamma.dim() > 0 and x.shape[-gamma.dim() :] == gamma.shape,
-        f"npu_rms_norm: gamma {list(gamma.shape)} does not end the input's shape {list(x.shape)}",
+        f"gamma {list(gamma.shape)} does not end the input's shape {list(x.shape)}",
     )
     return tuple(range(-gamma.dim(), 0))
 
 
 def _forward(x: Tensor, gamma: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
+    _FORWARD.require(gamma.numel(), "gamma must not be empty")
     wide = x.float()
     rstd = torch.rsqrt(wide.square().mean(_normalised_dims(x, gamma), keepdim=True) + epsilon)
     return (wide * rstd * gamma.float()).to(x.dtype), rstd
@@ -33,8 +39,10 @@ def _forward(x: Tensor, gamma: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
 
 def _backward(dy: Tensor, x: Tensor, gamma: Tensor, rstd: Tensor) -> tuple[Tensor, Tensor]:
     dims = _normalised_dims(x, gamma)
-    require(dy.shape == x.shape and dy.dtype == x.dtype, "npu_rms_norm_backward: dy must be like x")
-    require(rstd.dtype == torch.float32, "npu_rms_norm_backward: rstd must be float32")
+    _BACKWARD.require(dy.shape == x.shape and dy.dtype == x.dtype, "dy must be like x")
+    _BACKWARD.require(gamma.dim() <= 7, "gamma takes at most 7 dimensions")
+    _BACKWARD.require(rstd.dtype == torch.float32, "rstd must be float32")
+    _BACKWARD.require(rstd.numel() == x.shape[: dims[0]].numel(), "rstd needs one number a row")
     normalised = x.float() * rstd
     scaled = dy.float() * gamma.float()
     dx = (scaled - normalised * (scaled * normalised).mean(dims, keepdim=True)) * rstd

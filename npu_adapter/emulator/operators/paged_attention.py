@@ -1,4 +1,4 @@
-"""``npu_fused_infer_attention_score``, with the limits of A2 and A3. It has no backward."""
+"""``npu_fused_infer_attention_score``. It has no backward."""
 
 from __future__ import annotations
 
@@ -9,7 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from npu_adapter.emulator.chips import A5
 from npu_adapter.emulator.operators.definition import define, require
+from npu_adapter.emulator.operators.pages import BEFORE_A5, plugin_page, transformer_page
 from npu_adapter.emulator.operators.strides import count_hidden_copies
 
 _NAME = "npu_fused_infer_attention_score"
@@ -30,11 +32,11 @@ _SCHEMA = (
     "int antiquant_mode=0, int key_antiquant_mode=0, int value_antiquant_mode=0, "
     "bool softmax_lse_flag=False"
 )
-_PACKED_HEAD_SIZES = ((128, 128), (192, 128), (192, 192))
-
-
-def _need(condition: object, message: str) -> None:
-    require(condition, f"{_NAME}: {message}")
+_FOLDER = "attention/fused_infer_attention_score"
+_need = plugin_page(_NAME).require
+# torch_npu calls the first on an A2 or A3, and the second on an A5.
+_V3 = transformer_page(_NAME, "0fbd41b", _FOLDER, "FusedInferAttentionScoreV3")
+_V5 = transformer_page(_NAME, "05b365c", _FOLDER, "FusedInferAttentionScoreV5")
 
 
 def _by_head(x: Tensor, layout: str, heads: int) -> Tensor:
@@ -51,16 +53,17 @@ def _by_head(x: Tensor, layout: str, heads: int) -> Tensor:
 def _operands(query: Tensor, key: Tensor, value: Tensor, call: Any) -> tuple[Tensor, ...]:
     layout, heads = call.input_layout, call.num_heads
     groups = call.num_key_value_heads or heads
-    _need(layout in ("BSH", "BSND", "BNSD", "TND"), f"the emulator lacks the layout {layout}")
+    require(layout in ("BSH", "BSND", "BNSD", "TND"), f"the emulator lacks the layout {layout}")
     for name, given in vars(call).items():
         known = name in ("atten_mask", "block_table")
-        _need(known or not isinstance(given, Tensor), f"the emulator lacks {name}")
+        require(known or not isinstance(given, Tensor), f"the emulator lacks {name}")
     _need(
         query.dtype == key.dtype == value.dtype and query.dtype in (torch.float16, torch.bfloat16),
         "query, key and value must all be float16 or all be bfloat16",
     )
-    _need(0 < heads <= 256, "there must be 1 to 256 heads")
-    _need(heads % groups == 0 and heads // groups <= 64, "1 to 64 heads may share a key head")
+    _need(heads > 0 and heads % groups == 0, "the heads must be a multiple of the key heads")
+    _need(heads <= 256, "there must be 1 to 256 heads", on=BEFORE_A5)
+    _need(heads // groups <= 64, "1 to 64 heads may share a key head", on=BEFORE_A5)
     stored = layout
     if call.block_table is not None:
         stored = "BNSD" if key.dim() == 4 and layout in ("BNSD", "TND") else "BSH"
@@ -68,23 +71,85 @@ def _operands(query: Tensor, key: Tensor, value: Tensor, call: Any) -> tuple[Ten
     _need(q.shape[-1] == k.shape[-1], "query and key must have one head size")
     _need(q.shape[-1] <= 512 and q.shape[-1] % 16 == 0, "D must be a multiple of 16, up to 512")
     if layout == "TND":
-        _need((q.shape[-1], v.shape[-1]) in _PACKED_HEAD_SIZES, "TND needs a D of 128 or 192")
+        widths = q.shape[-1], v.shape[-1]
+        fits = widths == (192, 128) or widths[0] == widths[1] <= 256
+        _V3.require(fits, "TND needs one D up to 256, or 192 and 128", on=BEFORE_A5)
     else:
         _need(k.shape == v.shape, "key and value must have one shape")
     if call.block_table is not None:
-        size, step = call.block_size, 16 if layout == "TND" or q.shape[1] == 1 else 128
+        size, step = call.block_size, 16 if layout == "TND" or _is_decode(q) else 128
         _need(0 < size <= 512 and size % step == 0, f"block_size must be {step}n, up to 512")
+        _V3.require(layout != "TND" or size <= 128, "TND takes blocks up to 128", on=BEFORE_A5)
         _need(k.shape[1] == size, "the cache's blocks do not have block_size rows")
         _need(stored == "BNSD" or key.shape[-1] <= 65535, "the cache's H must be at most 65535")
+    _check_lengths(q, k, call)
+    _check_mask(q, call)
     return q, k, v
 
 
-def _split(x: Tensor, lengths: list[int] | None) -> list[Tensor]:
+def _is_decode(q: Tensor) -> bool:
+    return q.dim() == 4 and q.shape[1] == 1
+
+
+def _check_lengths(q: Tensor, k: Tensor, call: Any) -> None:
+    queries = _spans(q, None if _is_decode(q) else call.actual_seq_lengths)
+    most = 4096 if q.dim() == 3 else 65536
+    _need(len(queries) <= most, f"at most {most} sequences")
+    table, size, given = call.block_table, call.block_size, call.actual_seq_lengths_kv
+    if table is None:
+        lengths = [span.stop - span.start for span in _spans(k, given)]
+        _need(len(lengths) == len(queries), "query and key must have one batch size")
+    else:
+        _need(table.dtype == torch.int32 and table.dim() == 2, "block_table must be 2-D int32")
+        _need(len(table) == len(queries), "block_table needs a row for each sequence")
+        _need(given, "a block table needs actual_seq_lengths_kv")
+        lengths = _each(given, len(queries), table.shape[1] * size)
+        blocks = sum(-(-length // size) for length in lengths)
+        _need(blocks <= len(k), "the cache has fewer blocks than the sequences add up to")
+    _V5.require(not given or len(given) == len(queries), "one key length for each", on=[A5])
+    keys = k.shape[1] if table is None and k.dim() == 4 else max(lengths)
+    _need(not _is_decode(q) or keys <= 262144, "a decode step takes 262144 keys")
+    _need(max(keys, q.shape[-3]) <= 20 << 20, "sequences are limited to 20M tokens")
+
+
+def _check_mask(q: Tensor, call: Any) -> None:
+    """A decode step ignores the mode."""
+    mask, mode = call.atten_mask, 1 if _is_decode(q) else call.sparse_mode
+    _need(mode in range(5), "sparse_mode must be 0 to 4")
+    _need(call.inner_precise in range(2 if _is_decode(q) else 4), "inner_precise is out of range")
+    _V3.require(
+        q.dim() == 4 or mode in ((0,) if mask is None else (3, 4)),
+        "TND takes sparse_mode 0 without a mask, or 3 or 4 with one",
+        on=BEFORE_A5,
+    )
+    if mask is None:
+        _need(_is_decode(q) or mode == 0, f"sparse_mode {mode} needs atten_mask")
+        return
+    _need(mask.dtype in (torch.bool, torch.int8, torch.uint8), f"atten_mask cannot be {mask.dtype}")
+    if mode >= 2:
+        _need(mask.shape[-2:] == (2048, 2048), f"sparse_mode {mode} needs a 2048 x 2048 mask")
+    else:
+        _V5.require(mask.dim() > 2, "a full atten_mask needs a batch dimension", on=[A5])
+        if call.block_table is not None:
+            cached = call.block_table.shape[1] * call.block_size
+            _need(mask.shape[-1] >= cached, "atten_mask must cover all blocks of the table")
+    _V3.require(mode not in (0, 4) or call.pre_tokens + call.next_tokens >= 0, "the band is empty")
+
+
+def _spans(x: Tensor, lengths: list[int] | None) -> list[slice]:
     """The rows of each sequence. Lengths are cumulative for ``[t, n, d]``."""
-    if x.dim() == 3:
-        _need(lengths and lengths[-1] == len(x), "TND needs cumulative lengths that end at T")
-        return [x[start:end] for start, end in pairwise([0, *(lengths or ())])]
-    return [x[i, :n] for i, n in enumerate(_each(lengths or [x.shape[1]], len(x), x.shape[1]))]
+    if x.dim() == 4:
+        return [slice(0, n) for n in _each(lengths or [x.shape[1]], len(x), x.shape[1])]
+    ends = [0, *(lengths or ())]
+    _need(
+        lengths and ends == sorted(ends) and ends[-1] == len(x),
+        "TND needs cumulative lengths that end at T",
+    )
+    return [slice(*pair) for pair in pairwise(ends)]
+
+
+def _split(x: Tensor, lengths: list[int] | None) -> list[Tensor]:
+    return [x[rows] if x.dim() == 3 else x[i, rows] for i, rows in enumerate(_spans(x, lengths))]
 
 
 def _each(lengths: list[int], batch: int, limit: int) -> list[int]:
@@ -95,13 +160,9 @@ def _each(lengths: list[int], batch: int, limit: int) -> list[int]:
 
 def _from_blocks(cache: Tensor, batch: int, call: Any) -> list[Tensor]:
     table, size = call.block_table, call.block_size
-    _need(table.dtype == torch.int32 and table.dim() == 2, "block_table must be a 2-D int32 tensor")
-    _need(len(table) == batch, "block_table needs a row for each sequence")
-    _need(call.actual_seq_lengths_kv, "a block table needs actual_seq_lengths_kv")
     lengths = _each(call.actual_seq_lengths_kv, batch, table.shape[1] * size)
     blocks = [row[: -(-n // size)].long() for row, n in zip(table, lengths, strict=True)]
     used = torch.cat(blocks)
-    _need(len(used) <= len(cache), "the cache has fewer blocks than the sequences add up to")
     # A card does not check this, and reads other memory.
     _need(((used >= 0) & (used < len(cache))).all(), "a block id is outside the cache")
     return [cache[ids].flatten(0, 1)[:n] for ids, n in zip(blocks, lengths, strict=True)]
@@ -110,16 +171,13 @@ def _from_blocks(cache: Tensor, batch: int, call: Any) -> list[Tensor]:
 def _hidden(index: int, queries: int, keys: int, is_decode: bool, call: Any) -> Tensor:
     """True where a key is hidden. A decode step ignores the mode and the band."""
     mask, mode = call.atten_mask, 1 if is_decode else call.sparse_mode
-    _need(mode in range(5), "sparse_mode must be 0 to 4")
     if mask is None:
-        _need(is_decode or mode == 0, f"sparse_mode {mode} needs atten_mask")
         return torch.zeros(queries, keys, dtype=torch.bool)
     ahead = torch.arange(keys) - torch.arange(queries)[:, None]
     if mode >= 3:
         ahead -= keys - queries
     outside = (ahead > call.next_tokens) | (ahead < -call.pre_tokens)
     if mode >= 2:
-        _need(mask.shape[-2:] == (2048, 2048), f"sparse_mode {mode} needs a 2048 x 2048 mask")
         return outside if mode == 4 else ahead > 0
     if mask.dim() == 2:
         mask = mask[:, None] if is_decode else mask[None]
@@ -141,15 +199,13 @@ def _forward(query: Tensor, key: Tensor, value: Tensor, **given: Any) -> tuple[T
     call = SimpleNamespace(**given)
     q, k, v = _operands(query, key, value, call)
     count_hidden_copies(query, key, value)
-    is_decode = q.dim() == 4 and q.shape[1] == 1
+    is_decode = _is_decode(q)
     lengths = None if is_decode else call.actual_seq_lengths
     queries = _split(q, lengths)
     if call.block_table is None:
         keys, values = (_split(x, call.actual_seq_lengths_kv) for x in (k, v))
     else:
         keys, values = (_from_blocks(x, len(queries), call) for x in (k, v))
-    _need(len(keys) == len(queries), "query and key must have one batch size")
-    _need(not is_decode or max(map(len, keys)) <= 262144, "a decode step takes 262144 keys")
     output, lse = _allocate(query, key, value, **{**given, "softmax_lse_flag": True})
     outputs = _split(_by_head(output, call.input_layout, call.num_heads), lengths)
     sums = _split(lse if q.dim() == 3 else lse.transpose(1, 2), lengths)

@@ -2,19 +2,66 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from npu_adapter.emulator.operators.definition import FLOATS, Gradient, define, require
+from npu_adapter.emulator.chips import A5
+from npu_adapter.emulator.operators.definition import FLOATS, Gradient, define
+from npu_adapter.emulator.operators.pages import BEFORE_A5, Page, transformer_page
 from npu_adapter.emulator.release import IS_2_10
 
 
-def _check_tokens(tokens: Tensor, padded_mode: bool) -> None:
-    require(tokens.dim() == 2, "the token permutation takes 2-D tokens")
-    require(tokens.dtype in FLOATS, f"the token permutation does not support {tokens.dtype}")
-    require(not padded_mode, "the token permutation does not support padded_mode")
+def _page(name: str, revision: str = "11af889") -> Page:
+    return transformer_page(f"npu_{name}", revision, f"moe/{name}", name.title().replace("_", ""))
+
+
+_PERMUTE, _UNPERMUTE = _page("moe_token_permute"), _page("moe_token_unpermute")
+_UNPERMUTE_GRAD = _page("moe_token_unpermute_grad", "07d90f5")
+_BY_MAP = _page("moe_token_permute_with_routing_map")
+_BY_MAP_GRAD = _page("moe_token_permute_with_routing_map_grad")
+# An A5 runs this in place of the unpermutation.
+_FINALIZE = _page("moe_finalize_routing_v2")
+# Newer pages drop these limits, which older releases of CANN still have.
+_OLD_PERMUTE, _OLD_PERMUTE_GRAD, _OLD_BY_MAP = (
+    Page(f"npu_{name}", "hicann/ops-transformer", "c29bc10", f"moe/{name}/README.md")
+    for name in (
+        "moe_token_permute",
+        "moe_token_permute_grad",
+        "moe_token_permute_with_routing_map",
+    )
+)
+_OLD_BY_MAP_CHECKS = replace(
+    _OLD_BY_MAP, path="moe/moe_token_permute_with_routing_map/op_host/op_api"
+)
+# The kernels sort in float32.
+_SORTED_BELOW = 2**24 - 1
+_MIXED = (torch.bfloat16, torch.float32)
+
+
+def _check_tokens(page: Page, tokens: Tensor, padded_mode: bool) -> None:
+    page.require(tokens.dim() == 2, "it takes 2-D tokens")
+    page.require(tokens.dtype in FLOATS, f"it does not support {tokens.dtype}")
+    page.require(not padded_mode, "it does not support padded_mode")
+
+
+def _check_top_k(page: Page, k: int) -> None:
+    page.require(k <= 512, "at most 512 experts for a token", on=BEFORE_A5)
+
+
+def _check_slots(page: Page, rows: Tensor, row_of_slot: Tensor, probs: Tensor | None) -> None:
+    """The pages ask for a row for each slot. The kernels skip a slot whose row is missing."""
+    page.require(row_of_slot.dtype == torch.int32, "the index must be int32")
+    page.require(row_of_slot.dim() == 1, "the index must be 1-D")
+    _FINALIZE.require(rows.numel() and len(row_of_slot), "it takes no empty tensors", on=[A5])
+    if probs is not None:
+        page.require(probs.dtype in FLOATS, f"probs cannot be {probs.dtype}")
+        page.require(
+            probs.dim() == 2 and probs.numel() == len(row_of_slot), "probs must be [tokens, k]"
+        )
+        _check_top_k(page, probs.shape[1])
 
 
 def _rows_of_slots(rows: Tensor, row_of_slot: Tensor) -> Tensor:
@@ -24,11 +71,17 @@ def _rows_of_slots(rows: Tensor, row_of_slot: Tensor) -> Tensor:
 
 
 def _permute(tokens: Tensor, indices: Tensor, rows: int | None, padded: bool) -> tuple[Tensor, ...]:
-    _check_tokens(tokens, padded)
-    require(indices.dtype in (torch.int32, torch.int64), "npu_moe_token_permute: integer indices")
-    require(len(indices) == len(tokens), "npu_moe_token_permute: one row of indices for each token")
+    _check_tokens(_PERMUTE, tokens, padded)
+    _PERMUTE.require(indices.dtype in (torch.int32, torch.int64), "it takes integer indices")
+    _PERMUTE.require(indices.dim() in (1, 2), "indices must be 1-D or 2-D")
+    _PERMUTE.require(len(indices) == len(tokens), "one row of indices for each token")
+    _PERMUTE.require(indices.numel() < _SORTED_BELOW, f"fewer than {_SORTED_BELOW} indices")
+    _PERMUTE.require(
+        indices.is_meta or ((indices >= 0) & (indices < _SORTED_BELOW)).all(),
+        f"indices must lie in [0, {_SORTED_BELOW})",
+    )
     k = indices.shape[1:].numel()
-    require(k <= 512, "npu_moe_token_permute: at most 512 experts for a token")
+    _check_top_k(_OLD_PERMUTE, k)
     slots = indices.flatten().argsort(stable=True)
     return tokens[slots[: rows or None] // k], slots.argsort().int()
 
@@ -36,6 +89,8 @@ def _permute(tokens: Tensor, indices: Tensor, rows: int | None, padded: bool) ->
 def _permute_backward(
     gradient: Tensor, row_of_slot: Tensor, tokens: int, dtype: torch.dtype, k: int, padded: bool
 ) -> Tensor:
+    _check_tokens(_OLD_PERMUTE_GRAD, gradient, padded)
+    _check_top_k(_OLD_PERMUTE_GRAD, k)
     return _rows_of_slots(gradient, row_of_slot).unflatten(0, (tokens, k)).sum(1).to(dtype)
 
 
@@ -51,19 +106,20 @@ def _permute_formula(saved: Any, gradient: Tensor) -> dict[str, Tensor]:
 def _unpermute(
     rows: Tensor, row_of_slot: Tensor, probs: Tensor | None, padded: bool, shape: Any
 ) -> Tensor:
-    _check_tokens(rows, padded)
-    require(row_of_slot.dtype == torch.int32, "npu_moe_token_unpermute: the index must be int32")
-    require(row_of_slot.dim() == 1, "npu_moe_token_unpermute: the index must be 1-D")
+    _check_tokens(_UNPERMUTE, rows, padded)
+    _check_slots(_UNPERMUTE, rows, row_of_slot, probs)
     slots = _rows_of_slots(rows, row_of_slot)
     if probs is None:
         return slots.to(rows.dtype)
-    require(probs.dtype in FLOATS, f"npu_moe_token_unpermute: probs cannot be {probs.dtype}")
     return (slots.unflatten(0, probs.shape) * probs.float()[..., None]).sum(1).to(rows.dtype)
 
 
 def _unpermute_backward(
-    rows: Tensor, gradient: Tensor, row_of_slot: Tensor, probs: Tensor | None, *_: Any
+    rows: Tensor, gradient: Tensor, row_of_slot: Tensor, probs: Tensor | None, padded: bool, _: Any
 ) -> tuple[Tensor, Tensor]:
+    _check_tokens(_UNPERMUTE_GRAD, rows, padded)
+    _check_slots(_UNPERMUTE_GRAD, rows, row_of_slot, probs)
+    _UNPERMUTE_GRAD.require(gradient.dtype == rows.dtype, "the gradient must have the rows' dtype")
     weights = gradient.new_ones(len(gradient), 1) if probs is None else probs
     spread = gradient.float()[:, None] * weights.float()[..., None]
     for_rows = rows.new_zeros(len(rows) + 1, rows.shape[1]).index_copy(
@@ -117,8 +173,28 @@ define(
 
 def _map_shapes(tokens: Tensor, routing_map: Tensor, **options: Any) -> tuple[Any, ...]:
     asked, probs = options["num_out_tokens"], options["probs"]
+    _check_tokens(_BY_MAP, tokens, False)
+    _BY_MAP.require(
+        routing_map.dtype in (torch.bool, torch.int8), "routing_map must be bool or int8"
+    )
+    _BY_MAP.require(
+        routing_map.dim() == 2 and len(routing_map) == len(tokens),
+        "routing_map needs one row for each token",
+    )
+    if probs is not None:
+        _BY_MAP.require(probs.numel() == routing_map.numel(), "probs must be like routing_map")
+        _OLD_BY_MAP_CHECKS.require(probs.dtype == tokens.dtype, "probs must have the tokens' dtype")
+    asked = len(tokens) if asked is None else asked
+    _BY_MAP.require(
+        0 <= asked <= routing_map.numel(), "num_out_tokens is not from 0 to tokens times experts"
+    )
     step = routing_map.shape[options["drop_and_pad"]]
-    rows = (len(tokens) if asked is None else asked) // step * step
+    rows = asked // step * step
+    if options["drop_and_pad"]:
+        _BY_MAP.require(len(tokens) < _SORTED_BELOW, f"fewer than {_SORTED_BELOW} tokens")
+    else:
+        _BY_MAP.require(rows // step < 512, "fewer than 512 experts for a token")
+        _BY_MAP.require(rows < _SORTED_BELOW, f"fewer than {_SORTED_BELOW} rows")
     return (
         tokens.new_empty(rows, tokens.shape[1]),
         None if probs is None else probs.new_empty(rows),
@@ -127,13 +203,7 @@ def _map_shapes(tokens: Tensor, routing_map: Tensor, **options: Any) -> tuple[An
 
 
 def _permute_by_map(tokens: Tensor, routing_map: Tensor, **options: Any) -> tuple[Any, ...]:
-    """After ops-transformer's moe/moe_token_permute_with_routing_map."""
-    _check_tokens(tokens, False)
     probs, count = options["probs"], len(_map_shapes(tokens, routing_map, **options)[0])
-    require(routing_map.dtype in (torch.bool, torch.int8), "routing_map must be bool or int8")
-    require(len(routing_map) == len(tokens), "routing_map needs one row for each token")
-    require(probs is None or probs.dtype == tokens.dtype, "probs must have the tokens' dtype")
-    require(count <= routing_map.numel(), "num_out_tokens is more than tokens times experts")
     by_expert = routing_map.t().bool()
     if options["drop_and_pad"]:
         order = by_expert.argsort(dim=1, descending=True, stable=True)[:, : count // len(by_expert)]
@@ -141,22 +211,30 @@ def _permute_by_map(tokens: Tensor, routing_map: Tensor, **options: Any) -> tupl
         return tokens[order.flatten()], row_probs, order.flatten().int()
     k = count // len(tokens)
     # A card does not check this, and gives wrong rows.
-    require((by_expert.sum(0) == k).all(), f"every token must go to {k} experts")
-    require(k <= 512, "at most 512 experts for a token")
+    _OLD_BY_MAP.require((by_expert.sum(0) == k).all(), f"every token must go to {k} experts")
     token_of_row = by_expert.nonzero()[:, 1]
     row_probs = None if probs is None else probs.t()[by_expert]
     return tokens[token_of_row], row_probs, token_of_row.argsort(stable=True).int()
 
 
 def _map_backward_shapes(rows: Tensor, probs: Tensor | None, *others: Any) -> tuple[Any, ...]:
-    experts, tokens = others[2:4]
+    index, _, experts, tokens, padded = others
+    _check_tokens(_BY_MAP_GRAD, rows, False)
+    _BY_MAP_GRAD.require(rows.numel(), "it takes no empty gradient")
+    _BY_MAP_GRAD.require(
+        index.dtype == torch.int32 and index.shape == rows.shape[:1], "one int32 index for each row"
+    )
+    _BY_MAP_GRAD.require(padded or len(rows) // tokens <= 512, "at most 512 experts for a token")
+    _BY_MAP_GRAD.require(
+        probs is None or probs.dtype == rows.dtype or (rows.dtype, probs.dtype) == _MIXED,
+        "the two gradients differ in dtype",
+    )
     for_probs = None if probs is None else probs.new_zeros(tokens, experts)
     return rows.new_zeros(tokens, rows.shape[1]), for_probs
 
 
 def _map_backward(rows: Tensor, probs: Tensor | None, *others: Any) -> tuple[Any, ...]:
     index, routing_map, experts, tokens, padded = others
-    require(probs is None or probs.dtype == rows.dtype, "the two gradients differ in dtype")
     for_tokens, for_probs = _map_backward_shapes(rows, probs, *others)
     if padded:
         if probs is not None:

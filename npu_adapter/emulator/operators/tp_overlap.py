@@ -1,7 +1,4 @@
-"""``npu_all_gather_base_mm`` and ``npu_mm_reduce_scatter_base``, as on an Atlas A2.
-
-The limits are those of op-plugin's C++ and of the two operators' pages. Neither has a gradient.
-"""
+"""``npu_all_gather_base_mm`` and ``npu_mm_reduce_scatter_base``. Neither has a gradient."""
 
 from __future__ import annotations
 
@@ -12,7 +9,21 @@ import torch
 from torch import Tensor
 
 from npu_adapter.emulator.accounting import record_overlap
+from npu_adapter.emulator.chips import A2, A3, A5, current_chip
 from npu_adapter.emulator.operators.definition import define, require
+from npu_adapter.emulator.operators.pages import BEFORE_A5, Page, plugin_page, transformer_page
+
+_GATHER = transformer_page(
+    "npu_all_gather_base_mm", "0e49672", "mc2/all_gather_matmul", "AllGatherMatmul"
+)
+_GATHER_V2 = transformer_page(
+    "npu_all_gather_base_mm", "0e49672", "mc2/all_gather_matmul_v2", "AllGatherMatmulV2"
+)
+_SCATTER = transformer_page(
+    "npu_mm_reduce_scatter_base", "0d1f0cb", "mc2/matmul_reduce_scatter", "MatmulReduceScatter"
+)
+_SIZES = {A2: (2, 4, 8), A3: (2, 4, 8, 16, 32), A5: (2, 4, 8, 16, 32, 64)}
+_BLOCK_BYTES = 256 << 20
 
 #: The groups whose name has been asked for.
 communicators: dict[str, Any] = {}
@@ -24,24 +35,35 @@ KINDS = {
 }
 
 
-def _check(x: Tensor, w: Tensor, world_size: int, bias: Tensor | None, rest: dict) -> None:
-    require(world_size in (2, 4, 8), f"world_size should be 2, 4 or 8 on an A2, not {world_size}")
-    require(x.dim() == w.dim() == 2, "Both inputs of mm are required to be 2D")
-    require(x.shape[1] == w.shape[0], "The K-axis in the two inputs of Matmul must be equal")
-    require(256 <= x.shape[1] < 65535, f"The K-axis must be in [256, 65535), not {x.shape[1]}")
-    require(
+def _check(page: Page, x: Tensor, w: Tensor, world_size: int, rest: dict) -> None:
+    sizes = _SIZES[current_chip()]
+    page.require(world_size in sizes, f"world_size should be one of {sizes}, not {world_size}")
+    page.require(x.dim() == w.dim() == 2, "Both inputs of mm are required to be 2D")
+    page.require(x.shape[1] == w.shape[0], "The K-axis in the two inputs of Matmul must be equal")
+    page.require(256 <= x.shape[1] < 65535, f"The K-axis must be in [256, 65535), not {x.shape[1]}")
+    page.require(
         x.dtype == w.dtype and x.dtype in (torch.float16, torch.bfloat16),
         f"The inputs must both be float16 or bfloat16, not {x.dtype} and {w.dtype}",
     )
-    require(x.is_contiguous(), "The left input must not be transposed")
-    require(w.is_contiguous() or w.mT.is_contiguous(), "x2 must be dense, or a dense transpose")
-    require(bias is None or not bias.any(), "A bias other than zero is not supported")
-    require(rest["comm_turn"] == 0, "comm_turn must be 0")
+    page.require(x.is_contiguous(), "The left input must not be transposed")
+    page.require(
+        w.is_contiguous() or w.mT.is_contiguous(), "x2 must be dense, or a dense transpose"
+    )
+    if (bias := rest["bias"]) is not None:
+        page.require(bias.shape == w.shape[1:], "The bias needs one number for each column")
+        page.require(
+            bias.is_meta or not bias.any(), "A bias other than zero is not supported", on=BEFORE_A5
+        )
+    page.require(rest["comm_turn"] == 0, "comm_turn must be 0")
     require(rest["comm_mode"] in (None, "ai_cpu"), "Only comm_mode='ai_cpu' is emulated")
-    require(
+    plugin_page(page.operator).require(
         rest["x1_scale"] is None and rest["x2_scale"] is None,
         "When comm_mode is ai_cpu, quantization not supported",
     )
+
+
+def _product(x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
+    return (x.float() @ w.float() + (0 if bias is None else bias)).to(x.dtype)
 
 
 def begin(kind: str, arguments: Sequence[Any]) -> Any:
@@ -50,7 +72,8 @@ def begin(kind: str, arguments: Sequence[Any]) -> Any:
     require(hcom in communicators, f"{hcom!r} is not a name from get_hccl_comm_name")
     group = communicators[hcom]
     require(group.size == world_size, f"world_size is {world_size}, but the group has {group.size}")
-    require(_used <= {hcom}, "On an A2, all fused matmuls of a model must use one group")
+    page = _GATHER if kind == "all_gather" else _SCATTER
+    page.require(_used <= {hcom}, "all fused matmuls of a model must use one group", on=[A2])
     _used.add(hcom)
     elements = x.numel() * world_size if kind == "all_gather" else len(x) * w.shape[1]
     group.begin_inside_kernel(kind, elements * x.itemsize)
@@ -59,31 +82,45 @@ def begin(kind: str, arguments: Sequence[Any]) -> Any:
 
 
 def _gather_shapes(x: Tensor, w: Tensor, hcom: str, world_size: int, **rest: Any) -> Any:
+    _check(_GATHER, x, w, world_size, rest)
+    _GATHER.require(rest["gather_index"] == 0, "gather_index must be 0")
     rows = len(x) * world_size
+    _GATHER_V2.require(
+        rows * x.shape[1] * x.itemsize <= 63 * _BLOCK_BYTES,
+        "it gathers at most 63 x 256 MB",
+        on=[A5],
+    )
     gathered = x.new_empty((rows, x.shape[1]) if rest["gather_output"] else 0)
     return x.new_empty(rows, w.shape[1]), gathered
 
 
-def _gather(x: Tensor, w: Tensor, hcom: str, world_size: int, *, bias: Any, **rest: Any) -> Any:
-    _check(x, w, world_size, bias, rest)
-    require(rest["gather_index"] == 0, "gather_index must be 0")
+def _gather(x: Tensor, w: Tensor, hcom: str, world_size: int, **rest: Any) -> Any:
+    _gather_shapes(x, w, hcom, world_size, **rest)
     group = begin("all_gather", (x, w, hcom, world_size))
     gathered = torch.cat(group.exchange_now([x.flatten()] * world_size)).view(-1, x.shape[1])
-    product = (gathered.float() @ w.float()).to(x.dtype)
+    product = _product(gathered, w, rest["bias"])
     return product, gathered if rest["gather_output"] else x.new_empty(0)
 
 
-def _scatter_shapes(x: Tensor, w: Tensor, hcom: str, world_size: int, **_: Any) -> Tensor:
+def _scatter_shapes(x: Tensor, w: Tensor, hcom: str, world_size: int, **rest: Any) -> Tensor:
+    _check(_SCATTER, x, w, world_size, rest)
+    _SCATTER.require(
+        len(x) % world_size == 0, "The M-axis in input should be divisible by world_size"
+    )
+    _SCATTER.require(rest["reduce_op"] == "sum", "reduce_op must be 'sum'")
+    # This revision of the page says so of the A5, and another of the A3.
+    _SCATTER.require(
+        len(x) * w.shape[1] * x.itemsize <= 16 * _BLOCK_BYTES,
+        "it reduces at most 16 x 256 MB",
+        on=[A3, A5],
+    )
     return x.new_empty(len(x) // world_size, w.shape[1])
 
 
-def _scatter(x: Tensor, w: Tensor, hcom: str, world_size: int, *, bias: Any, **rest: Any) -> Tensor:
-    _check(x, w, world_size, bias, rest)
-    require(len(x) % world_size == 0, "The M-axis in input should be divisible by world_size")
-    require(rest["reduce_op"] == "sum", "reduce_op must be 'sum'")
+def _scatter(x: Tensor, w: Tensor, hcom: str, world_size: int, **rest: Any) -> Tensor:
+    _scatter_shapes(x, w, hcom, world_size, **rest)
     group = begin("reduce_scatter", (x, w, hcom, world_size))
-    product = (x.float() @ w.float()).to(x.dtype)
-    shares = group.exchange_now(product.view(world_size, -1).unbind())
+    shares = group.exchange_now(_product(x, w, rest["bias"]).view(world_size, -1).unbind())
     return torch.stack(shares).sum(0).view(-1, w.shape[1])
 
 

@@ -15,7 +15,9 @@ from typing import Any, NamedTuple
 import torch
 import torch_npu
 from torch import Tensor
+from torch.nn import functional
 
+from npu_adapter.ops import chips
 from npu_adapter.ops.attention import plain
 from npu_adapter.ops.attention.options import (
     Options,
@@ -24,6 +26,7 @@ from npu_adapter.ops.attention.options import (
     outside_band,
     raise_largest_logits,
 )
+from npu_adapter.ops.derivatives import refuse_second_derivative
 from npu_adapter.ops.fallback import falls_back, why_not_kernel_input
 from npu_adapter.ops.memo import derived
 
@@ -34,6 +37,7 @@ _MOST_HEADS = 256
 _WIDEST_HEAD = 768
 _MOST_TOKENS = 1024 * 1024
 _MOST_SEQUENCES = 1024
+_MOST_SAMPLES = 2 * 1024 * 1024
 _UNLIMITED = 2**31 - 1
 _STATISTIC_COPIES = 8
 # Values of sparse_mode and inner_precise.
@@ -71,8 +75,13 @@ def attention(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Te
     operands = _same_dtype(query, key, value)
     if _takes_plain_route(*operands, options, segments):
         return plain.forward(query, key, value, options)[0]
+    if options.packing and options.sink is not None and value.shape[-1] < query.shape[-1]:
+        # The backward of packed sequences with a sink takes one head size.
+        wide = functional.pad(value, (0, query.shape[-1] - value.shape[-1]))
+        return attention(query, key, wide, options)[..., : value.shape[-1]].contiguous()
     arguments = _arguments(operands[0], operands[1], options, segments)
     output = torch_npu.npu_fusion_attention(*map(_fold, operands), scale=options.scale, **arguments)
+    refuse_second_derivative(output[0], "Fused attention", "pass --attention-backend unfused")
     if options.largest_logits is not None:
         highest = _by_query(output[1][..., 0], query, options, segments)
         raise_largest_logits(options.largest_logits, highest.flatten(0, -2))
@@ -196,7 +205,7 @@ def _takes_plain_route(
     if not options.fused:
         return True
     reason = why_not_kernel_input(query) or _why_not_sizes(query, key, value, segments)
-    return falls_back(_OPERATOR, reason or _why_not_options(options, segments))
+    return falls_back(_OPERATOR, reason or _why_not_options(query, options, segments))
 
 
 def _why_not_sizes(query: Tensor, key: Tensor, value: Tensor, segments: Segments) -> str | None:
@@ -213,17 +222,25 @@ def _why_not_sizes(query: Tensor, key: Tensor, value: Tensor, segments: Segments
         return "the head size is no multiple of 4 in float32"  # torch_npu's own SDPA avoids it.
     if max(len(query), len(key)) > _MOST_TOKENS:
         return f"there are more than {_MOST_TOKENS} tokens in a row"
+    if query.dim() == 4 and query.shape[1] > _MOST_SAMPLES:
+        return f"there are more than {_MOST_SAMPLES} samples"
     if len(segments) > _MOST_SEQUENCES:
         return f"more than {_MOST_SEQUENCES} sequences are packed into one block"
     return None
 
 
-def _why_not_options(options: Options, segments: Segments) -> str | None:
+def _why_not_options(query: Tensor, options: Options, segments: Segments) -> str | None:
     after = options.band[1]
     if options.softcap is not None:
         return "the logits are soft-capped"
     if options.sink is not None and options.largest_logits is not None:
         return "the largest logits are asked for beside a sink"
+    if (
+        options.sink is not None
+        and query.dtype == torch.float32
+        and torch_npu.npu.get_soc_version() in chips.A5
+    ):
+        return "there is a sink in float32, on an A5"
     if options.dropout == 1:
         return "dropout is 1"
     if options.bias is not None and options.bias.requires_grad and torch.is_grad_enabled():

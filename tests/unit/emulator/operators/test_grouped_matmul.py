@@ -32,7 +32,8 @@ def test_input_outside_the_limits_raises():
 @pytest.mark.emulated
 def test_every_form_gives_the_same_products():
     multiply = torch.ops.npu.npu_grouped_matmul
-    x, weights, biases = (torch.randn(*s, device="npu") for s in ((5, 4), (3, 4, 2), (3, 2)))
+    shapes = (5, 4), (3, 4, 2), (3, 2)
+    x, weights, biases = (torch.randint(-9, 9, shape, device="npu").half() for shape in shapes)
     xs, ends = list(x.split([2, 0, 3])), torch.tensor([2, 2, 5], device="npu")
     expected = [rows @ w + b for rows, w, b in zip(xs, weights, biases, strict=True)]
     lists = {"weight": list(weights), "bias": list(biases)}

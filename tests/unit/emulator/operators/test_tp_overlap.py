@@ -21,7 +21,7 @@ def test_results_and_limits():
     assert gather(x, w, name, 2, gather_output=False)[1].numel() == 0
     assert scatter(x, w, name, 2).tolist() == [[768] * 4]
     calls = {
-        "2, 4 or 8": lambda: gather(x, w, name, 3),
+        "one of (2, 4, 8)": lambda: gather(x, w, name, 3),
         "the group has 2": lambda: gather(x, w, name, 4),
         "[256, 65535)": lambda: gather(x[:, :255].contiguous(), w[:255], name, 2),
         "float16 or bfloat16": lambda: gather(x.float(), w.float(), name, 2),
