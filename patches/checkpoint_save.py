@@ -1,6 +1,7 @@
-"""Megatron writes a checkpoint over the one that its folder holds. If the save fails, the rest
-loads as a mixture of the two. Here the old one stays whole until the new one is, and ``.metadata``,
-the one file that has no checksum, gets one that other readers pass over.
+"""Megatron writes a checkpoint over the one that its folder holds, and empties the tracker before
+it writes the new number. If the save fails, the rest loads as a mixture of the two, or not at all.
+Here a save is written aside and then takes effect in one step. Its files get checksums that other
+readers pass over.
 
 Retire it when Megatron replaces a checkpoint in one step.
 """
@@ -20,9 +21,19 @@ PATCH = Patch(
         ),
         Target(
             "megatron.training.checkpointing:save_checkpoint",
-            around("npu_adapter.mcore.saving.iterations:save_checkpoint"),
+            around("npu_adapter.mcore.saving.training_save:save_checkpoint"),
             parameters=["iteration", "model", ...],
             shared=True,
+        ),
+        Target(
+            "megatron.training.checkpointing:cleanup_old_non_persistent_checkpoint",
+            around("npu_adapter.mcore.saving.training_save:cleanup_old_non_persistent_checkpoint"),
+            parameters=["save_dir", "leave_ckpt_num", "do_async"],
+        ),
+        Target(
+            "torch.distributed.checkpoint.filesystem:FileSystemWriter.write_data",
+            around("npu_adapter.mcore.saving.replacing:write_data"),
+            parameters=["self", "plan", "planner"],
         ),
         Target(
             "torch.distributed.checkpoint.filesystem:FileSystemWriter.finish",

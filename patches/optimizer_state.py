@@ -1,7 +1,8 @@
 """Without TransformerEngine and Apex, Megatron steps with torch's Adam, and its checkpoint code
 does not fit that. A new distributed optimizer cannot even ask for its state. Once loaded, all
 parameters share one step counter, which then races ahead. Groups with equal keys get each other's
-learning rates, and the offloading optimizer moves all its state to the host.
+learning rates, and the offloading optimizer moves all its state to the host. A state that does not
+fit shows only once the weights are overwritten, and ``fsdp_dtensor`` lacks the loss scale.
 
 What is saved stays in Megatron's format. Retire it when Megatron resumes with torch's optimizers.
 """
@@ -110,5 +111,22 @@ PATCH = Patch(
             around("npu_adapter.mcore.optimizer.replicated:loss_scale_state"),
             parameters=["self"],
         ),
+        Target(
+            "torch.distributed.checkpoint.default_planner:DefaultLoadPlanner.set_up_planner",
+            around("npu_adapter.mcore.optimizer.loss_scale:set_up_planner"),
+            parameters=["self", "state_dict", "metadata", ...],
+        ),
+        Target(
+            "megatron.core.dist_checkpointing.serialization:load",
+            around("npu_adapter.mcore.optimizer.precheck:load"),
+            parameters=["sharded_state_dict", "checkpoint_dir", ...],
+            shared=True,
+        ),
+        Target(
+            "megatron.training.checkpointing:load_checkpoint",
+            around("npu_adapter.mcore.optimizer.precheck:load_checkpoint"),
+            shared=True,
+        ),
     ],
+    after=["checkpoint_load", "torch_fsdp2"],
 )

@@ -1,6 +1,7 @@
 """The TransformerEngine spec keeps most norms inside its linears, and the local one beside them.
 Megatron reconciles the names only in distributed checkpoints of dense models: not for MoE, MLA,
-``_extra_state`` or plain state dicts. Loading here finds a weight under either name.
+``_extra_state`` or plain state dicts. Loading here finds a weight under either name, and refuses
+an optimizer's state that is saved by position, in the other spec's order.
 
 Retire it when both specs save under the same keys.
 """
@@ -26,6 +27,24 @@ PATCH = Patch(
             since="0.13",
             shared=True,
         ),
+        *(
+            Target(
+                f"megatron.core.optimizer.optimizer:{owner}.load_state_dict",
+                around("npu_adapter.mcore.saving.positions:load_numbered"),
+                parameters=["self", "state_dict"],
+                since="0.13",
+                shared=True,
+            )
+            for owner in ("FP32Optimizer", "Float16OptimizerWithFloat16Params")
+        ),
+        Target(
+            "megatron.core.optimizer.distrib_optimizer:"
+            "DistributedOptimizer.load_parameter_state_from_dp_zero",
+            around("npu_adapter.mcore.saving.positions:load_gathered"),
+            parameters=["self", "state_dict", ...],
+            since="0.13",
+            shared=True,
+        ),
     ],
-    after=["checkpoint_load"],
+    after=["checkpoint_load", "optimizer_state"],
 )

@@ -16,10 +16,10 @@ from megatron.core.dist_checkpointing.mapping import (
     ShardedTensor,
     ShardedTensorFactory,
 )
-from megatron.core.dist_checkpointing.strategies.torch import _get_filesystem_reader
 
 from npu_adapter.mcore.expert_order.layout import Layout, announce, earlier_layout, live_layout
 from npu_adapter.mcore.optimizer.atomic_load import refuse
+from npu_adapter.mcore.saving import reading
 
 _MARK = "expert_order"
 _SIZES = "per_bucket_numel_unpadded"
@@ -54,17 +54,14 @@ def load(
     *args: Any,
     **kw: Any,
 ) -> Any:
-    if not any(isinstance(value, _Mark) for value in nested_values(sharded_state_dict)):
-        return original(sharded_state_dict, checkpoint_dir, *args, **kw)
-    try:
-        saved = _get_filesystem_reader(checkpoint_dir).read_metadata().state_dict_metadata
-    except Exception:
-        # Damage, which Megatron's own load reports.
-        return original(sharded_state_dict, checkpoint_dir, *args, **kw)
-    copy = dict_list_map_outplace(lambda value: value, sharded_state_dict)
-    for template in list(_marked(copy)):
-        _follow_checkpoint(template, saved)
-    return original(copy, checkpoint_dir, *args, **kw)
+    template = sharded_state_dict
+    with reading.before_load(original, template, checkpoint_dir, *args, **kw):
+        is_marked = any(isinstance(value, _Mark) for value in nested_values(template))
+        if is_marked and (saved := reading.saved_entries(checkpoint_dir)) is not None:
+            template = dict_list_map_outplace(lambda value: value, template)
+            for part in list(_marked(template)):
+                _follow_checkpoint(part, saved)
+    return original(template, checkpoint_dir, *args, **kw)
 
 
 def _marked(node: Any) -> Iterator[dict[Any, Any]]:

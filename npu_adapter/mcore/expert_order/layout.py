@@ -11,6 +11,8 @@ from torch import Tensor
 from npu_adapter.log import is_rank_zero, warn_once
 
 _ALIGNMENT = 64
+_SAMPLE = 32
+_SEARCHES = 2
 
 
 class Layout(NamedTuple):
@@ -48,6 +50,27 @@ def live_layout(buffer: Any) -> Layout:
         for param, (start, _, bucket) in buffer.param_index_map.items()
     }
     return Layout(places, [bucket.numel_unpadded for bucket in buffer.buckets])
+
+
+def is_in_another_order(masters: Tensor, buffer: Any) -> bool:
+    """Whether flat master weights hold one of the model's matrices, but not in its place.
+
+    If the model's weights are not those of the same checkpoint, they hold none, and tell nothing.
+    """
+    absent = []
+    for param, start in live_layout(buffer).offsets().items():
+        sample = param.detach().flatten()[:_SAMPLE].cpu()
+        is_telling = param.dim() > 1 and len(sample.unique()) > _SAMPLE // 2
+        if is_telling and not masters[start : start + len(sample)].to(sample).equal(sample):
+            absent.append(sample)
+    for sample in absent[:_SEARCHES]:
+        starts = (masters.to(sample) == sample[0]).nonzero().flatten()
+        for index, value in enumerate(sample):
+            starts = starts[starts + index < len(masters)]
+            starts = starts[masters[starts + index].to(sample) == value]
+        if len(starts):
+            return True
+    return False
 
 
 def earlier_layout(optimizer: Any, buffer: Any) -> Layout | None:

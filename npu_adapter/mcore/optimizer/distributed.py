@@ -7,16 +7,21 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 
-from npu_adapter.mcore.optimizer import groups, torch_state
+from npu_adapter.errors import CheckpointError
+from npu_adapter.mcore.expert_order.layout import is_in_another_order
+from npu_adapter.mcore.optimizer import groups, loss_scale, precheck, torch_state
 from npu_adapter.mcore.optimizer.atomic_load import all_or_nothing, refuse
 from npu_adapter.mcore.optimizer.sliced_adam import MASTER, SlicedAdam
 from npu_adapter.mcore.saving import integrity
 from npu_adapter.patching.in_call import swapped
 
 Method = Callable[..., Any]
+
+_before_load: WeakKeyDictionary[Any, tuple[Any, ...]] = WeakKeyDictionary()
 
 
 def _is_plain(optimizer: Any) -> bool:
@@ -58,12 +63,17 @@ def sharded_state_dict(original: Method, self: Any, *args: Any, **kwargs: Any) -
     is_loading = args[1] if len(args) > 1 else kwargs.get("is_loading", False)
     if is_loading and _is_ours(self):
         torch_state.detach_template(sharded, self.optimizer)
+        precheck.mark(sharded, self)
+    elif "param_to_group_meta" in sharded and self.grad_scaler:
+        sharded.setdefault(loss_scale.KEY, loss_scale.IfSaved(self.grad_scaler.state_dict()))
     return sharded
 
 
 def load_state_dict(original: Method, self: Any, state_dict: dict[str, Any]) -> None:
-    if not _is_plain(self):
+    if self.optimizer is None:
         return original(self, state_dict)
+    if not _is_plain(self):
+        return _load_under_fsdp(original, self, state_dict)
     inner = self.optimizer
     with all_or_nothing() as changes:
         saved_groups = state_dict["optimizer"]["param_groups"]
@@ -78,8 +88,10 @@ def load_state_dict(original: Method, self: Any, state_dict: dict[str, Any]) -> 
             _set_groups(inner, [{**group, "step": step} for group in merged])
             return None
         torch_state.allocate(inner)
+        if "param_state" not in state_dict:
+            changes.append(partial(_remember_settings, self, step))
         if self.grad_scaler and "grad_scaler" in state_dict:
-            check_scaler(self.grad_scaler, state_dict["grad_scaler"])
+            loss_scale.check_scaler(self.grad_scaler, state_dict["grad_scaler"])
             rest["grad_scaler"] = self.grad_scaler.state_dict()
             changes.append(partial(self.grad_scaler.load_state_dict, state_dict["grad_scaler"]))
         with _steps_preserved(inner):
@@ -91,9 +103,37 @@ def load_state_dict(original: Method, self: Any, state_dict: dict[str, Any]) -> 
     return None
 
 
-def check_scaler(scaler: Any, saved: dict[str, Any]) -> None:
-    if missing := sorted(set(scaler.state_dict()) - set(saved)):
-        raise refuse(f"its loss scaler lacks {', '.join(missing)}, as a constant loss scale does")
+def _load_under_fsdp(original: Method, self: Any, state_dict: dict[str, Any]) -> None:
+    scale = state_dict.get(loss_scale.KEY) if self.grad_scaler else None
+    if scale:
+        loss_scale.check_scaler(self.grad_scaler, scale)
+    try:
+        original(self, state_dict)
+    except (LookupError, ValueError, AssertionError) as error:
+        raise refuse(f"it is incomplete or of another layout ({error!r})") from error
+    if scale:
+        self.grad_scaler.load_state_dict(scale)
+
+
+def _step_of(inner: Any) -> int:
+    return next((int(state["step"]) for state in inner.state.values()), 0)
+
+
+def _remember_settings(self: Any, loaded_step: int) -> None:
+    """The torch format loads the tensors in a second call, which may yet be refused."""
+    inner = self.optimizer
+    settings = [dict(group) for group in inner.param_groups]
+    scale = self.grad_scaler.state_dict() if self.grad_scaler else None
+    _before_load[self] = loaded_step, settings, _step_of(inner), scale
+
+
+def _restore_settings(self: Any) -> None:
+    loaded_step, settings, step, scale = _before_load[self]
+    if _step_of(self.optimizer) == loaded_step:
+        _set_groups(self.optimizer, settings)
+        torch_state.set_step(self.optimizer, step)
+        if scale:
+            self.grad_scaler.load_state_dict(scale)
 
 
 def _set_groups(inner: Any, settings: list[groups.Group]) -> None:
@@ -162,7 +202,7 @@ def _refuse_remainders(master: torch.Tensor) -> None:
     """TransformerEngine saves its remainders under the masters' name, and a load widens them."""
     sample = master.detach()[:1024].cpu().float()
     if len(sample) > 1 and torch.equal(sample, sample.round()) and 256 < sample.abs().max() < 2**16:
-        raise refuse("it holds TransformerEngine's 16-bit remainders in place of master weights")
+        raise refuse(torch_state.REMAINDERS)
 
 
 def gather_parameter_state(original: Method, self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -186,11 +226,20 @@ def scatter_parameter_state(original: Method, self: Any, state_dict: Any, **kwar
 
 def load_parameter_state(original: Method, self: Any, filename: Any, **kwargs: Any) -> None:
     """Serves the chained optimizer too, whose members share one file."""
-    for member in getattr(self, "chained_optimizers", [self]):
-        if hasattr(member, "load_parameter_state_from_dp_zero") and _is_plain(member):
-            _refuse_on_all_ranks(member, lambda: _file_fault(filename))
-    with all_or_nothing():
-        return original(self, filename, **kwargs)
+    members = getattr(self, "chained_optimizers", [self])
+    try:
+        for member in members:
+            if hasattr(member, "load_parameter_state_from_dp_zero") and _is_plain(member):
+                _refuse_on_all_ranks(member, lambda: _file_fault(filename))
+        with all_or_nothing():
+            return original(self, filename, **kwargs)
+    except CheckpointError:
+        for member in filter(_before_load.__contains__, members):
+            _restore_settings(member)
+        raise
+    finally:
+        for member in members:
+            _before_load.pop(member, None)
 
 
 def _refuse_on_all_ranks(optimizer: Any, find_fault: Callable[[], str | None]) -> None:
@@ -223,4 +272,9 @@ def _gathered_state_fault(optimizer: Any, saved: Any) -> str | None:
                     f"{name} of buffer {index} has {found} elements, where this model has "
                     f"{buffer.numel_unpadded}"
                 )
+        if is_in_another_order(tensors["param"], buffer):
+            return (
+                "it is saved as flat buffers whose parameters lie in another order, as after a "
+                "change of --transformer-impl or --moe-grouped-gemm"
+            )
     return None

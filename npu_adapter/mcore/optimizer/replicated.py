@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from npu_adapter.mcore.optimizer import groups, torch_state
+from npu_adapter.mcore.optimizer import groups, precheck, torch_state
 from npu_adapter.mcore.optimizer.atomic_load import all_or_nothing, refuse
-from npu_adapter.mcore.optimizer.distributed import check_scaler
 from npu_adapter.mcore.optimizer.groups import Group
+from npu_adapter.mcore.optimizer.loss_scale import check_scaler
 
 Method = Callable[..., Any]
 
@@ -41,7 +41,10 @@ def sharded_state_dict(
 
     # Under FSDP2, Megatron relies on loading in place.
     if not _is_ours(self) or _holds_dtensors(self.optimizer):
-        return original(self, model_sharded_state_dict, is_loading, *args, **kwargs)
+        sharded = original(self, model_sharded_state_dict, is_loading, *args, **kwargs)
+        if is_loading and _is_ours(self):
+            precheck.mark(sharded, self)
+        return sharded
     torch_state.allocate(self.optimizer)
     # Upstream's is_loading only allocates too, through a function that SGD and offloading lack.
     sharded = original(self, model_sharded_state_dict, False, *args, **kwargs)
@@ -53,7 +56,13 @@ def sharded_state_dict(
     if is_loading:
         inner[_SHARDED] = LocalNonpersistentObject(True)
         torch_state.detach_template(sharded, self.optimizer)
+        precheck.mark(sharded, self)
     return sharded
+
+
+def is_by_name(state_dict: dict[str, Any]) -> bool:
+    """Whether a sharded load has put each parameter's state in its place."""
+    return bool(state_dict.get("optimizer", state_dict).get(_SHARDED))
 
 
 def reorder_groups(

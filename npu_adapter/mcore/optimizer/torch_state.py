@@ -6,16 +6,16 @@ a tensor for each parameter, and creates it only with the first step.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
-from npu_adapter.log import warn_once
 from npu_adapter.mcore.optimizer.atomic_load import refuse
 from npu_adapter.mcore.optimizer.groups import Group
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
+REMAINDERS = "it holds TransformerEngine's 16-bit remainders in place of master weights"
 
 
 def is_offloading(optimizer: Any) -> bool:
@@ -81,12 +81,21 @@ def as_step(value: Any) -> int:
     raise refuse(f"its step count is {value!r}")
 
 
-def step_of_groups(groups: Iterable[Group]) -> int:
+def step_of_groups(groups: Sequence[Group]) -> int:
     """FusedAdam counts only in groups that have parameters on the saving rank."""
     steps = [as_step(group["step"]) for group in groups if group.get("step") is not None]
-    if not steps:
-        warn_once("the checkpoint holds no step count, so Adam's bias correction starts anew.")
+    if not steps and any("betas" in group for group in groups):
+        raise refuse(
+            "it holds no step count for Adam's bias correction, and the checkpoint no 'iteration' "
+            "to take it from. Set 'step' in its parameter groups"
+        )
     return max(steps, default=0)
+
+
+def saved_step(inner: dict[str, Any]) -> int:
+    """The step count of a sharded state."""
+    step = inner.get("state", {}).get("common_step")
+    return step_of_groups(inner["param_groups"]) if step is None else as_step(step)
 
 
 def place_offloaded_state(optimizer: Any) -> None:

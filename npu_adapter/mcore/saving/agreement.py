@@ -19,9 +19,9 @@ def failing_together(group: Any = None) -> Iterator[None]:
     try:
         yield
     except BaseException as error:
-        _gather(_describe(error), group)
+        gather(_describe(error), group)
         raise
-    if fault := next(filter(None, _gather(None, group)), None):
+    if fault := next(filter(None, gather(None, group)), None):
         raise CheckpointError(fault)
 
 
@@ -48,8 +48,8 @@ def _describe(error: BaseException) -> str:
     return f"Rank {dist.get_rank()} failed with {type(error).__name__}: {error}"
 
 
-def _gather(fault: str | None, group: Any) -> list[str | None]:
-    faults = [fault] * (dist.get_world_size(group) if dist.is_initialized() else 1)
-    if len(faults) > 1:
-        dist.all_gather_object(faults, fault, group)
-    return faults
+def gather(value: T, group: Any) -> list[T]:
+    values = [value] * (dist.get_world_size(group) if dist.is_initialized() else 1)
+    if len(values) > 1:
+        dist.all_gather_object(values, value, group)
+    return values

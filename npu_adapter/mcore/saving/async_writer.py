@@ -16,6 +16,7 @@ from torch.distributed import checkpoint
 from torch.distributed.checkpoint import FileSystemWriter, SavePlan
 
 from npu_adapter.errors import CheckpointError, UnsupportedError
+from npu_adapter.mcore.saving import origin
 from npu_adapter.mcore.saving.agreement import failing_together, on_first_rank
 from npu_adapter.mcore.saving.staging import Bucket, Snapshot, snapshot
 from npu_adapter.mcore.saving.writer import Report, cause_of, report_on
@@ -99,6 +100,7 @@ def _write(destination: tuple[Any, int], staged: Snapshot, report: Report) -> No
             raise CheckpointError(f"Writing {files} failed: {cause_of(error)}") from error
         if len(results) < len(items):
             raise CheckpointError(f"Writing {files} failed in a thread: see the log above")
+        origin.record(path, results)
         return results
 
     report_on(lambda: [r for names, _, data in staged for r in write(names, *data)], staged, report)

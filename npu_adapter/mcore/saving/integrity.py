@@ -19,6 +19,8 @@ import torch
 
 from npu_adapter.errors import CheckpointError
 
+OF_ANOTHER_SAVE = "is of another save"
+
 _PIECE_BYTES = 2**20
 _THREADS = 4
 # Below this, threads only contend for the interpreter.
@@ -36,6 +38,8 @@ class Archive(NamedTuple):
     offset: int
     length: int
     holds: str = "it"
+    #: The checksum that its index gives for it, or 0.
+    checksum: int = 0
 
 
 def damaged(path: Any, fault: str) -> CheckpointError:
@@ -73,6 +77,8 @@ def check_archives(archives: Iterable[Archive]) -> None:
             if fault := large[archive].result() if archive in large else _fault_of(archive):
                 pool.shutdown(cancel_futures=True)
                 where = f"where .metadata places {archive.holds}, from byte {archive.offset}"
+                if fault == OF_ANOTHER_SAVE:
+                    raise damaged(archive.path, f"{fault} than .metadata ({archive.holds} differs)")
                 raise damaged(archive.path, f"is damaged {where} ({fault})")
 
 
@@ -83,13 +89,29 @@ def _fault_of(archive: Archive) -> str | None:
             window = io.BytesIO(window.read())
         try:
             if window.read(len(_PLAIN_PICKLE)) != _PLAIN_PICKLE:
-                _read_through(window)
+                records = _read_through(window)
+                if archive.checksum not in (0, _checksum(records)):
+                    return OF_ANOTHER_SAVE
         except Exception as error:  # Damage can trip a parser in any way.
             return str(error).partition(". ")[0] or type(error).__name__
     return None
 
 
-def _read_through(window: Any) -> None:
+def checksum_of(descriptor: int, offset: int, length: int) -> int:
+    """The checksum of an archive's own checksums, or 0 if it is none. No data is read."""
+    window: Any = _Window(descriptor, offset, length)
+    try:
+        with zipfile.ZipFile(window) as archive:
+            return _checksum(archive.infolist())
+    except Exception:  # Other bytes can trip the parser in any way.
+        return 0
+
+
+def _checksum(records: list[zipfile.ZipInfo]) -> int:
+    return zlib.crc32(b"".join(b"%08x" % record.CRC for record in records))
+
+
+def _read_through(window: Any) -> list[zipfile.ZipInfo]:
     with zipfile.ZipFile(window) as archive:
         records = archive.infolist()
         for record in records:
@@ -106,6 +128,7 @@ def _read_through(window: Any) -> None:
     window.seek(0)
     if len(torch.PyTorchFileReader(window).get_all_records()) != len(records):
         raise zipfile.BadZipFile("bad count of records")
+    return records
 
 
 class _Window(io.RawIOBase):
@@ -138,10 +161,10 @@ def _seal_of(content: bytes) -> bytes:
     return _SEAL + b"%08x" % zlib.crc32(content)
 
 
-def seal(path: str) -> None:
-    """Append a checksum to a pickle."""
+def seal(path: str, note: bytes = b"") -> None:
+    """Append a note to a pickle, and a checksum of both."""
     with open(path, "r+b") as file:
-        file.write(_seal_of(file.read()))
+        file.write(note + _seal_of(file.read() + note))
         file.flush()
         os.fsync(file.fileno())
 

@@ -1,26 +1,24 @@
-"""Guards the folder of one iteration, as ``megatron.training`` saves and loads it.
+"""Checks the folder of one iteration, as ``megatron.training`` loads it.
 
-Megatron works out that folder deep inside its functions, so both wrappers wait for the first time
-that it asks for a checkpoint's name. Every rank does, before anything is read or written.
+Megatron works out that folder deep inside its functions, so the check waits for the first time that
+it asks for a checkpoint's name. Every rank does, before anything is read.
 """
 
 from __future__ import annotations
 
-import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from npu_adapter.errors import CheckpointError
-from npu_adapter.mcore.saving import integrity, reading
-from npu_adapter.mcore.saving.agreement import failing_together, on_first_rank
-from npu_adapter.mcore.saving.replacing import INDEX_FILES
+from npu_adapter.mcore.saving import drafts, integrity, origin, reading
+from npu_adapter.mcore.saving.agreement import failing_together
 from npu_adapter.patching.in_call import bind, swapped
 
 Method = Callable[..., Any]
 
-_PREVIOUS = "previous_checkpoint"
-_GATHERING = f"{_PREVIOUS}.part"
+# Where earlier versions set a checkpoint aside while they saved over it.
+_SET_ASIDE = ("previous_checkpoint", "previous_checkpoint.part")
 
 
 def _at_first_name(action: Callable[[Path, dict[str, Any]], None]) -> Any:
@@ -37,101 +35,50 @@ def _at_first_name(action: Callable[[Path, dict[str, Any]], None]) -> Any:
     return swapped(checkpointing, get_checkpoint_name=get_checkpoint_name)
 
 
-def save_checkpoint(original: Method, *args: Any, **kwargs: Any) -> Any:
-    """Formats other than torch_dist are written in place, so an old checkpoint is set aside."""
-    from megatron.training import checkpointing, get_args
-
-    folders: list[Path] = []
-    requests: list[Any] = []
-    schedule = checkpointing.schedule_async_save
-
-    def make_way(folder: Path, given: dict[str, Any]) -> None:
-        format = kwargs.get("ckpt_format") or get_args().ckpt_format
-        in_place = not given["return_base_dir"] or format != "torch_dist"
-        if on_first_rank(lambda: _set_aside(folder) if in_place else (folder / _PREVIOUS).exists()):
-            folders.append(folder)
-
-    def schedule_async_save(request: Any) -> None:
-        requests.append(request)
-        schedule(request)
-
-    def finish() -> None:
-        for folder in folders:
-            on_first_rank(lambda: _settle(folder))  # noqa: B023
-
-    with _at_first_name(make_way), swapped(checkpointing, schedule_async_save=schedule_async_save):
-        result = original(*args, **kwargs)
-    if requests:
-        requests[-1].finalize_fns.append(finish)
-    else:
-        finish()
-    return result
-
-
-def _checkpoint_in(folder: Path) -> list[Path]:
-    index = [folder / name for name in INDEX_FILES if (folder / name).exists()]
-    return [*index, *folder.glob("*.distcp"), *folder.glob("mp_rank_*")]
-
-
-def _set_aside(folder: Path) -> bool:
-    previous, gathering = folder / _PREVIOUS, folder / _GATHERING
-    entries = _checkpoint_in(folder)
-    if previous.exists():
-        # These are the remains of a save that failed.
-        for entry in entries:
-            if entry.is_dir() and not entry.is_symlink():
-                shutil.rmtree(entry)
-            else:
-                entry.unlink()
-    elif entries or gathering.exists():
-        gathering.mkdir(exist_ok=True)
-        for entry in entries:
-            entry.rename(gathering / entry.name)
-        gathering.rename(previous)
-    return previous.exists()
-
-
-def _settle(folder: Path) -> None:
-    previous = folder / _PREVIOUS
-    # With all layers frozen, Megatron saves no weights.
-    for entry in [] if _checkpoint_in(folder) else list(previous.iterdir()):
-        entry.rename(folder / entry.name)
-    # In one step, so that no part of it is ever offered as a checkpoint.
-    discarded = folder / f"{_PREVIOUS}.discarded"
-    shutil.rmtree(discarded, ignore_errors=True)
-    shutil.rmtree(previous.rename(discarded), ignore_errors=True)
-
-
 def load_base_checkpoint(original: Method, *args: Any, **kwargs: Any) -> Any:
     call = bind(original, args, kwargs).arguments
     group = call.get("checkpoint_group")
 
     def check(folder: Path, given: dict[str, Any]) -> None:
         with failing_together(group):
-            _refuse_unfinished(folder)
-            for file in [folder.parent / "latest_train_state.pt", folder / "train_state.pt"]:
-                if file.exists():
-                    integrity.check_file(file)
-            if any(folder.glob("mp_rank_0*")) and not (folder / "metadata.json").exists():
-                for file in _torch_format_files(call, given):
-                    integrity.check_file(file)
+            drafts.recover(folder)
+            try:
+                files = _check_files(folder, call, given)
+            except CheckpointError as error:
+                raise _with_what_was_set_aside(error, folder) from None
+        origin.check_stamps(files, group)
 
     with _at_first_name(check), reading.collectively(group), reading.reading():
         return original(*args, **kwargs)
 
 
-def _refuse_unfinished(folder: Path) -> None:
-    if (folder / _PREVIOUS).exists():
-        raise CheckpointError(
-            f"A save over the checkpoint in {folder} did not finish. The earlier checkpoint is "
-            f"whole, in {folder / _PREVIOUS}. To resume from it, put that folder in the place of "
-            f"{folder.name}."
-        )
-    if (folder / _GATHERING).exists():
-        raise CheckpointError(
-            f"A save over the checkpoint in {folder} was stopped as it began. To resume, move the "
-            f"contents of {folder / _GATHERING} up into {folder.name}, and remove that folder."
-        )
+def _check_files(folder: Path, call: dict[str, Any], given: dict[str, Any]) -> list[Path]:
+    """Return this rank's files of the torch format. The others are checked as they are read."""
+    for file in [folder.parent / "latest_train_state.pt", folder / "train_state.pt"]:
+        if file.exists():
+            integrity.check_file(file)
+    files, is_set_aside = [], any((folder / name).exists() for name in _SET_ASIDE)
+    if any(folder.glob("mp_rank_0*")) and not (folder / "metadata.json").exists():
+        files = _torch_format_files(call, given)
+    elif is_set_aside and not (folder / ".metadata").exists():
+        raise CheckpointError(f"{folder / '.metadata'} is missing.")
+    for file in files:
+        integrity.check_file(file)
+    return files
+
+
+def _with_what_was_set_aside(error: CheckpointError, folder: Path) -> CheckpointError:
+    previous, part = (folder / name for name in _SET_ASIDE)
+    if previous.exists():
+        advice = f"is whole, in {previous}. To resume from it, put it in the place of {folder.name}"
+    elif part.exists():
+        advice = f"is partly in {part}. To resume from it, move those files up into {folder.name}"
+    else:
+        return error
+    return CheckpointError(
+        f"A save over the checkpoint in {folder} did not finish. The earlier checkpoint {advice}. "
+        f"The fault of the later one: {error}"
+    )
 
 
 def _torch_format_files(call: dict[str, Any], given: dict[str, Any]) -> list[Path]:
@@ -150,8 +97,12 @@ def _torch_format_files(call: dict[str, Any], given: dict[str, Any]) -> list[Pat
         return [model]
     # The optimizer's own files are read only once the model has been overwritten.
     rank = parallel_state.get_data_parallel_rank()
-    optimizer = [model.with_name(f"layer_wise_optimizer_{rank}.pt")]
-    if rank == 0 or parallel_state.get_expert_data_parallel_rank() == 0:
+    optimizer = []
+    # Files that this job does not read may be left from an earlier save.
+    if getattr(args, "use_layer_wise_distributed_optimizer", False):
+        optimizer.append(model.with_name(f"layer_wise_optimizer_{rank}.pt"))
+    is_first = rank == 0 or parallel_state.get_expert_data_parallel_rank() == 0
+    if is_first and getattr(args, "use_distributed_optimizer", True):
         optimizer.append(model.with_name("distrib_optim.pt"))
     return [model, *filter(Path.exists, optimizer)]
 

@@ -15,9 +15,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from npu_adapter.checkpoint.names import FUSED_NORMS
-from npu_adapter.log import warn_once
+from npu_adapter.errors import CheckpointError
 from npu_adapter.mcore.layers.extra_state import KEY as EXTRA_STATE
 from npu_adapter.mcore.optimizer.atomic_load import refuse
+from npu_adapter.mcore.saving import positions, reading
 
 Method = Callable[..., Any]
 
@@ -28,6 +29,7 @@ _NORMS = {
     "self_attention.q_layernorm.": "self_attention.linear_q_up_proj.",
     "self_attention.kv_layernorm.": "self_attention.linear_kv_up_proj.",
 }
+_LATENT_NORM = r"(.*)(input_layernorm\.|self_attention\.linear_qkv_down_proj\.layer_norm_)weight"
 _RENAMES = [
     *(
         (rf"\b{re.escape(one)}(weight|bias)$", rf"{other}\1")
@@ -53,17 +55,16 @@ def load(
 ) -> Any:
     """Around ``dist_checkpointing.load``. An optimizer's keys end in the model's, and follow."""
     from megatron.core.dist_checkpointing import dict_utils, mapping
-    from megatron.core.dist_checkpointing.strategies.torch import _get_filesystem_reader
 
-    try:
-        saved = _get_filesystem_reader(checkpoint_dir).read_metadata().state_dict_metadata
-    except Exception:
-        # Another format, or damage that Megatron's own load reports.
-        return original(sharded_state_dict, checkpoint_dir, *args, **kwargs)
     values = dict_utils.nested_values(sharded_state_dict)
     tensors = [value for value in values if isinstance(value, mapping.ShardedTensor)]
     wanted = {tensor.key for tensor in tensors}
-    _check_buffer_order(tensors, saved)
+    with reading.before_load(original, sharded_state_dict, checkpoint_dir, *args, **kwargs):
+        if (saved := reading.saved_entries(checkpoint_dir)) is not None:
+            _check_buffer_order(tensors, saved)
+            _check_latent_norms(wanted, saved)
+    if saved is None:
+        return original(sharded_state_dict, checkpoint_dir, *args, **kwargs)
 
     def adapt(value: Any) -> Any:
         if isinstance(value, mapping.ShardedObject):
@@ -105,18 +106,33 @@ def _check_buffer_order(tensors: list[Any], saved: dict[str, Any]) -> None:
             )
 
 
+def _check_latent_norms(wanted: set[str], saved: dict[str, Any]) -> None:
+    """A lenient --dist-ckpt-strictness would leave such a norm at its initial value."""
+    for key in sorted(wanted):
+        layer = re.fullmatch(_LATENT_NORM, key)
+        if (
+            layer
+            and f"{layer[1]}self_attention.linear_kv_down_proj.weight" in saved
+            and key not in saved
+            and not _other_name(key, saved, wanted)
+        ):
+            raise CheckpointError(
+                f"This checkpoint lacks {key}. With mla_down_proj_fusion, stock Megatron 0.17 and "
+                "0.18 leave the attention's input norm out of distributed checkpoints, so it "
+                "cannot be restored. Save again with --ckpt-format torch or Megatron 0.19."
+            )
+
+
 def load_from_state_dict(
     original: Method, self: nn.Module, state: dict[str, Any], prefix: str, *args: Any, **kw: Any
 ) -> None:
     """Around a model's part in ``load_state_dict``, which hands it a copy of the caller's dict."""
-    wanted = dict.fromkeys(name for name, _ in self.named_parameters(prefix.removesuffix(".")))
-    for key in wanted:
-        if name := _other_name(key, state, wanted):
-            state[key] = state.pop(name)
-            warn_once(
-                "loading weights that another layer spec saved. An optimizer's state that was "
-                "saved beside them is by position and does not follow: use --no-load-optim"
-            )
+    wanted = dict(self.named_parameters(prefix.removesuffix(".")))
+    renamed = {name: key for key in wanted if (name := _other_name(key, state, wanted))}
+    keys = (renamed.get(name, name) for name in state)
+    positions.weights_arrive(self, [wanted[k] for k in keys if k in wanted] if renamed else None)
+    for name, key in renamed.items():
+        state[key] = state.pop(name)
     takers = {
         f"{name}.{EXTRA_STATE}".removeprefix(".")
         for name, module in self.named_modules(prefix=prefix.removesuffix("."))

@@ -19,7 +19,7 @@ from torch.distributed.checkpoint import CheckpointException, FileSystemReader
 from torch.distributed.checkpoint.planner import LoadItemType
 
 from npu_adapter.errors import CheckpointError
-from npu_adapter.mcore.saving import integrity
+from npu_adapter.mcore.saving import drafts, integrity, origin
 from npu_adapter.mcore.saving.agreement import failing_together
 from npu_adapter.patching.in_call import bind
 
@@ -88,14 +88,40 @@ def reading(*groups: Any) -> Iterator[None]:
             raise
 
 
-def load_without_exchange(original: Method, *args: Any, **kwargs: Any) -> Any:
-    """Around ``dist_checkpointing.load``, which is a collective only if it validates."""
+def _loading_together(original: Method, args: Any, kwargs: Any) -> tuple[Any, ...]:
+    """``dist_checkpointing.load`` is known to be a collective only if it validates."""
     given = bind(original, args, kwargs).arguments
-    groups = _collective.get()
     if given.get("validate_access_integrity", True):
-        groups = (given.get("process_group"),)
-    with _holding(_unshared, groups):
+        return (given.get("process_group"),)
+    return _collective.get()
+
+
+def load_without_exchange(original: Method, *args: Any, **kwargs: Any) -> Any:
+    with _holding(_unshared, _loading_together(original, args, kwargs)):
         return original(*args, **kwargs)
+
+
+def before_load(original: Method, *args: Any, **kw: Any) -> contextlib.AbstractContextManager[None]:
+    """For a check ahead of this call of ``dist_checkpointing.load``. Every rank must enter it."""
+    groups = _loading_together(original, args, kw)
+    return failing_together(*groups) if groups else contextlib.nullcontext()
+
+
+def saved_entries(checkpoint_dir: Any) -> dict[str, Any] | None:
+    """What ``.metadata`` lists. None for zarr, and for no checkpoint, which Megatron reports."""
+    from megatron.core.dist_checkpointing import core
+
+    config = core.maybe_load_config(str(checkpoint_dir))
+    if config is None or config.sharded_backend == "zarr":
+        return None
+    with reading():
+        return reader_of(checkpoint_dir).read_metadata().state_dict_metadata
+
+
+def reader_of(checkpoint_dir: Any) -> Any:
+    from megatron.core.dist_checkpointing.strategies import torch as strategies
+
+    return getattr(strategies, "_get_filesystem_reader", FileSystemReader)(checkpoint_dir)
 
 
 def load(original: Method, self: Any, sharded_state_dict: Any, *args: Any, **kwargs: Any) -> Any:
@@ -127,10 +153,14 @@ def load_common(original: Method, *args: Any, **kwargs: Any) -> Any:
     # An object store's address is no folder.
     if os.path.isdir(folder):
         integrity.check_file(os.path.join(folder, "common.pt"))
+        origin.check_common_state(folder)
     return original(*args, **kwargs)
 
 
 def maybe_load_config(original: Method, checkpoint_dir: Any) -> Any:
+    """Every reader of Megatron's begins here."""
+    if checkpoint_dir:
+        drafts.recover(checkpoint_dir)
     try:
         config = original(checkpoint_dir)
     except (ValueError, TypeError) as error:
@@ -154,6 +184,7 @@ def read_metadata(original: Method, self: Any, *args: Any, **kwargs: Any) -> Any
         return original(self, *args, **kwargs)
     path = os.path.join(self.path, ".metadata")
     try:
+        drafts.recover(self.path)
         integrity.check_seal(path)
         return original(self, *args, **kwargs)
     except FileNotFoundError:
@@ -187,4 +218,4 @@ def _archive(reader: Any, item: Any) -> integrity.Archive | None:
     if place.transform_descriptors or (item.type is LoadItemType.BYTE_IO and not _load.get()):
         return None
     path = os.path.join(reader.path, place.relative_path)
-    return integrity.Archive(path, place.offset, place.length, name)
+    return integrity.Archive(path, place.offset, place.length, name, origin.recorded(place))

@@ -11,6 +11,7 @@ from typing import Any
 
 from npu_adapter.errors import CheckpointError
 from npu_adapter.log import logger
+from npu_adapter.mcore.saving import origin
 from npu_adapter.mcore.saving.shared_file import SharedFile
 from npu_adapter.mcore.saving.staging import Bucket, Snapshot
 
@@ -95,6 +96,7 @@ def _write(transforms: list[Any], index: int, bucket: Bucket, options: dict[str,
     _, result = results.get_nowait()
     if isinstance(result, Exception):
         raise CheckpointError(f"Writing {bucket[0]} failed: {cause_of(result)}")
+    origin.record(os.path.dirname(bucket[0]), result)
     return result
 
 
