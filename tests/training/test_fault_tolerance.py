@@ -1,5 +1,6 @@
 """FaultTolerance and ProcessGroupHCCL on the real torchft, with every server on loopback."""
 
+import http.client
 import json
 import os
 import socket
@@ -257,3 +258,63 @@ def join_nobody():
 def test_a_lighthouse_that_is_not_running_is_named():
     (error,) = on_npu(join_nobody, env=QUIET)
     assert error.startswith("AdapterError") and "Check that torchft_lighthouse is running" in error
+
+
+class Code:
+    def __init__(self, file):
+        self.file = file
+
+    def __reduce__(self):
+        return open, (str(self.file), "w")
+
+    def state_dict(self):
+        return {"hook": self}
+
+    load_state_dict = None
+
+
+def strangers(folder):
+    import psutil
+
+    from npu_adapter.parallel.fault_tolerance.transport import Transport
+
+    def listening():
+        return {c.laddr for c in psutil.Process().net_connections() if c.status == "LISTEN"}
+
+    lighthouse, address = start_lighthouse()
+    before = listening()
+    ft, *_ = join(address, secret="ours")
+    seen = {"addresses": [listener.ip for listener in listening() - before]}
+    ours, timeout = ft._transport, timedelta(seconds=20)
+    peer, stranger = (
+        Transport(socket.AF_INET, "127.0.0.1", "127.0.0.1", secret, timeout)
+        for secret in ("ours", "theirs")
+    )
+
+    def status(**headers):
+        connection = http.client.HTTPConnection(*ours._server.server_address, timeout=20)
+        connection.request("GET", "/checkpoint/1/full", headers=headers)
+        return connection.getresponse().status
+
+    ours.send_checkpoint([1], 1, {"weight": torch.ones(2)}, timeout)
+    # Not even a holder's signature opens another server than the one it was made for.
+    tokens = "", ours.metadata().partition("#")[2], peer._sign("asks", peer.address())
+    seen["statuses"] = [status(), *(status(Authorization=token) for token in tokens)]
+    seen["weight"] = peer.recv_checkpoint(0, ours.metadata(), 1, timeout)["weight"].tolist()
+    seen["stranger"] = error_of(stranger.recv_checkpoint, 0, ours.metadata(), 1, timeout)
+    peer.send_checkpoint([0], 1, Code(folder / "ran").state_dict(), timeout)
+    error_of(ours.recv_checkpoint, 1, peer.metadata(), 1, timeout)
+    seen["code"] = error_of(ft.begin_step)
+    seen["own code"] = error_of(join, address, state={"hooks": Code(folder / "ran")})
+    del lighthouse
+    return seen
+
+
+def test_weights_go_only_to_holders_of_the_secret_and_no_code_comes_back(tmp_path):
+    (seen,) = on_npu(strangers, tmp_path, env=QUIET)
+    assert seen["addresses"] == ["127.0.0.1"] * 3
+    assert (seen["statuses"], seen["weight"]) == ([403] * 4, [1, 1])
+    assert "the same secret=" in seen["stranger"]
+    assert "more than tensors and plain data" in seen["code"]
+    assert "state['hooks'] holds" in seen["own code"]
+    assert not (tmp_path / "ran").exists()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 from collections.abc import Mapping
 from datetime import timedelta
 from typing import Any
@@ -36,8 +37,10 @@ class FaultTolerance:
         replicas: How many there are when all are up.
         min_replicas: With fewer, no step is committed.
         state: Further objects to heal, with ``state_dict`` and ``load_state_dict``, by name.
-        host: The only address to listen on and to advertise. The default is loopback if the
-            lighthouse is there, and otherwise all interfaces under the host's name.
+        host: The only address to listen on and to advertise. The default is the one from
+            which the lighthouse is reached.
+        secret: Weights go only to, and come only from, replicas that hold it. The default is
+            kept in the user's cache folder, which hosts may not share.
         timeout: For a collective between replicas, and for healing.
         quorum_timeout: How long a step may wait for the other replicas to start theirs.
     """
@@ -54,6 +57,7 @@ class FaultTolerance:
         min_replicas: int = 1,
         state: Mapping[str, Any] | None = None,
         host: str | None = None,
+        secret: str | None = None,
         timeout: timedelta = timedelta(seconds=60),
         quorum_timeout: timedelta = timedelta(minutes=5),
     ) -> None:
@@ -71,9 +75,10 @@ class FaultTolerance:
         _check_members(model, state or {})
         healed = ReplicaState(model, optimizer, state or {})
         self._group = ProcessGroupHCCL(timeout)
-        self._manager, self._store = start_manager(
+        self._manager, self._transport, self._store = start_manager(
             lighthouse,
             host,
+            secret,
             timeout,
             pg=self._group,
             state_dict=healed.state_dict,
@@ -108,6 +113,8 @@ class FaultTolerance:
         self._in_step = True
         if self._manager:
             self._manager.start_quorum()
+            if self._transport.refusal:
+                raise AdapterError(self._transport.refusal)
 
     def average_loss(self, loss: Tensor) -> Tensor:
         """The mean over all ranks and replicas. It is void if the step is then not committed."""
@@ -185,4 +192,14 @@ def _check_members(model: nn.Module, state: Mapping[str, Any]) -> None:
         if not (hasattr(member, "state_dict") and hasattr(member, "load_state_dict")):
             raise UnsupportedError(
                 f"state[{name!r}] cannot be healed. Give it state_dict and load_state_dict methods."
+            )
+        # Found out now, and not when a replica has died.
+        saved = io.BytesIO()
+        torch.save(member.state_dict(), saved)
+        saved.seek(0)
+        if types := torch.serialization.get_unsafe_globals_in_checkpoint(saved):
+            raise UnsupportedError(
+                f"state[{name!r}] holds {', '.join(types)}, and healing loads only tensors and "
+                "plain data. Convert those in its state_dict(), or allow them with "
+                "torch.serialization.add_safe_globals."
             )
