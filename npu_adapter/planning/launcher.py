@@ -20,6 +20,8 @@ _MOST_AT_ONCE = 4
 
 
 def main() -> int:
+    # If the script fills the host's memory, the kernel ends the plan and no other process.
+    Path("/proc/self/oom_score_adj").write_text("1000")
     request = json.loads(sys.stdin.readline())
     end_with(os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)

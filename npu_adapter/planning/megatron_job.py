@@ -10,13 +10,16 @@ import torch
 from torch import Tensor
 
 from npu_adapter.emulator.native import runtime
+from npu_adapter.errors import AdapterError
 from npu_adapter.patching.activation import activate
 from npu_adapter.patching.patch import Patch, Target
 from npu_adapter.planning import values
+from npu_adapter.planning.host import UnwrittenHostMemory
 from npu_adapter.planning.steps import MOST_STEPS, Steps
 
 Original = Callable[..., Any]
 
+_MOST_LAYERS = 1024
 _NO_FILES = (
     "load",
     "save",
@@ -67,14 +70,17 @@ def install(steps: Steps, scratch: str) -> None:
 
         return Target(f"megatron.{path}", wrap, shared=True)
 
-    schedule = functools.partial(_schedule, steps)
+    schedule, step = functools.partial(_schedule, steps), functools.partial(_step, steps)
     targets = [
         target("training.arguments:validate_args", functools.partial(_arguments, scratch)),
         target("core.transformer.moe.router:TopKRouter.routing", _route_evenly),
         target("core.dist_checkpointing.serialization:save", lambda *args, **kwargs: None),
         target("core.dist_checkpointing.serialization:load", _load_nothing),
         *(target(f"core.pipeline_parallel.schedules:{name}", schedule) for name in _SCHEDULES),
-        *(target(f"core.optimizer.optimizer:{name}.step", steps.around_step) for name in _STEPPERS),
+        *(target(f"core.optimizer.optimizer:{name}.step", step) for name in _STEPPERS),
+        target("core.optimizer:get_megatron_optimizer", _build_optimizer),
+        target("core.transformer.transformer_config:TransformerConfig.__post_init__", _configure),
+        Target("safetensors.torch:save_file", lambda original: lambda *args, **kwargs: None),
     ]
     activate().register(Patch("plan", "Runs the job on shapes alone.", targets))
 
@@ -84,6 +90,25 @@ def _arguments(scratch: str, original: Original, args: Any, *more: Any, **kwargs
     # Rank 0 builds the dataset's indices there, and the later stages read them.
     args.data_cache_path = scratch
     return original(args, *more, **kwargs)
+
+
+def _configure(original: Original, config: Any) -> None:
+    if config.num_layers > _MOST_LAYERS:
+        raise AdapterError(
+            f"the model has {config.num_layers} layers, and a plan at most {_MOST_LAYERS}. "
+            "Check --num-layers."
+        )
+    original(config)
+
+
+def _build_optimizer(original: Original, *args: Any, **kwargs: Any) -> Any:
+    with UnwrittenHostMemory():
+        return original(*args, **kwargs)
+
+
+def _step(steps: Steps, original: Original, *args: Any, **kwargs: Any) -> Any:
+    with UnwrittenHostMemory():
+        return steps.around_step(original, *args, **kwargs)
 
 
 def _schedule(steps: Steps, original: Original, **call: Any) -> Any:

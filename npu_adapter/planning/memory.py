@@ -32,6 +32,7 @@ class Memory:
         self._course.append(runtime.held_bytes())
 
     def after_first_step(self) -> None:
+        self._course.clear()
         self._record["first_step"] = {
             "allocated_bytes": torch_npu.npu.memory_allocated(),
             "peak_bytes": torch_npu.npu.max_memory_allocated(),

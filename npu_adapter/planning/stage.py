@@ -12,7 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from npu_adapter.cli import script
 from npu_adapter.emulator.native import runtime
 from npu_adapter.errors import AdapterError
-from npu_adapter.planning import megatron_job, peers
+from npu_adapter.planning import files, megatron_job, peers
 from npu_adapter.planning.kernels import Kernels
 from npu_adapter.planning.steps import Finished, Steps
 
@@ -23,6 +23,7 @@ def run(
     rank: int, ranks: int, tape: peers.Tape, scratch: str, progress: Callable[[str], None]
 ) -> dict[str, Any]:
     """Call it in a process of its own, after `script.prepare`."""
+    files.protect(scratch)
     os.environ.update(
         RANK=str(rank),
         WORLD_SIZE=str(ranks),

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from npu_adapter import emulator
+from npu_adapter.errors import AdapterError
 from npu_adapter.ops.fallback import fallbacks
 from npu_adapter.planning.memory import Memory
 from npu_adapter.planning.peers import Collective
@@ -17,6 +18,7 @@ from npu_adapter.planning.work import Work
 
 #: The first step, a steady one, and one with fewer micro-batches.
 MOST_STEPS = 3
+_MOST_REPEATS = 16
 _ONCE_A_STEP = ("data parallel", "embedding")
 
 # By ("work", field), ("kernel", name), ("fallback", operator, reason), or
@@ -40,6 +42,8 @@ class Steps:
         self._in_schedule: Counts = Counter()
         self._micro_batches: list[int] = []
         self._can_shrink = False
+        self._optimizers: list[int] = []
+        self._repeats = 0
 
     def launch(self, work: Work) -> None:
         totals = self._work
@@ -69,12 +73,12 @@ class Steps:
             result = original(*args, **kwargs)
         finally:
             self._depth -= 1
-        self._stepped()
+        self._stepped(args[0])
         return result
 
     def after_torch_step(self, optimizer: torch.optim.Optimizer, *call: Any) -> None:
         self.memory.optimizers[id(optimizer)] = optimizer
-        self._stepped()
+        self._stepped(optimizer)
 
     def record(self) -> dict[str, Any]:
         """What a steady step does for each micro-batch, and what it does once."""
@@ -94,8 +98,21 @@ class Steps:
         links = {(key[2], frozenset(key[3])) for key in self._traffic}
         return {**self.layout, **self.memory.record(), "counts": rows, "communicators": len(links)}
 
-    def _stepped(self) -> None:
+    def _stepped(self, optimizer: object) -> None:
+        """A training step ends with the last optimizer to step before any does so again."""
         if self._depth:
+            return
+        if id(optimizer) not in self._optimizers and not self._repeats:
+            self._optimizers.append(id(optimizer))
+            self._ends.clear()
+        else:
+            self._repeats += 1
+        if self._repeats > _MOST_REPEATS * len(self._optimizers):
+            raise AdapterError(
+                "the script's optimizers do not take turns, so a plan cannot tell where a training "
+                "step ends. Step each of them once in every training step."
+            )
+        if id(optimizer) != self._optimizers[-1]:
             return
         self._ends.append(self._totals())
         self._progress(f"step {len(self._ends)}")
