@@ -4,6 +4,7 @@ import os
 
 import pytest
 
+from npu_adapter.cli import notebooks
 from npu_adapter.cli.cuda_uses import find_uses
 from tests.support.command import npu_adapter
 
@@ -96,3 +97,22 @@ def test_it_reads_links_and_notebooks_and_is_not_misled_by_a_folders_name(tmp_pa
         ("book.ipynb", 6, NOT),
     }
     assert [u["file"].split("/")[-1] for u in report["unreadable"]] == ["old.ipynb", "pipe.py"]
+
+
+@pytest.mark.parametrize(
+    ("cell", "line"),
+    [
+        ("%matplotlib inline\nimport apex  # still needed?", 2),
+        ("\n\nfiles = !ls\nimport apex", 4),
+        ("%timeit -n 1 -r 2 import apex", 1),
+        ("%%memit\nimport apex", 2),
+        ("%%time\n!ls\nimport apex", 3),
+        ("%%writefile -a 'my model.py'\n\nimport apex", 3),
+        ("  import apex", 1),
+        ("!ls\ntext = (a\n% b)\nimport apex", 4),
+    ],
+)
+def test_no_python_in_a_notebook_is_dropped(cell, line):
+    cells = [{"cell_type": "code", "source": source} for source in ("a\nb\n", cell)]
+    uses = find_uses(notebooks.parse(json.dumps({"cells": cells}).encode(), "book.ipynb"))
+    assert [(use.line, use.verdict) for use in uses] == [(2 + line, NOT)]
