@@ -7,7 +7,13 @@ Retire it when such scripts are no longer carried over.
 
 from typing import Any
 
-from npu_adapter.mcore.options.declarations import Flag, MindSpeedFlag, Replacement
+from npu_adapter.mcore.options.declarations import (
+    CheckArguments,
+    CheckConfig,
+    Flag,
+    MindSpeedFlag,
+    Replacement,
+)
 from npu_adapter.patching.patch import Patch
 
 
@@ -271,5 +277,9 @@ _REPLACED = [
 PATCH = Patch(
     "mindspeed_flags",
     "Reads MindSpeed's flags as Megatron's, and names the replacement of those that have none.",
-    options=[*_FLAGS, *_MAPPED, *_WITHOUT_EFFECT, *_REPLACED],
+    options=[
+        *(*_FLAGS, *_MAPPED, *_WITHOUT_EFFECT, *_REPLACED),
+        CheckArguments("npu_adapter.mcore.options.mindspeed_flags:check_arguments"),
+        CheckConfig("npu_adapter.mcore.options.mindspeed_flags:check_config"),
+    ],
 )

@@ -1,9 +1,13 @@
 """Reference: stock Megatron without the flags, or with its own flags for the same thing."""
 
+import re
+import sys
+
 import pytest
 
 from npu_adapter.errors import UnsupportedError
 from tests.support import arguments
+from tests.support.errors import error_of
 from tests.support.pretrain import LLAMA, PLAIN, pretrain
 from tests.support.ranks import RankFailure, on_npu, on_reference
 
@@ -153,3 +157,35 @@ def test_a_script_with_its_tokenizer_and_swapped_optimizer_trains(tmp_path):
     )
     assert ours["losses"] == pytest.approx(plain["losses"], rel=1e-3)
     assert ours["grad_norms"] == pytest.approx(plain["grad_norms"], rel=1e-2)
+
+
+def unread_options():
+    from megatron.core.transformer import TransformerConfig
+    from megatron.core.transformer.transformer_block import TransformerBlock
+    from megatron.training.arguments import parse_args, validate_args
+
+    def ignoring(flags):
+        arguments.parse()
+        sys.argv += flags.split()
+        return parse_args(None, ignore_unknown_args=True)
+
+    def built(**options):
+        config = TransformerConfig(num_layers=1, hidden_size=8, num_attention_heads=1)
+        vars(config).update(options)
+        TransformerBlock(config, None)
+
+    return [
+        error_of(ignoring, "--mine 1 --noop-layers 3"),
+        error_of(validate_args, arguments.parse(), {"sliding_window": 8}),
+        error_of(built, routed_scaling_factor=2.5, seq_aux=True, use_flash_attn=True, mine=1),
+        error_of(ignoring, "--mine 1"),
+        error_of(validate_args, arguments.parse(), {"sliding_window": None, "mine": 1}),
+    ]
+
+
+def test_options_that_nothing_would_read_are_refused_however_they_come():
+    ignored, default, attribute, *harmless = on_npu(unread_options, init=False, training=True)[0]
+    assert "--noop-layers: lay out" in ignored and "--mine" not in ignored
+    assert "sliding_window=8: use --window-size" in default
+    assert re.findall(r"(?m)^  (\w+)=", attribute) == ["routed_scaling_factor", "seq_aux"]
+    assert harmless == [None, None]

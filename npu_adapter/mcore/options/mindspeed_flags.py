@@ -10,11 +10,17 @@ from typing import Any
 
 from npu_adapter.errors import UnsupportedError
 from npu_adapter.log import is_rank_zero, warn_once
-from npu_adapter.mcore.options.declarations import MindSpeedFlag, Replacement
+from npu_adapter.mcore.options.declarations import Flag, MindSpeedFlag, Replacement
 from npu_adapter.mcore.options.declared import declared
 from npu_adapter.python_compat import actions_of
 
 _UNKNOWN = "Megatron has no such flag, and MindSpeed-LLM's own are not carried over; remove it"
+# Megatron sets the first itself, and the rest are a launcher's.
+_ALSO_OTHERS = {
+    *("variable_seq_lengths", "nnodes", "nproc_per_node", "node_rank", "master_addr", "master_port")
+}
+# The arguments that a parser has set. Any other was set from Python.
+_parsed: set[str] = set()
 
 
 class MindSpeedFlags:
@@ -40,7 +46,10 @@ class MindSpeedFlags:
             for option, _, value in (use.partition(" ") for use in replacement.uses):
                 if value and self._allow(option, value):
                     self._refused_values.append((option, value, replacement.advice))
-        parser.parse_args = self._parse_keeping_unknown_flags  # type: ignore[method-assign]
+        self._parse_known = parser.parse_known_args
+        vars(parser).update(
+            parse_args=self._parse_keeping_unknown_flags, parse_known_args=self._parse_ignoring
+        )
 
     def translate(self, args: Namespace) -> None:
         """Change the arguments in place, or name every fault at once."""
@@ -58,9 +67,8 @@ class MindSpeedFlags:
             else:
                 if is_rank_zero():
                     warn_once(f"MindSpeed's {flag.use} is read as: {flag.means}.")
-        if faults:
-            lines = "".join(f"\n  {use}: {advice}." for use, advice in faults)
-            raise UnsupportedError(f"Change these flags of MindSpeed's:{lines}")
+        _refuse(faults)
+        _parsed.update(vars(args))
 
     def _allow(self, option: str, value: str) -> bool:
         """Let a value past the parser. Tell whether it is ours to read."""
@@ -71,12 +79,18 @@ class MindSpeedFlags:
         return True
 
     def _parse_keeping_unknown_flags(self, *args: Any, **kwargs: Any) -> Any:
-        parsed, rest = self._parser.parse_known_args(*args, **kwargs)
-        options = [word.partition("=")[0] for word in rest if word.startswith("--")]
+        parsed, rest = self._parse_known(*args, **kwargs)
+        options = _options_in(rest)
         if rest and not any(map(_advice, options)):
             self._parser.error(f"unrecognized arguments: {' '.join(rest)}")
-        self._unknown = list(dict.fromkeys(options))
+        self._unknown = options
         return parsed
+
+    def _parse_ignoring(self, *args: Any, **kwargs: Any) -> Any:
+        """For ``ignore_unknown_args``, which must not hide a flag of MindSpeed's."""
+        parsed, rest = self._parse_known(*args, **kwargs)
+        self._unknown = list(filter(_advice, _options_in(rest)))
+        return parsed, rest
 
     def _is_chosen(self, args: Namespace, option: str, value: str) -> bool:
         chosen = getattr(args, actions_of(self._parser)[option].dest, None)
@@ -98,6 +112,50 @@ class MindSpeedFlags:
             if not flag.value and old not in (None, new, self._parser.get_default(field)):
                 raise ValueError(f"it means {field}={new!r}, but that is {old!r}; give only one")
             setattr(args, field, new)
+
+
+def check_arguments(args: Namespace) -> None:
+    if _parsed:
+        _check_attributes(args, vars(args).keys() - _parsed - _ALSO_OTHERS)
+
+
+def check_config(config: Any) -> None:
+    _check_attributes(config, vars(config).keys() - config.__dataclass_fields__.keys())
+
+
+def _check_attributes(settings: Any, names: set[str]) -> None:
+    """MindSpeed reads its options from attributes too. Nothing would read them here."""
+    ours = {flag.option for flag in declared(Flag)}
+    mapped = {flag.option: flag for flag in declared(MindSpeedFlag) if not flag.value}
+    faults = []
+    for name in sorted(names):
+        option, value = "--" + name.replace("_", "-"), getattr(settings, name)
+        if option in ours or not isinstance(value, int | float | str | list) or not value:
+            continue
+        if flag := mapped.get(option):
+            if flag.sets and not _holds(settings, flag, value):
+                faults.append((f"{name}={value!r}", f"set the option of {flag.means}"))
+        elif advice := _advice(option):
+            faults.append((f"{name}={value!r}", advice))
+    _refuse(faults)
+
+
+def _holds(settings: Any, flag: MindSpeedFlag, value: Any) -> bool:
+    try:
+        fields = _fields(settings, flag, value)
+    except (AttributeError, ValueError):
+        return False
+    return all(getattr(settings, field, None) == wanted for field, wanted in fields.items())
+
+
+def _refuse(faults: list[tuple[str, str]]) -> None:
+    if faults:
+        lines = "".join(f"\n  {use}: {advice}." for use, advice in faults)
+        raise UnsupportedError(f"Change these flags of MindSpeed's:{lines}")
+
+
+def _options_in(words: list[str]) -> list[str]:
+    return list(dict.fromkeys(word.partition("=")[0] for word in words if word.startswith("--")))
 
 
 def _fields(args: Namespace, flag: MindSpeedFlag, value: Any) -> Mapping[str, Any]:
