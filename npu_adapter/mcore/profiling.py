@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import multiprocessing
 import os
 from collections.abc import Callable
 from typing import Any
@@ -101,9 +102,7 @@ class Window:
                 repeat=1,
                 skip_first=first - step - warmup,
             ),
-            on_trace_ready=torch_npu.profiler.tensorboard_trace_handler(
-                self._folder, worker_name=f"rank{self._rank}"
-            ),
+            on_trace_ready=self._trace_handler(),
             record_shapes=any(getattr(self._settings, name, False) for name in shapes),
             profile_memory=getattr(self._args, "profile_with_memory", False),
             with_stack=getattr(self._settings, "pytorch_profiler_collect_callstack", False),
@@ -113,6 +112,22 @@ class Window:
                 mstx=True,
             ),
         )
+
+    def _trace_handler(self) -> Callable[[Any], None]:
+        # Parsed beside the job: the other ranks would wait in a collective meanwhile.
+        parse = torch_npu.profiler.tensorboard_trace_handler(
+            self._folder, worker_name=f"rank{self._rank}", async_mode=True
+        )
+
+        def handle(profiler: Any) -> None:
+            # torch_npu's parser sets the whole process's start method to fork.
+            method = multiprocessing.get_start_method(allow_none=True)
+            try:
+                parse(profiler)
+            finally:
+                multiprocessing.set_start_method(method, force=True)
+
+        return handle
 
     def _observe(self) -> None:
         folder = os.path.abspath(f"{self._beside}/chakra")

@@ -1,6 +1,7 @@
 """Reference: the steps and ranks that the flags name, and the same job without them."""
 
 import json
+import multiprocessing
 import pickle
 
 import pytest
@@ -70,3 +71,16 @@ def test_a_window_or_ranks_that_hold_nothing_are_refused_and_so_is_the_flag_when
     assert "--profile-step-end (10) must be above --profile-step-start (10)" in empty
     assert "names none of the 1 ranks" in nobody
     assert "NVIDIA's profiler" in off
+
+
+def start_method(iteration, model):
+    if iteration == 1:
+        multiprocessing.set_start_method("spawn", force=True)
+    return multiprocessing.get_start_method()
+
+
+@pytest.mark.slow
+def test_parsing_leaves_the_jobs_start_method(tmp_path):
+    flags = f"{LLAMA} {WINDOW} --train-iters 5 --profile-save-path {tmp_path}/out"
+    assert pretrain(tmp_path, flags, after_step=start_method)[0]["observed"][-1] == "spawn"
+    assert steps(events(tmp_path / "out", 0)) == [2, 3]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import multiprocessing
 import os
 import socket
 import time
@@ -60,9 +61,14 @@ def schedule(
 
 
 def tensorboard_trace_handler(
-    dir_name: str | None = None, worker_name: str | None = None
+    dir_name: str | None = None,
+    worker_name: str | None = None,
+    analyse_flag: bool = True,
+    async_mode: bool = False,
 ) -> Callable[[profile], None]:
     def write(profiler: profile) -> None:
+        # As the wheel's profiler/analysis/_npu_profiler.py does.
+        multiprocessing.set_start_method("fork", force=True)
         worker = f"{worker_name or socket.gethostname()}_{os.getpid()}"
         run = f"{worker}_{time.strftime('%Y%m%d%H%M%S')}000_ascend_pt"
         folder = os.path.join(dir_name or ".", run, "ASCEND_PROFILER_OUTPUT")
