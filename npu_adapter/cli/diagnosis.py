@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -13,17 +13,21 @@ from npu_adapter.patching import releases
 from npu_adapter.patching.host import SET_ENV, check_pair, version_numbers
 
 # The CANN that each torch_npu was released with, newest first. From Ascend's compatibility table,
-# and for 2.10.0 and its .post2 from their release branch, 26.0.0.
+# and for 2.10.0.post2 from its release branch, 26.0.0.
 _CANN_FOR = {
-    "2.12.0": "9.1",
-    "2.11.0": "9.1",
-    "2.10.0.post4": "9.1",
-    "2.10.0.post2": "9.0",
-    "2.10.0": "9.0",
-    "2.9.0.post6": "9.1",
+    **dict.fromkeys(["2.14.0", "2.13.0", "2.12.0.post3"], "9.2"),
+    **dict.fromkeys(["2.12.0.post2", "2.12.0"], "9.1"),
+    "2.11.0.post3": "9.2",
+    **dict.fromkeys(["2.11.0.post2", "2.11.0"], "9.1"),
+    "2.10.0.post7": "9.2",
+    **dict.fromkeys(["2.10.0.post6", "2.10.0.post4"], "9.1"),
+    **dict.fromkeys(["2.10.0.post2", "2.10.0"], "9.0"),
+    "2.9.0.post9": "9.2",
+    **dict.fromkeys(["2.9.0.post8", "2.9.0.post6"], "9.1"),
     "2.9.0.post2": "9.0",
     "2.9.0": "8.5",
 }
+_READ_TORCH = (2, 14)
 _TESTED_TORCH = ((2, 10), (2, 13))
 
 
@@ -40,7 +44,14 @@ def check_versions(facts: Mapping[str, Any]) -> Iterator[Finding]:
             check_pair(torch, torch_npu)
         except AdapterError as error:
             yield from_error(str(error))
-    if torch and not _TESTED_TORCH[0] <= _minor(torch) <= _TESTED_TORCH[1]:
+    if torch and _minor(torch) == _READ_TORCH:
+        yield Finding(
+            "note",
+            f"The adapter was compared with the source of torch_npu for torch {torch}, but has not "
+            "run on that wheel.",
+            "Run npu-adapter check.",
+        )
+    elif torch and not _TESTED_TORCH[0] <= _minor(torch) <= _TESTED_TORCH[1]:
         tested = " to ".join(map(releases.format_release, _TESTED_TORCH))
         yield Finding("warning", f"torch {torch} is outside the tested range.", f"Prefer {tested}.")
     if torch_npu and cann:
@@ -75,6 +86,16 @@ def _check_cann(wheel: str, cann: str) -> Iterator[Finding]:
             f"The adapter has no record of the CANN that torch_npu {torch_npu} was released for.",
             f"Look for CANN {cann} in its release notes, and run npu-adapter check.",
         )
+
+
+def check_chips(names: Iterable[str]) -> Iterator[Finding]:
+    for name in sorted(set(names)):
+        if not re.search(r"910(B|_93)", name):
+            yield Finding(
+                "warning",
+                f"{name} is neither an Atlas A2 nor an A3, the chips that the adapter supports.",
+                "Run npu-adapter check before you train on it.",
+            )
 
 
 def check_megatron(copies: list[Path]) -> Iterator[Finding]:

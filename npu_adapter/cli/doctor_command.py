@@ -13,6 +13,7 @@ from typing import Any
 from npu_adapter.cli import diagnosis, inventory, launch_variables
 from npu_adapter.cli.diagnosis import Finding
 from npu_adapter.cli.output import add_json_option, print_json, print_table
+from npu_adapter.cli.redaction import redacted
 from npu_adapter.cli.trial import try_out
 from npu_adapter.errors import AdapterError, SettingsError
 from npu_adapter.patching.catalogue import built_in_patches
@@ -22,12 +23,11 @@ from npu_adapter.version import __version__
 
 # Only these are shown, so that a report can be pasted in public.
 _SHOWN = re.compile(
-    r"NPU_ADAPTER(_(EMULATE|ENABLE|DISABLE|LOG|TRANSLATE|CACHE))?|(ASCEND_RT|CUDA)_VISIBLE_DEVICES"
+    r"NPU_ADAPTER(_(EMULATE|ENABLE|DISABLE|LOG|TRANSLATE|CACHE|CHIP))?|(ASCEND_RT|CUDA)_VISIBLE_DEVICES"
     r"|ASCEND_(HOME_PATH|LAUNCH_BLOCKING)|CUDA_DEVICE_MAX_CONNECTIONS|PYTORCH_\w*ALLOC_CONF"
     r"|TASK_QUEUE_ENABLE|CPU_AFFINITY_CONF|HCCL_(BUFFSIZE|DETERMINISTIC|\w+_TIMEOUT)"
     r"|TORCH_(DEVICE_BACKEND_AUTOLOAD|TRANSFER_TO_NPU|NPU_USE_COMPATIBLE_IMPL)"
 )
-_SECRET_NAME = re.compile(r"TOKEN|SECRET|PASS|CREDENTIAL|AUTH|(^|_)(API_?)?KEY($|_)|_SK$", re.I)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -59,13 +59,14 @@ def examine(environ: dict[str, str]) -> dict[str, Any]:
         "megatron": [_describe(core, imported=not i) for i, core in enumerate(copies)],
         "environment": {name: environ[name] for name in sorted(environ) if _SHOWN.fullmatch(name)},
     }
+    has_vllm = inventory.is_importable("vllm_ascend")
     findings = [
         *diagnosis.check_versions(facts),
         *diagnosis.check_megatron(copies),
         *diagnosis.check_neighbours(environ),
         *diagnosis.check_environment(environ),
         *launch_variables.check(environ),
-        *(launch_variables.advise(environ) if facts["torch_npu"] else ()),
+        *(launch_variables.advise(environ, has_vllm) if facts["torch_npu"] else ()),
     ]
     try:
         settings = read_settings(environ, [patch.name for patch in built_in_patches()])
@@ -76,6 +77,8 @@ def examine(environ: dict[str, str]) -> dict[str, Any]:
     trial, misfits = _try_patches(environ, settings)
     if trial.get("idle") != "NPU_ADAPTER=0" or "NPU_ADAPTER" in facts["environment"]:
         findings += diagnosis.check_trial(trial, facts)
+    if not settings.emulate:
+        findings += diagnosis.check_chips(trial.get("chips", []))
     findings += (diagnosis.from_error(record["reason"]) for record in misfits.values())
     order = ["error", "warning", "note"]
     return {
@@ -115,22 +118,6 @@ def _describe(core: Path, imported: bool) -> dict[str, Any]:
     except AdapterError:
         version = "unknown"
     return {"version": version, "path": str(core.parent), "imported": imported}
-
-
-def redacted(value: Any, environ: dict[str, str]) -> Any:
-    """Take secrets and the user's name out of a report: other programs' errors can hold them."""
-    if isinstance(value, dict):
-        return {key: redacted(item, environ) for key, item in value.items()}
-    if isinstance(value, list):
-        return [redacted(item, environ) for item in value]
-    if not isinstance(value, str):
-        return value
-    for name, secret in environ.items():
-        if _SECRET_NAME.search(name) and len(secret) >= 6:
-            value = value.replace(secret, "***")
-    value = re.sub(r"://[^/\s]+@", "://***@", value)
-    home = environ.get("HOME", "").rstrip("/")
-    return re.sub(rf"(?<![\w/]){re.escape(home)}(?=/)", "~", value) if home else value
 
 
 def _print_report(report: dict[str, Any]) -> None:

@@ -10,11 +10,12 @@ from npu_adapter.cli.diagnosis import Finding
 _ADVISED = {
     ("PYTORCH_NPU_ALLOC_CONF", "PYTORCH_ALLOC_CONF"): (
         "the allocator can lose memory to fragmentation",
-        "Set it to expandable_segments:True.",
+        "Set it to expandable_segments:True for a job without vLLM, whose sleep mode refuses that.",
     ),
     ("TASK_QUEUE_ENABLE",): (
         "more of each kernel launch runs in the main thread",
-        "Set it to 2, as Ascend advises, unless memory is short: it can raise the peak.",
+        "Set it to 2 for a job without vLLM, whose graph capture refuses that. It can raise the "
+        "peak memory.",
     ),
     ("CPU_AFFINITY_CONF",): (
         "the ranks of a host compete for the same cores",
@@ -25,11 +26,29 @@ _ADVISED = {
         "If memory is short, lower it, in MB, or give single groups an hccl_buffer_size.",
     ),
 }
+# What stops vLLM-Ascend's rollouts, and the way out.
+_BREAKS_VLLM = {
+    "PYTORCH_NPU_ALLOC_CONF": (
+        "expandable_segments:True",
+        "sleep mode",
+        "Unset it for jobs with rollouts. verl switches that setting itself as it runs.",
+    ),
+    "TASK_QUEUE_ENABLE": (
+        "2",
+        "graph capture",
+        "Set it to 1 for jobs with rollouts, or under verl set VLLM_ASCEND_TASK_QUEUE_ENABLE=1.",
+    ),
+}
 
 
-def advise(environ: Mapping[str, str]) -> Iterator[Finding]:
+def advise(environ: Mapping[str, str], has_vllm: bool = False) -> Iterator[Finding]:
     for names, (effect, cure) in _ADVISED.items():
-        if not any(name in environ for name in names):
+        if has_vllm and names[0] in _BREAKS_VLLM:
+            value, part, way_out = _BREAKS_VLLM[names[0]]
+            if value in environ.get(names[0], ""):
+                problem = f"{names[0]} holds {value}, which vLLM-Ascend's {part} refuses."
+                yield Finding("warning", problem, way_out)
+        elif not any(name in environ for name in names):
             yield Finding("note", f"{names[0]} is not set, so {effect}.", cure)
 
 

@@ -1,10 +1,12 @@
 import importlib.util
 import shutil
+import socket
 from pathlib import Path
 
 import pytest
 
 from npu_adapter.cli import diagnosis, inventory, launch_variables
+from npu_adapter.cli.redaction import redacted
 from tests.support.command import npu_adapter
 
 
@@ -104,7 +106,11 @@ def test_environment_mistakes(environ, level, cure):
         ("2.10.0.post2", "9.1.0", ["warning"]),
         ("2.10.0.post5", "9.0.0", ["warning"]),
         ("2.13.0", "9.0.0", ["warning"]),
-        ("2.13.0", "9.2.0", ["note"]),
+        ("2.13.0", "9.2.0", []),
+        ("2.10.0.post7", "9.2.0", []),
+        ("2.10.0.post7", "9.1.0", ["warning"]),
+        ("2.14.0", "9.2.0", []),
+        ("2.14.0.post2", "9.2.0", ["note"]),
         ("2.7.1", "8.3.RC1", ["note"]),
     ],
 )
@@ -116,6 +122,34 @@ def test_no_pair_of_torch_npu_and_cann_goes_unchecked_in_silence(torch_npu, cann
 def test_no_advice_on_a_variable_that_is_set():
     chosen = {"PYTORCH_ALLOC_CONF": "", "TASK_QUEUE_ENABLE": "1", "HCCL_BUFFSIZE": "64"}
     assert [f.problem.split()[0] for f in launch_variables.advise(chosen)] == ["CPU_AFFINITY_CONF"]
+
+
+def test_nothing_that_stops_vllm_is_advised_beside_it():
+    advice = " ".join(f.problem + f.cure for f in launch_variables.advise({}, has_vllm=True))
+    assert "CPU_AFFINITY_CONF" in advice and "expandable" not in advice and "QUEUE" not in advice
+    chosen = {"PYTORCH_NPU_ALLOC_CONF": "expandable_segments:True", "TASK_QUEUE_ENABLE": "2"}
+    sleep, graphs = (f for f in launch_variables.advise(chosen, True) if f.level == "warning")
+    assert "sleep mode" in sleep.problem and "VLLM_ASCEND_TASK_QUEUE_ENABLE=1" in graphs.cure
+
+
+def test_only_another_chip_than_a2_and_a3_is_reported():
+    chips = ["Ascend910B2C", "Ascend910_9391", "Ascend950PR_9599", "Ascend950PR_9599"]
+    assert [f.problem.split()[0] for f in diagnosis.check_chips(chips)] == ["Ascend950PR_9599"]
+
+
+def test_a_report_names_no_host(monkeypatch):
+    monkeypatch.setattr(socket, "gethostname", lambda: "node-07")
+    error = (
+        "CANN 8.5.0.1 at 12:30:45 in c10d::Store, torch 2.10.0: 192.0.2.7:16666, 192.0.2.8. and "
+        "2001:db8::1 on node-12.lab.example; (worker, 29500) [peer]:29500 tcp://other:1/ head"
+    )
+    assert redacted({"cann": "8.5.0.1", "checks": [error]}, {"MASTER_ADDR": "head"}) == {
+        "cann": "8.5.0.1",
+        "checks": [
+            "CANN 8.5.0.1 at 12:30:45 in c10d::Store, torch 2.10.0: ***:16666, ***. and "
+            "*** on ***; (***, 29500) [***]:29500 tcp://***/ ***"
+        ],
+    }
 
 
 def test_a_sound_setup_has_no_findings(tmp_path, monkeypatch):
