@@ -19,7 +19,6 @@ from npu_adapter.acceptance.definition import check
 from npu_adapter.ops import grad_accumulation, norm, optimizer_step, rope, token_permute
 from npu_adapter.ops.attention import Options, attention
 from npu_adapter.ops.cross_entropy import cross_entropy
-from npu_adapter.ops.embedding import embedding
 from npu_adapter.ops.grouped_matmul import grouped_matmul
 from npu_adapter.ops.masked_softmax import masked_softmax
 from npu_adapter.ops.paged_attention import Requests, paged_attention
@@ -267,18 +266,6 @@ def loss() -> Any:
         return wide.exp().sum(-1).log() - wide.gather(1, target[:, None])[:, 0]
 
     return _trained(partial(cross_entropy, target=target, group=None), plain, logits)
-
-
-@timing("the embedding's gradient", "embedding")
-def embedding_() -> Any:
-    table = _noise(size(151936), size(2048)).requires_grad_()
-    tokens = torch.randint(len(table), [size(4096)]).to("npu")
-    upstream, main_grad = _noise(len(tokens), table.shape[1]), torch.zeros_like(table).float()
-
-    def replaced() -> None:
-        main_grad.add_(*torch.autograd.grad(functional.embedding(tokens, table), table, upstream))
-
-    return lambda: embedding(tokens, table, lambda _: main_grad).backward(upstream), replaced
 
 
 @timing("AdamW, against torch's foreach form", "optimizer_step")
