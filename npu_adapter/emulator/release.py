@@ -1,4 +1,4 @@
-"""The emulator mirrors torch_npu 2.13, and on torch 2.10 what torch_npu 2.10 does differently."""
+"""The emulator mirrors torch_npu 2.13, and on torch 2.10 what 2.10.0.post7 does differently."""
 
 import torch
 

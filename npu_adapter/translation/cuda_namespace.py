@@ -75,7 +75,7 @@ def _dump_snapshot(filename: str = "dump_snapshot.pickle") -> None:
 
 
 class _OpenRanges(threading.local):
-    """torch_npu 2.10 has no range_push or range_pop, only ranges that are ended by id."""
+    """torch_npu 2.10.0 has no range_push or range_pop, only ranges that are ended by id."""
 
     def __init__(self) -> None:
         self.ids: list[int] = []

@@ -5,7 +5,6 @@ runs on the emulator, and are then replayed on fake tensors.
 """
 
 import json
-import os
 import pickle
 import subprocess
 import sys
@@ -117,13 +116,6 @@ def computes(call, expected):
     found = layout(call["results"])
     if not isinstance(found, list):
         return found == expected
-    if call["op"] == "npu_fusion_attention.default" and os.environ["CONTRACT_VERSION"] == "2.10":
-        # That shape kernel overlooks a narrower value head, which its C++ honours.
-        query, key, value = (tensor["shape"] for tensor in call["args"][:3])
-        expected = [
-            ((*query[:-1], query[-1] * value[-1] // key[-1]), expected[0][1]),
-            *expected[1:],
-        ]
     # The shape kernel of attention's backward gives None where its C++ gives a tensor.
     return all(e is None or e == f for e, f in zip(expected, found, strict=True))
 

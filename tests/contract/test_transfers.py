@@ -68,13 +68,9 @@ def test_the_ring_and_the_pipeline_and_the_timeout_reach_hccl(card, off, seconds
     assert limit == seconds
 
 
-def test_without_the_patch_another_card_aborts_where_the_wheel_guesses_the_card():
+def test_without_the_patch_another_card_aborts():
     result = run(3, NPU_ADAPTER_DISABLE="hccl")
-    if os.environ["CONTRACT_VERSION"] == "2.10":
-        # 2.10.0 predates the guess in startCoalescing, which later builds of 2.10 have.
-        assert result.returncode == 0, result.stderr[-4000:]
-    else:
-        assert result.returncode and "hcclGroupEnd" in result.stderr
+    assert result.returncode and "hcclGroupEnd" in result.stderr
 
 
 if __name__ == "__main__":

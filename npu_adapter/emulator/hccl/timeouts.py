@@ -8,7 +8,6 @@ from datetime import timedelta
 from typing import NamedTuple
 
 from npu_adapter.emulator.operators.definition import require
-from npu_adapter.emulator.release import IS_2_10
 
 
 class WatchdogExit(BaseException):
@@ -31,5 +30,5 @@ def limits() -> Limits:
 
 def waits_block() -> bool:
     """Whether a group that is made now raises its failures in the thread that waits."""
-    names = ["HCCL_BLOCKING_WAIT", *([] if IS_2_10 else ["TORCH_HCCL_BLOCKING_WAIT"])]
+    names = ["HCCL_BLOCKING_WAIT", "TORCH_HCCL_BLOCKING_WAIT"]
     return any(os.environ.get(name) == "1" for name in names)

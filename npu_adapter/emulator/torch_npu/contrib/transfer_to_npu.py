@@ -15,8 +15,6 @@ import torch
 import torch.distributed as dist
 import torch.utils._device
 
-from npu_adapter.emulator.release import IS_2_10
-
 from .. import _C, distributed, npu
 
 _TAKE_A_DEVICE: dict[Any, str] = {
@@ -90,8 +88,7 @@ def _transfer(torch: Any, dist: Any) -> None:
     _copy_names(npu, torch.cuda)
     _copy_names(npu.amp, torch.cuda.amp)
     _copy_names(npu.random, torch.cuda.random)
-    if not IS_2_10:
-        npu._lazy_call(lambda: setattr(torch.cuda, "default_generators", npu.default_generators))
+    npu._lazy_call(lambda: setattr(torch.cuda, "default_generators", npu.default_generators))
     torch.cuda.CUDAGraph, torch.cuda.DoubleTensor = npu.NPUGraph, torch.cuda.FloatTensor
     for owner, names in _TAKE_A_DEVICE.items():
         for name in names.split():

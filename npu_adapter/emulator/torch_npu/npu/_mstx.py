@@ -8,8 +8,6 @@ from typing import Any
 
 import torch
 
-from npu_adapter.emulator.release import IS_2_10
-
 __all__ = ["mstx"]
 
 are_shown = False
@@ -22,16 +20,14 @@ class mstx:
     def mark(message: str, stream: Any = None, domain: str = "default") -> None:
         return None
 
-    if not IS_2_10:
+    @staticmethod
+    def range_push(*args: Any, **kwargs: Any) -> int | None:
+        # The real one logs a call with the wrong arguments, and carries on.
+        return -1 if args or "message" in kwargs else None
 
-        @staticmethod
-        def range_push(*args: Any, **kwargs: Any) -> int | None:
-            # The real one logs a call with the wrong arguments, and carries on.
-            return -1 if args or "message" in kwargs else None
-
-        @staticmethod
-        def range_pop(domain: str = "default") -> int:
-            return -1
+    @staticmethod
+    def range_pop(domain: str = "default") -> int:
+        return -1
 
     @staticmethod
     def range_start(message: str, stream: Any = None, domain: str = "default") -> int:
