@@ -1,6 +1,6 @@
 """The user's script is compiled before it imports the adapter, so it cannot be translated. Its
-CUDA calls, which would fail on an Ascend host, are forwarded. Its queries are not:
-``torch.cuda.is_available()`` and ``Tensor.is_cuda`` stay false, for every library in the process.
+CUDA calls, which would fail on an Ascend host, are forwarded. Queries such as
+``torch.cuda.is_available()`` report the NPU to that script alone, and stay false for libraries.
 
 Code that is NPU-aware itself can turn this off, and loses nothing inside Megatron.
 """
@@ -45,8 +45,14 @@ PATCH = Patch(
             lambda path: _method,
             paths="npu_adapter.forwarding.devices:tensor_factories",
         ),
+        Family(
+            "torch:queries",
+            lambda path: deferred("npu_adapter.forwarding.main_script:answered"),
+            paths="npu_adapter.forwarding.main_script:queries",
+        ),
         *(Target(path, _arguments) for path in _TAKE_A_DEVICE),
         Target("torch:Tensor.to", deferred("npu_adapter.forwarding.devices:tensor_to")),
+        Target("torch:Tensor.type", deferred("npu_adapter.forwarding.devices:tensor_type")),
         Target("torch:Tensor.cuda", deferred("npu_adapter.forwarding.devices:tensor_cuda")),
         Target(
             "torch:Generator", deferred("npu_adapter.forwarding.devices:class_with_npu_arguments")

@@ -100,7 +100,9 @@ def _follow_into_spawned_processes() -> None:
     describe = spawn.get_preparation_data
 
     def get_preparation_data(name: str) -> dict[str, Any]:
-        return _Preparation(describe(name))
+        data = describe(name)
+        # CANN's compiler pool hides the main module, and its workers need no torch.
+        return _Preparation(data) if {_MAIN_PATH, _MAIN_NAME} & set(data) else data
 
     spawn.get_preparation_data = get_preparation_data
 

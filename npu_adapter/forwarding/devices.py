@@ -70,6 +70,14 @@ def tensor_cuda(function: Function) -> Function:
     return cuda
 
 
+def tensor_type(function: Function) -> Function:
+    @functools.wraps(function)
+    def type(self: torch.Tensor, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
+        return function(self, to_npu(dtype), *args, **kwargs)
+
+    return type
+
+
 def class_with_npu_arguments(base: type) -> type:
     """Stand in for a class whose constructor cannot be wrapped. It makes instances of `base`."""
 

@@ -1,4 +1,4 @@
-"""Finds where a script asks about CUDA. Requests can be forwarded; questions cannot."""
+"""Finds where the user's code asks about CUDA. Only requests are forwarded for everyone."""
 
 from __future__ import annotations
 
@@ -7,15 +7,14 @@ import re
 import sys
 from pathlib import Path
 
-from npu_adapter.log import warn_once
-
-_QUESTIONS = {"is_available", "device_count", "is_initialized"}
+NAMES = {"is_available", "device_count", "is_initialized"}
+_HOLD_SETTINGS = {"args", "opt", "opts", "cfg", "config", "torch"}
 # Queries, and what torch itself knows by identity or is NVIDIA's alone.
 _STAYS_CUDAS = re.compile(
     r"(is|has)_\w+|device_count|get_(device_capability|arch_list|gencode_flags)"
     r"|_\w+|\w+Storage|\w+Error|CUDA\w+|cuda\w+|\w*graph\w*|MemPool|default_generators"
 )
-_MAY_ASK = re.compile(rb"is_cuda|cuda\.(is_|device_count)|[\"']cuda")
+_MAY_ASK = re.compile(rb"is_cuda|cuda(\.| import .*)(is_|device_count)|[\"']cuda")
 
 
 def is_request(member: str) -> bool:
@@ -24,45 +23,54 @@ def is_request(member: str) -> bool:
 
 
 def question_lines(tree: ast.AST) -> list[int]:
-    return sorted(
-        {node.lineno for node in ast.walk(tree) if isinstance(node, ast.expr) and _asks(node)}
-    )
+    nodes = (node for node in ast.walk(tree) if isinstance(node, ast.expr | ast.stmt))
+    return sorted({node.lineno for node in nodes if _asks(node)})
 
 
-def warn_about_main_script() -> None:
-    path = getattr(sys.modules.get("__main__"), "__file__", None) or ""
+def main_script() -> str | None:
+    """The path of the main module, unless that is part of an installed package."""
+    # In a spawned process, __main__ is multiprocessing's until the script has run.
+    main = sys.modules.get("__mp_main__")
+    if getattr(main, "__name__", "") != "__mp_main__":
+        main = sys.modules.get("__main__")
+    path = getattr(main, "__file__", None)
+    return path if path and not {"site-packages", "dist-packages"} & set(Path(path).parts) else None
+
+
+def tree_that_asks(path: str) -> ast.Module | None:
     try:
         source = Path(path).read_bytes()
-        lines = question_lines(ast.parse(source)) if _MAY_ASK.search(source) else []
+        tree = ast.parse(source) if _MAY_ASK.search(source) else None
     except (OSError, SyntaxError, ValueError, RecursionError):
-        return  # An interactive, piped or frozen program has no source to read.
-    if lines:
-        warn_once(
-            f"{path} queries CUDA on line {', '.join(map(str, lines))}. CUDA is reported as "
-            "unavailable, so that code may pick the CPU. To have the script translated like "
-            "Megatron, start it with: python -m npu_adapter run SCRIPT ARGS"
-        )
+        return None  # An interactive, piped or frozen program has no source to read.
+    return tree if tree and question_lines(tree) else None
 
 
-def _asks(node: ast.expr) -> bool:
-    if isinstance(node, ast.Attribute):
-        on_cuda = getattr(node.value, "attr", getattr(node.value, "id", None)) == "cuda"
-        return node.attr == "is_cuda" or (on_cuda and node.attr in _QUESTIONS)
+def compares_device(node: ast.AST, name: str, of_tensor: bool = False) -> bool:
+    """A comparison of two strings, such as an option with "cuda", is answered rightly."""
     if isinstance(node, ast.Compare):
         sides = [node.left, *node.comparators]
-        # A comparison of two strings, such as an option with "cuda", is answered rightly.
-        reads_device = any(
-            isinstance(side, ast.Attribute) and side.attr in ("device", "type")
-            for operand in sides
-            for side in ast.walk(operand)
-            if getattr(getattr(side, "value", None), "id", None) != "args"
-        )
-        return reads_device and any(map(_names_cuda, sides))
-    return False
-
-
-def _names_cuda(operand: ast.expr) -> bool:
-    return any(
-        isinstance(node, ast.Constant) and re.fullmatch(r"cuda(:\d*)?", str(node.value))
-        for node in ast.walk(operand)
+    elif isinstance(node, ast.Call) and getattr(node.func, "attr", "") == "startswith":
+        sides = [node.func, *node.args]
+    else:
+        return False
+    parts = [part for side in sides for part in ast.walk(side)]
+    reads_device = any(
+        isinstance(part, ast.Attribute)
+        and (part.attr == "device" or (part.attr == "type" and not of_tensor))
+        and getattr(part.value, "id", getattr(part.value, "attr", None)) not in _HOLD_SETTINGS
+        for part in parts
     )
+    return reads_device and any(
+        isinstance(part, ast.Constant) and re.fullmatch(rf"{name}(:\d*)?", str(part.value))
+        for part in parts
+    )
+
+
+def _asks(node: ast.AST) -> bool:
+    if isinstance(node, ast.Attribute):
+        on_cuda = getattr(node.value, "attr", getattr(node.value, "id", None)) == "cuda"
+        return node.attr == "is_cuda" or (on_cuda and node.attr in NAMES)
+    if isinstance(node, ast.ImportFrom):
+        return node.module == "torch.cuda" and any(alias.name in NAMES for alias in node.names)
+    return compares_device(node, "cuda")

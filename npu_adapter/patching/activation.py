@@ -6,7 +6,9 @@ import importlib.util
 import logging
 import os
 import re
+import runpy
 import sys
+from pathlib import Path
 from typing import Any
 
 from npu_adapter import log, python_compat
@@ -87,14 +89,14 @@ def _refuse_if_late(settings: Settings) -> None:
 
 
 class _ImportAdapter:
+    """Unpickles as the finder of ``exec``, so that a child which needs no torch loads none."""
+
     def __reduce__(self) -> tuple[Any, ...]:
         # Where another adapter has taken over, the child is left to it as well.
-        return (str, ()) if activate().idle else (_received_by_child, ())
-
-
-def _received_by_child() -> _ImportAdapter:
-    """Unpickling a reference to this function imports the adapter, which is the point."""
-    return _ImportAdapter()
+        if activate().idle:
+            return str, ()
+        finder = Path(__file__).parents[1] / "cli" / "startup" / "sitecustomize.py"
+        return runpy.run_path(str(finder), run_name="parent")["INHERITED"].__reduce__()
 
 
 def _follow_into_spawned_processes() -> None:
@@ -104,8 +106,6 @@ def _follow_into_spawned_processes() -> None:
 
 def _announce(registry: Registry, settings: Settings) -> None:
     import torch_npu
-
-    from npu_adapter.forwarding.questions import warn_about_main_script
 
     states = {record.name: record.state for record in registry.status()}
     off = [name for name, state in states.items() if state in ("disabled", "skipped")]
@@ -121,5 +121,3 @@ def _announce(registry: Registry, settings: Settings) -> None:
     for package in settings.translate:
         if importlib.util.find_spec(package.partition(".")[0]) is None:
             log.warn_once(f"{TRANSLATE} names {package}, which is not on the path. Check the name.")
-    if states["cuda_calls"] == "applied":
-        warn_about_main_script()

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
 import sys
 from collections.abc import Sequence
 from importlib.machinery import ExtensionFileLoader, ModuleSpec
 from types import CodeType, ModuleType
 from typing import Any
 
+from npu_adapter.forwarding import questions
 from npu_adapter.patching.registry import Registry
+from npu_adapter.settings import NEVER_TRANSLATED
 
 
 class Finder:
@@ -17,12 +21,20 @@ class Finder:
     def __init__(self, registry: Registry) -> None:
         self.npu_adapter_registry = registry
         self._searching: set[str] = set()
+        self._folder, self._beside_script = "", set[str]()
+        if (script := questions.main_script()) and registry.translates("megatron"):
+            self._folder = os.path.dirname(os.path.realpath(script))
+            with contextlib.suppress(OSError):
+                names = {name.removesuffix(".py") for name in os.listdir(self._folder)}
+                self._beside_script = names - {*NEVER_TRANSLATED}
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
         # Other hooks of this kind search the same way, and would call back here.
-        if name in self._searching or not self.npu_adapter_registry.watches(name):
+        is_watched = self.npu_adapter_registry.watches(name)
+        is_beside = name.partition(".")[0] in self._beside_script
+        if name in self._searching or not (is_watched or is_beside):
             return None
         self._searching.add(name)
         try:
@@ -31,12 +43,22 @@ class Finder:
         finally:
             self._searching.discard(name)
         if spec is not None and spec.loader is not None:
-            spec.loader = _Loader(spec, self.npu_adapter_registry)  # type: ignore[assignment]
+            asks = not is_watched and self._asks_about_cuda(spec)
+            if is_watched or asks:
+                spec.loader = _Loader(spec, self.npu_adapter_registry, asks)  # type: ignore[assignment]
         return spec
+
+    def _asks_about_cuda(self, spec: ModuleSpec) -> bool:
+        """A module beside the script is part of it, and would pick the CPU untranslated."""
+        place = os.path.join(self._folder, spec.name.partition(".")[0])
+        origin = os.path.realpath(spec.origin or "")
+        is_there = origin == f"{place}.py" or origin.startswith(place + os.sep)
+        return is_there and origin.endswith(".py") and bool(questions.tree_that_asks(origin))
 
 
 class _Loader:
-    def __init__(self, spec: ModuleSpec, registry: Registry) -> None:
+    def __init__(self, spec: ModuleSpec, registry: Registry, asks_about_cuda: bool) -> None:
+        self._asks_about_cuda = asks_about_cuda
         self._inner: Any = spec.loader
         self._name, self._origin = spec.name, spec.origin or spec.name
         self._registry = registry
@@ -56,7 +78,7 @@ class _Loader:
         self._registry.after_module(module, self._name)
 
     def _translated_code(self) -> CodeType | None:
-        devices = self._registry.translates(self._name)
+        devices = self._asks_about_cuda or self._registry.translates(self._name)
         stand_ins = self._registry.stand_ins(self._name)
         if isinstance(self._inner, ExtensionFileLoader) or not (devices or stand_ins):
             return None

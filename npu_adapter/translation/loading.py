@@ -40,7 +40,9 @@ def load_translated(
         )
     source: bytes = loader.get_data(path)
     stand_ins = stand_in_imports.needed_by(source, stand_ins or {})
-    if not stand_ins and not (devices and any(clue in source for clue in _CLUES)):
+    # A user's module may compare names that it got from elsewhere.
+    has_clue = not module.startswith("megatron") or any(clue in source for clue in _CLUES)
+    if not stand_ins and not (devices and has_clue):
         return None
     return translated_code(source, path, module, stand_ins, devices)
 
@@ -52,7 +54,7 @@ def translated_code(
     stand_ins: Mapping[str, str] | None = None,
     devices: bool = True,
 ) -> CodeType:
-    leave = exemptions.rules_left_in(module)
+    leave, any_name = exemptions.rules_left_in(module), module.partition(".")[0] != "megatron"
 
     def build() -> CodeType:
         from npu_adapter.translation.rewrite import translate
@@ -62,10 +64,11 @@ def translated_code(
             if stand_ins:
                 stand_in_imports.bind_stand_ins(tree, stand_ins)
             if devices:
-                translate(tree, leave)
+                translate(tree, leave, any_name)
             return compile(tree, path, "exec", dont_inherit=True)
 
-    return cache.cached_code(path, repr((leave, stand_ins or {}, devices)).encode() + source, build)
+    options = leave, any_name, stand_ins or {}, devices
+    return cache.cached_code(path, repr(options).encode() + source, build)
 
 
 @contextlib.contextmanager

@@ -21,12 +21,12 @@ RUNTIME = "__npu_adapter__"
 _CATCHES_IMPORT = {"ImportError", "ModuleNotFoundError", "Exception", "BaseException"}
 
 
-def translate(tree: ast.Module, leave: Collection[Rule] = ()) -> bool:
+def translate(tree: ast.Module, leave: Collection[Rule] = (), any_name: bool = False) -> bool:
     """Rewrite `tree` in place, except for the rules in `leave`. Return whether it changed."""
     rewriter = _Rewriter(tree, leave)
     # First, while torch.cuda still has its name.
     if "strings" not in leave:
-        strings = DeviceStrings(tree, rewriter.runtime, rewriter.torch_names)
+        strings = DeviceStrings(tree, rewriter.runtime, rewriter.torch_names, any_name)
         strings.visit(tree)
         rewriter.changed |= strings.changed
     rewriter.visit(tree)

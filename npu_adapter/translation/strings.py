@@ -2,7 +2,8 @@
 
 A literal that is used as a value becomes the NPU's name. One that is a key, a choice or part of a
 path stays. Where a device's name is compared or looked up, `spellings` accepts both. Those checks
-are exact; names only decide where they are put, so that other code runs as it was written.
+are exact. In Megatron, names decide where they are put, so that its other code runs as it was
+written. Elsewhere every comparison of two variables gets them.
 """
 
 from __future__ import annotations
@@ -66,8 +67,10 @@ def _last_name(node: ast.AST | None) -> str:
 class DeviceStrings(ast.NodeTransformer):
     """Each `visit_` method marks the literals that stay before it descends to them."""
 
-    def __init__(self, tree: ast.Module, runtime: Runtime, torch_names: set[str]) -> None:
-        self.changed = False
+    def __init__(
+        self, tree: ast.Module, runtime: Runtime, torch_names: set[str], any_name: bool
+    ) -> None:
+        self.changed, self._any_name = False, any_name
         self._runtime, self._torch_names = runtime, torch_names
         self._text: set[ast.AST] = set()
         self._holders: set[str] = set()
@@ -172,7 +175,8 @@ class DeviceStrings(ast.NodeTransformer):
         sides = [left, *node.comparators]
         has_literal = any(map(_literals, sides))
         is_open = not any(isinstance(side, ast.Constant) for side in sides)
-        if not has_literal and not (is_open and any(map(self._may_name_device, sides))):
+        may_be_device = self._any_name or any(map(self._may_name_device, sides))
+        if not has_literal and not (is_open and may_be_device):
             return self.generic_visit(node)
         if all(isinstance(op, ast.Eq | ast.NotEq) for op in node.ops):
             self._keep(sides)

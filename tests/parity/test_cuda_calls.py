@@ -215,6 +215,7 @@ def not_forwarded():
         if pkgutil.resolve_name(f"torch:{path}") is npu_adapter.original(f"torch:{path}")
     ]
     made = [torch.fft.fftfreq(4, device="cuda"), torch.blackman_window(4, device="cuda")]
+    made += [torch.ones(1).type(kind) for kind in ("torch.cuda.HalfTensor", torch.cuda.IntTensor)]
     pickles = pickle.loads(pickle.dumps(torch.fft.fftfreq)) is torch.fft.fftfreq
     return len(paths) > 40, missed, {tensor.device.type for tensor in made}, pickles
 

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from tests.support.errors import error_of
-from tests.support.ranks import clean_env, npu_env, on_bare_torch, on_npu
+from tests.support.ranks import RankFailure, clean_env, npu_env, on_bare_torch, on_npu
 
 
 def python(program, *args, **env):
@@ -146,14 +146,39 @@ def run_script(path):
     runpy.run_path(str(path), run_name="__main__")
 
 
-def test_a_script_that_asks_for_cuda_is_warned_once(tmp_path):
+ASKS = "'cuda' if torch.cuda.is_available() and torch.cuda.device_count() else 'cpu'"
+
+
+def run_beside(path):
+    sys.path[:0] = [str(path.parent), str(path.parent / "libraries")]
+    run_script(path)
+
+
+def test_a_script_and_the_modules_beside_it_pick_the_npu_and_libraries_see_no_cuda(tmp_path):
+    for name in ("helpers/devices.py", "libraries/library.py"):
+        (tmp_path / name).parent.mkdir()
+        (tmp_path / name).write_text(
+            f"import torch\nx = torch.ones(1, device={ASKS})\n"
+            "def seen(x): return x.is_cuda, x.device.type == 'cuda'\n"
+        )
+    (tmp_path / "train.py").write_text(
+        "import npu_adapter, torch, library\nfrom helpers import devices\n"
+        f"x = torch.ones(1).to({ASKS})\n"
+        "print(x.device, devices.x.device, library.x.device, x.is_cuda, library.x.is_cuda,\n"
+        "      devices.seen(x), library.seen(x))\n"
+    )
+    output = on_bare_torch(run_beside, tmp_path / "train.py", env=npu_env()).output
+    assert "npu:0 npu:0 cpu True False (True, True) (False, False)" in output
+
+
+def test_a_comparison_that_cannot_be_answered_is_refused(tmp_path):
     script = tmp_path / "train.py"
     script.write_text(
-        "import npu_adapter, torch\n\nd = 'cuda' if torch.cuda.is_available() else 'cpu'\n"
+        "import npu_adapter\nif args.device == 'cuda' or device.type == 'cuda':\n"
+        "    scale = x.device.type == 'cuda'\n"
     )
-    output = on_bare_torch(run_script, script, env=npu_env()).output
-    assert output.count("train.py queries CUDA on line 3") == 1
-    assert "npu_adapter run" in output
+    with pytest.raises(RankFailure, match=r"(?s)'cuda' on line 3, .*npu_adapter run"):
+        on_bare_torch(run_script, script, env=npu_env())
 
 
 def report_from_child(queue):
@@ -173,6 +198,19 @@ def test_a_spawned_process_is_adapted_although_its_main_module_does_not_ask():
     results = on_npu(spawn_child)
     assert results == [(True, "npu:0")]
     assert "[npu_adapter]" not in results.output
+
+
+def loaded_in_a_pool():
+    # As CANN's compiler starts its workers: without the main module.
+    vars(sys.modules["__main__"]).update(__spec__=None, __file__=None)
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        loaded = "[name in __import__('sys').modules for name in ('torch', 'npu_adapter')]"
+        asked = loaded, "__import__('torch').ones(1).cuda().device.type", loaded
+        return [pool.apply_async(eval, [question]).get(120) for question in asked]
+
+
+def test_a_spawned_process_loads_the_adapter_only_with_torch():
+    assert on_npu(loaded_in_a_pool) == [[[False, False], "npu", [True, True]]]
 
 
 def imported_copy():

@@ -53,6 +53,7 @@ TRUE_ON_A_GPU = [
     "json.dumps({'cuda': 1}) == '{\"cuda\": 1}' and dict(**{'cuda': 1}) == dict(cuda=1)",
     "args.cuda and getattr(args, 'cuda') and getattr(args, KEY) and hasattr(args, 'cuda')",
     "getattr(torch, args.device).is_available() and getattr(torch, 'cuda').is_available()",
+    "(lambda a, b: a == b and not a != b and a in [b])(args.other, DEVICE)",
     "Kind(args.device) is Kind.GPU",
     "matched(args.device) and matched(x.device.type) and not matched('cpu')",
     "torch.device(args.other).type == 'cuda' and Device(args.other, 0) == x.device",

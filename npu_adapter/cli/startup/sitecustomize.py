@@ -1,7 +1,7 @@
 """Imports the adapter just before a process first imports torch, Megatron or a framework.
 
 Every Python process under ``npu-adapter exec`` runs this as it starts, so it does no work yet, and
-imports next to nothing.
+imports next to nothing. A process that ``multiprocessing`` spawns from an adapted one runs it too.
 """
 
 from __future__ import annotations
@@ -95,6 +95,29 @@ def _run_the_shadowed_one() -> None:
         spec.loader.exec_module(module)
 
 
-if __name__ == "sitecustomize":
+class _Inherited:
+    """Unpickles in a spawned process as its like, once it has run this file there."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        import operator
+
+        return operator.getitem, (_RunThisFile(), "INHERITED")
+
+
+class _RunThisFile:
+    def __reduce__(self) -> tuple[Any, ...]:
+        import runpy
+
+        return runpy.run_path, (__file__,)
+
+
+INHERITED = _Inherited()
+
+if __name__ == "<run_path>":
+    # The child's main module has run by now.
+    if any(map(_is_adapted, list(sys.modules))):
+        _import_the_adapter()
+    sys.meta_path.insert(0, _Finder())
+elif __name__ == "sitecustomize":
     sys.meta_path.insert(0, _Finder())
     _run_the_shadowed_one()
