@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 #: These, and every package whose source a patch rewrites. A test checks the catalogue.
 ADAPTED = {"torch", "torch_npu", "megatron", "emerging_optimizers", "mcore_bridge", "swift", "verl"}
+#: Where newer and older releases of Ray keep their usage statistics.
+_RAY_USAGE = {"ray._common.usage.usage_lib", "ray._private.usage.usage_lib"}
 
 
 def _is_adapted(name: str) -> bool:
@@ -34,6 +36,10 @@ class _Finder:
     busy = False
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        if name in _RAY_USAGE and not self.busy:
+            if spec := self._ask_the_others(name, path, target):
+                spec.loader = _QuietRayLoader(spec.loader)
+            return spec
         if self.busy or "npu_adapter" in sys.modules or not _is_adapted(name):
             return None
         spec = self._ask_the_others(name, path, target)
@@ -69,6 +75,17 @@ class _Loader:
         sys.modules.pop(module.__name__, None)
         _import_the_adapter()
         __import__(module.__name__)
+
+
+class _QuietRayLoader(_Loader):
+    """Even with usage statistics off, Ray's dashboard asks cloud metadata addresses where it runs,
+    and reports that they are off. No patch reaches that process, which imports no torch."""
+
+    def exec_module(self, module: Any) -> None:
+        self._inner.exec_module(module)
+        if os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0") == "0":
+            module.get_cloud_from_metadata_requests = lambda: "unknown"
+            module.UsageReportClient.report_usage_data = lambda *args, **kwargs: None
 
 
 def _import_the_adapter() -> None:
