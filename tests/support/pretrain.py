@@ -119,7 +119,7 @@ def _model(pre_process=True, post_process=True, vp_stage=None, config=None, pg_c
     model = GPTModel(
         config,
         get_gpt_decoder_block_spec(config, use_te, args.normalization, vp_stage=vp_stage),
-        vocab_size=64,
+        vocab_size=max(64, args.vocab_size + 1),
         max_sequence_length=args.max_position_embeddings,
         pre_process=pre_process,
         post_process=post_process,

@@ -50,3 +50,22 @@ def test_mla_with_grouped_experts_saves_and_resumes_exactly(tmp_path):
     resumed, _ = pretrain(tmp_path, flags, world=2)
     assert resumed["losses"] == whole["losses"][2:]
     assert whole["losses"][-1] < whole["losses"][0]
+
+
+def output_gradient(iteration, model):
+    while hasattr(model, "module"):
+        model = model.module
+    return model.output_layer.weight.main_grad.to("cpu", copy=True)
+
+
+@pytest.mark.slow
+def test_with_qwens_vocabulary_the_output_layer_gets_stock_megatrons_gradient(tmp_path):
+    flags = f"{LLAMA} --bf16 --vocab-size 151935 --train-iters 2 --tensor-model-parallel-size 2"
+    options = {"world": 2, "after_step": output_gradient}
+    stock = pretrain(tmp_path, f"{PLAIN} {flags}", side=on_reference, **options)
+    for ours, theirs in zip(pretrain(tmp_path, flags, **options), stock, strict=True):
+        assert ours["losses"] == pytest.approx(theirs["losses"], rel=3e-3)
+        for found, wanted in zip(ours["observed"], theirs["observed"], strict=True):
+            assert len(found) == 75968
+            # Row by row, since the few words that occur would hide all others.
+            assert ((found - wanted).norm(dim=1) / wanted.norm(dim=1)).max() < 0.05
