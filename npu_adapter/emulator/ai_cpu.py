@@ -125,6 +125,38 @@ def _scatters_in_place(
     return after >= 48 and is_worth and not (is_narrow and each < 6144)
 
 
+def _gather(arguments: Arguments, on_a5: bool) -> bool:
+    """aclnn_gather.cpp and gather_elements.cpp.
+
+    Left out: GatherElementsV2 also takes some inner dimensions whose other sizes differ.
+    """
+    data, index = arguments["self"], arguments["index"]
+    dim = arguments["dim"] % max(data.dim(), 1)
+    is_alike = all(n == index.shape[axis] for axis, n in enumerate(data.shape) if axis != dim)
+    takes_rows = is_alike and dim == 0 and index.stride() == (1, 0)
+    if takes_rows or (is_alike and data.dtype in (*_FLOATS, torch.int32)):
+        return False
+    if data.dtype not in (*_FLOATS, *_INTEGERS, *[torch.bool] * on_a5):
+        return True
+    if on_a5 or not data.dim():
+        return False
+    if data.nbytes >= 2**31 or data.shape[dim] >= 2**30:
+        return True
+    is_large = data.nbytes > 3000 * 1024 and index.numel() > 2000
+    return is_large and not _rows_fit(data, index, dim, is_alike)
+
+
+def _rows_fit(data: Tensor, index: Tensor, dim: int, is_alike: bool) -> bool:
+    """``IsLastAxisSupport``: whether the buffer holds enough rows to fill blocks of 32 bytes."""
+    room, block = 190 * 1024, 32 // min(data.itemsize, index.itemsize)
+    row, taken = data.shape[dim] * data.itemsize, index.shape[dim]
+    needed = row + taken * (data.itemsize + index.itemsize)
+    if not is_alike:
+        return taken >= block and needed < room
+    rows = block // math.gcd(taken, block)
+    return rows * needed < room or (rows == 1 and row <= room // 2)
+
+
 def _index(arguments: Arguments, on_a5: bool) -> bool:
     """aclnn_index.cpp."""
     shapes = _positions(arguments["indices"])
@@ -187,6 +219,7 @@ def _has_gap(shapes: list[tuple[int, ...] | None]) -> bool:
 _BY_SHAPE: dict[str, Callable[[Arguments, bool], bool]] = {
     "scatter": _scatter,
     "scatter_add": functools.partial(_scatter, reduce="add"),
+    "gather": _gather,
     "index": _index,
     "_index_put_impl": _index_put,
 }

@@ -21,6 +21,10 @@ def scatter(dtype, shape, dim=1, value=True, **options):
     zeros(*shape, dtype=dtype).scatter(dim, index, source, **options)
 
 
+def gather(dtype, rows, width):
+    zeros(rows, width, dtype=dtype).gather(1, places(rows, 1))
+
+
 def write(dtype, shape, *indices):
     zeros(*shape, dtype=dtype)[indices] = zeros(dtype=dtype)
 
@@ -54,6 +58,11 @@ CASES = {
     "scatter_add int64": (lambda: places(4).scatter_add_(0, places(4), places(4)), 1, 0),
     "index_copy bool": (lambda: first(1).index_copy_(0, places(300), first(2)), 1, 1),
     "index_copy int64": (lambda: places(4).index_copy_(0, places(1), places(1)), 0, 0),
+    "gather bool": (lambda: first(1).gather(0, places(2)), 1, 0),
+    "gather long rows of bf16": (lambda: gather(BF16, 2001, 8192), 0, 0),
+    "gather long rows of int16": (lambda: gather(torch.int16, 2001, 8192), 1, 0),
+    "gather fewer rows of int16": (lambda: gather(torch.int16, 2000, 8192), 0, 0),
+    "gather short rows of int16": (lambda: gather(torch.int16, 2001, 4096), 0, 0),
     "index alike": (lambda: zeros(4, 4)[places(2), places(2)], 0, 0),
     "index broadcast": (lambda: zeros(4, 4)[places(2, 1), places(2)], 1, 1),
     "index with a gap": (lambda: zeros(4, 4, 4)[places(2), :, places(2)], 1, 0),
