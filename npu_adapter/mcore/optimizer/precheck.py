@@ -141,7 +141,8 @@ def load_checkpoint(original: Method, *args: Any, **kwargs: Any) -> Any:
         if kind is checkpointing.CheckpointType.LEGACY and not kwargs.get("rank0"):
             _take_steps_from_iteration(state)
             for chunk in model if "optimizer" in state else ():
-                kept.extend(_copies([*chunk.parameters(), *chunk.buffers()]))
+                # Megatron's DDP has a list under the name of that method.
+                kept.extend(_copies([*chunk.parameters(), *torch.nn.Module.buffers(chunk)]))
         return result
 
     if optimizer is None:
