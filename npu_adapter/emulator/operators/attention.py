@@ -21,7 +21,6 @@ from npu_adapter.emulator.operators.definition import (
     stays_on_host,
 )
 from npu_adapter.emulator.operators.strides import count_hidden_copies
-from npu_adapter.emulator.release import IS_2_10
 
 _MASKS = "Tensor? pse=None, Tensor? padding_mask=None, Tensor? atten_mask=None"
 _BAND = (
@@ -90,8 +89,7 @@ def empty_output(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
 def _forward_shapes(call: Any) -> tuple[Any, ...]:
     kernel.Problem(call, call.scale, has_values=False)
     query, layout = call.query, call.input_layout.upper()
-    # The shape kernel of 2.10 overlooks a narrower value head.
-    output = query.new_empty(query.shape) if IS_2_10 else empty_output(query, call.key, call.value)
+    output = empty_output(query, call.key, call.value)
     if layout == "TND":
         rows = query.shape[:2]
     else:

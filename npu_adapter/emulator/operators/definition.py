@@ -64,9 +64,21 @@ def define(
     setattr(sys.modules["torch_npu"], op.overloadpacket.__name__, op.overloadpacket)
 
 
-def override(name: str, kernel: Callable[..., Any], *, count: bool = True) -> None:
-    """Give a stock operator a kernel of the same kind. With ``count=False`` it counts itself."""
-    _aten.impl(name, _on_device(_find(torch.ops.aten, name), kernel, count), "PrivateUse1")
+def override(
+    name: str, kernel: Callable[..., Any], limits: Callable[..., None], *, count: bool = True
+) -> None:
+    """Give a stock operator a kernel of the same kind. With ``count=False`` it counts itself.
+
+    ``limits`` gets the same arguments first, also in a plan, and reads no values.
+    """
+    op = _find(torch.ops.aten, name)
+    check, launch = _with_defaults(op, limits), _on_device(op, kernel, count)
+
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        check(*args, **kwargs)
+        return launch(*args, **kwargs)
+
+    _aten.impl(name, checked, "PrivateUse1")
 
 
 def decompose(name: str, function: Callable[..., Any]) -> None:

@@ -37,6 +37,10 @@ def nn_page(operator: str, folder: str, api: str) -> Page:
     return Page(operator, "hicann/ops-nn", "e5c3fa9", f"{folder}/docs/aclnn{api}.md")
 
 
+def math_page(operator: str, folder: str, api: str) -> Page:
+    return Page(operator, "hicann/ops-math", "c419332", f"{folder}/docs/aclnn{api}.md")
+
+
 def plugin_page(operator: str, prefix: str = "") -> Page:
     path = f"docs/zh/custom_APIs/torch_npu/{prefix}torch_npu-{operator}.md"
     return Page(operator, "Ascend/op-plugin", "517f2e7", path)
