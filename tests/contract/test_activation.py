@@ -48,7 +48,7 @@ def test_every_patch_applies(report):
 
 def test_cuda_calls_reach_the_device(report):
     assert report["devices"] == ["npu:1"] * 4
-    assert report["cuda is available"] is False
+    assert report["cuda is available"] == [[True, True], [False, False]]
     assert report["forwarded calls that failed"] == {}
 
 

@@ -87,7 +87,9 @@ def replay(calls):
             return value
         if value["device"] == "cpu":
             return torch.tensor(value["values"], dtype=value["dtype"])
-        tensor = torch.empty(value["shape"], dtype=value["dtype"], device="npu:0")
+        tensor = torch.empty_strided(
+            value["shape"], value["stride"], dtype=value["dtype"], device="npu:0"
+        )
         return tensor.requires_grad_(tensor.is_floating_point())
 
     def answer(call):

@@ -50,7 +50,10 @@ def use_the_device():
         torch.nn.Linear(2, 2).cuda().weight,
     ]
     report["devices"] = [str(tensor.device) for tensor in tensors]
-    report["cuda is available"] = torch.cuda.is_available()
+    as_a_library = eval(
+        "torch.cuda.is_available(), tensor.is_cuda", {"torch": torch, "tensor": tensors[0]}
+    )
+    report["cuda is available"] = [[torch.cuda.is_available(), tensors[0].is_cuda], as_a_library]
 
 
 def make_forwarded_calls():

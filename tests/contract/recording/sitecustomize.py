@@ -18,7 +18,8 @@ def _described(value, exact):
     kind = {"dtype": value.dtype, "device": value.device.type, "dimensions": value.dim()}
     if not exact:
         return kind
-    return {**kind, "shape": list(value.shape), "values": value.tolist() if value.is_cpu else None}
+    values = value.tolist() if value.is_cpu else None
+    return {**kind, "shape": list(value.shape), "stride": value.stride(), "values": values}
 
 
 def _caller():
