@@ -38,6 +38,13 @@ PATCH = Patch(
             parameters=["routing_probs", "routing_map", ...],
             since="0.14",
         ),
+        # Rows that are in order are not copied, and a hook may change them in place.
+        Target(
+            "megatron.core.tensor_parallel.mappings:_AllToAll.forward",
+            around("npu_adapter.mcore.layers.linear_fixes:not_a_view"),
+            parameters=["ctx", "group", "input", ...],
+            shared=True,
+        ),
         Target(
             f"{_ALL_TO_ALL}.__init__",
             around("npu_adapter.mcore.layers.token_dispatch:init_all_to_all"),

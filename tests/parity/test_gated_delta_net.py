@@ -84,6 +84,16 @@ def test_two_ranks_train_as_one_stock_rank(stock, job):
         assert_same_run(run, stock)
 
 
+class Materialised(DeltaNet):
+    def build_gpt(self):
+        return super().build_gpt().to("meta").to_empty(device="npu")
+
+
+def test_parameters_that_leave_the_meta_device_are_reduced_alike(stock):
+    for run in on_npu(hybrids.train, Materialised, job_with(tp=2), world=2):
+        assert_same_run(run, stock)
+
+
 @pytest.mark.slow
 def test_a_bf16_job_with_recomputation_resumes_exactly(tmp_path):
     full = {"recompute_granularity": "full", "recompute_method": "block", "recompute_num_layers": 2}

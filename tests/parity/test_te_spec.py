@@ -206,6 +206,29 @@ def test_grouped_linears_have_transformer_engines_base_order_and_sizes():
     assert on_npu(grouped_surface, world=2)[0] == expected
 
 
+def calls_of_megatrons_extension():
+    from megatron.core.extensions import transformer_engine as te
+
+    gpt.start_megatron()
+    options = {**layer_options(), "bias": True, "skip_bias_add": False, "is_expert": False}
+    whole = {**options, "skip_weight_param_allocation": False, "symmetric_ar_type": None}
+    linears = [
+        *(te.TELinear(8, 8, parallel_mode=m, **whole) for m in ("column", "row", "duplicated")),
+        te.TELayerNormColumnParallelLinear(8, 8, gather_output=False, **options),
+    ]
+    x = torch.ones(2, 1, 8, device="npu")
+    for linear in linears:
+        assert linear(x=x)[0].add_(1).shape == x.shape
+        assert not linear.will_execute_quantized(False)
+        linear.finish_init(None)
+    grouped = te.TERowParallelGroupedLinear(2, 8, 8, **{**options, "is_expert": True})
+    return ["weight" in "".join(layer.sharded_state_dict()) for layer in (*linears, grouped)]
+
+
+def test_the_layers_take_the_calls_that_megatrons_extension_takes():
+    assert on_npu(calls_of_megatrons_extension)[0] == [True] * 5
+
+
 def with_gathered_norm_output():
     from megatron.core.extensions import transformer_engine as te
 

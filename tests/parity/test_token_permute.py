@@ -113,6 +113,9 @@ def one_layer_in_every_variant(job, patched):
 
     from npu_adapter import emulator
 
+    # As jobs do by default. Otherwise Megatron's router indexes in a way that needs the AI CPU.
+    torch.use_deterministic_algorithms(False)
+
     def run(config, hook=None):
         trainer = Trainer(job.but(config={**job.config, **config}))
         layer = trainer.gpt.decoder.layers[0].mlp

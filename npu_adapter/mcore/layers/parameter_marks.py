@@ -65,11 +65,19 @@ def mark_linear(linear: Any, axes: Mapping[str, int], stride: int = 1) -> None:
 def init_column(original: Original, self: Any, *args: Any, **kwargs: Any) -> None:
     original(self, *args, **kwargs)
     mark_linear(self, COLUMN, kwargs.get("stride", 1))
+    _keep_off_the_dense_group(self)
 
 
 def init_row(original: Original, self: Any, *args: Any, **kwargs: Any) -> None:
     original(self, *args, **kwargs)
     mark_linear(self, ROW, kwargs.get("stride", 1))
+    _keep_off_the_dense_group(self)
+
+
+def _keep_off_the_dense_group(linear: Any) -> None:
+    """On 0.12 a linear has no group of its own, so an expert's would reduce over that one."""
+    if linear.is_expert and not hasattr(linear, "tp_group"):
+        linear.explicit_expert_comm |= linear.config.tensor_model_parallel_size > 1
 
 
 def init_embedding(original: Original, self: Any, *args: Any, **kwargs: Any) -> None:

@@ -9,12 +9,13 @@ from npu_adapter.patching.in_call import bind, swapped
 
 
 def build(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    given = bind(original, args, kwargs).arguments
-    if given["config"].lr is not None:
+    config = bind(original, args, kwargs).arguments["config"]
+    if config.lr is not None:
         return original(*args, **kwargs)
-    unset = [group for group in given["param_groups"] or () if group.get("lr") is None]
-    with swapped(given["config"], lr=0.0):
+    with swapped(config, lr=0.0):
         built = original(*args, **kwargs)
-    for group in unset:
-        group["lr"] = None  # A step before anyone sets it then fails, where 0 would be silent.
+    inner = built[0] if isinstance(built, tuple) else built.optimizer
+    for group in inner.param_groups if inner else ():
+        # A step before anyone has set it then fails, where 0 would be silent.
+        group["lr"] = group["lr"] or None
     return built
