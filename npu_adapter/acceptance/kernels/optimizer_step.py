@@ -69,9 +69,9 @@ def state_in_16_bits() -> None:
             torch.empty(master.shape, dtype=dtype, device=device)
             for dtype in (torch.bfloat16, torch.int16, torch.float16)
         )
-        scale = torch.ones(1, device=device)
+        scale = torch.ones(-(-len(moment) // half_state.BLOCK), device=device)
         half_state.split(master.to(device, copy=True), weight, remainder)
-        half_state.narrow(moment.to(device, copy=True), stored, scale)
+        half_state.narrow(moment.to(device, copy=True), stored, scale, step=2)
         found.append((weight, half_state.join(weight, remainder), half_state.widen(stored, scale)))
     for what, got, wanted in zip(("the weight", "its master", "a moment"), *found, strict=True):
         same(what, got, wanted)
