@@ -1,0 +1,1 @@
+"""Fixes of faults that some releases of Megatron have on any device."""

@@ -1,0 +1,123 @@
+"""The scale of the losses of multi-token prediction (MTP) and of sparse attention's indexer."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from npu_adapter.patching.in_call import bind, swapped
+
+Original = Callable[..., Any]
+
+_DSA = "megatron.core.transformer.experimental_attention_variant.dsa"
+
+
+def _mean_over(group: dist.ProcessGroup | None, count: Tensor) -> Tensor:
+    count = count.to(torch.float32, copy=True)
+    if group is None or group.size() == 1:
+        return count
+    dist.all_reduce(count, group=group)
+    return count / group.size()
+
+
+@contextlib.contextmanager
+def _counting_whole_sequences(
+    module: Any, config: Any, group: dist.ProcessGroup | None, weight: Tensor | float = 1.0
+) -> Iterator[None]:
+    """Megatron divides MTP's loss by the count that `roll_tensor` returned last, which is of this
+    rank's tokens and may be zero. It gets the mean over the ranks that share the sequences."""
+    roll, factor = module.roll_tensor, config.mtp_loss_scaling_factor * weight
+
+    def roll_and_count(*args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
+        rolled, count = roll(*args, **kwargs)
+        if count is None:
+            return rolled, None
+        mean = _mean_over(group, count)
+        divisor = mean.clamp(min=1)
+        # Megatron divides by no less than one, so the factor makes up for a smaller mean.
+        config.mtp_loss_scaling_factor = factor * divisor / torch.where(mean > 0, mean, divisor)
+        return rolled, divisor
+
+    with (
+        swapped(module, roll_tensor=roll_and_count),
+        swapped(config, mtp_loss_scaling_factor=factor),
+    ):
+        yield
+
+
+def postprocess(original: Original, self: Any, *args: Any, **kwargs: Any) -> Any:
+    """``GPTModel._postprocess``, which holds MTP's loss from 0.14 to 0.16."""
+    config = self.config
+    if not config.mtp_num_layers or not self.post_process:
+        return original(self, *args, **kwargs)
+    call = bind(original, (self, *args), kwargs)
+    if call.arguments["labels"] is None and call.arguments["mtp_in_postprocess"]:
+        # Only the main head's logits are asked for.
+        call.arguments["mtp_in_postprocess"] = False
+        with swapped(self, mtp_process=False), swapped(config, mtp_num_layers=None):
+            return original(*call.args, **call.kwargs)
+    if config.calculate_per_token_loss:  # These releases then divide by no count of their own.
+        return original(self, *args, **kwargs)
+    with _counting_whole_sequences(sys.modules[original.__module__], config, self.cp_group):
+        return original(self, *args, **kwargs)
+
+
+def process_mtp_loss(original: Original, *args: Any, **kwargs: Any) -> Any:
+    given = bind(original, args, kwargs).arguments
+    config, group = given["config"], given["cp_group"]
+    targets = given.get("input_ids") if given["labels"] is None else given["labels"]
+    # On 0.20 these two take their count from elsewhere.
+    counts_itself = given.get("mtp_input_mask") is not None or (
+        getattr(config, "attention_cp_layout", None) == "contiguous"
+    )
+    if group is None or group.size() == 1 or targets is None or counts_itself:
+        return original(*args, **kwargs)
+    module, weight = sys.modules[original.__module__], 1.0
+    if config.calculate_per_token_loss:
+        # The gradients will be divided by the main loss's tokens.
+        mask = torch.ones_like(targets) if given["loss_mask"] is None else given["loss_mask"]
+        if given["labels"] is None:
+            packing = given["packed_seq_params"]
+            mask, _ = module.roll_tensor(mask, cp_group=group, packed_seq_params=packing)
+        weight = _mean_over(group, mask.sum())
+    with (
+        swapped(config, calculate_per_token_loss=False),
+        _counting_whole_sequences(module, config, group, weight),
+    ):
+        return original(*args, **kwargs)
+
+
+def set_indexer_scale(original: Original, *args: Any, **kwargs: Any) -> Any:
+    """The schedules tell every auxiliary loss its scale but the indexer's."""
+    if _DSA in sys.modules:
+        given = bind(original, args, kwargs).arguments
+        config = given["config"]
+        if getattr(config, "experimental_attention_variant", None) == "dsa":
+            scale = torch.ones((), device="npu")
+            if config.grad_scale_func is not None:
+                scale = config.grad_scale_func(scale).reshape(())
+            if not config.calculate_per_token_loss:
+                scale = scale / given["num_microbatches"]
+            sys.modules[_DSA].DSAIndexerLossAutoScaler.set_loss_scale(scale)
+    return original(*args, **kwargs)
+
+
+def sparse_attention(original: Original, self: Any, *args: Any, **kwargs: Any) -> Any:
+    """The indexer's loss is a mean, which `calculate_per_token_loss` would divide again."""
+    if not self.config.calculate_per_token_loss:
+        return original(self, *args, **kwargs)
+    module = sys.modules[_DSA]
+    attach = module.DSAIndexerLossAutoScaler.apply
+
+    def attach_sum(output: Tensor, loss: Tensor) -> Tensor:
+        return attach(output, loss * output.shape[:2].numel())
+
+    with swapped(module, DSAIndexerLossAutoScaler=SimpleNamespace(apply=attach_sum)):
+        return original(self, *args, **kwargs)
