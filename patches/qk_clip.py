@@ -1,5 +1,6 @@
 """QK clipping, and the log of the largest attention logit, read a statistic that only
-TransformerEngine's attention keeps. The NPU's kernel returns each row's maximum too.
+TransformerEngine's attention keeps. The NPU's kernel returns each row's maximum too. Up to 0.18,
+the log alone never resets it (Megatron's #5067).
 
 Retire it when Megatron's own attention keeps that statistic.
 """
@@ -21,6 +22,13 @@ PATCH = Patch(
             parameters=["self", "query", ...],
             since="0.16",
             shared=True,
+        ),
+        Target(
+            "megatron.core.optimizer.qk_clip:clip_qk",
+            around("npu_adapter.mcore.attention.qk_clip:clip_qk"),
+            parameters=["model", "log_max_only"],
+            since="0.16",
+            until="0.18",
         ),
     ],
     after=["attention"],

@@ -52,6 +52,25 @@ def test_clipping_trains_as_stock_megatron_would_with_the_statistic():
     assert_same_run(run, expected)
 
 
+def logged_before_and_after_the_queries_vanish():
+    from types import SimpleNamespace
+
+    from megatron.core.optimizer.qk_clip import clip_qk
+
+    trainer, logged = gpt.Trainer(JOB.but(config={"log_max_attention_logit": True})), []
+    for _ in range(2):
+        trainer.forward_backward()
+        logged.append(clip_qk([SimpleNamespace(module=trainer.model)], log_max_only=True))
+        for layer in trainer.gpt.decoder.layers:
+            layer.self_attention.linear_qkv.weight.detach().zero_()
+    return logged
+
+
+def test_the_log_is_of_one_step():
+    first, second = on_npu(logged_before_and_after_the_queries_vanish)[0]
+    assert first > 0.1 and second == 0
+
+
 def largest_of_each_head():
     from npu_adapter.ops.attention import Options, Packing, attention
 

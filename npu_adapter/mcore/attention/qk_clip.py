@@ -25,6 +25,16 @@ def no_logits_yet(query: Tensor) -> Tensor:
         return query.new_full(query.shape[-2:-1], -torch.inf, dtype=torch.float32)
 
 
+def clip_qk(original: Callable[..., float], model: Any, log_max_only: bool = False) -> float:
+    """Only clipping starts a new maximum, so a mere log would show that of the whole run."""
+    largest = original(model, log_max_only)
+    for chunk in model if log_max_only else ():
+        for module in chunk.module.modules():
+            if getattr(module, "current_max_attn_logits", None) is not None:
+                module.current_max_attn_logits = None
+    return largest
+
+
 def check_config(config: Any) -> None:
     """Megatron checks the numbers together with TransformerEngine's version, which is hidden."""
     if not _is_asked(config):
