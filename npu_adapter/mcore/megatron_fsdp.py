@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -56,6 +57,70 @@ def scale_on_arrival(original: Method, self: Any, *args: Any, **kwargs: Any) -> 
             for param in group.params:
                 if param.requires_grad:
                     param.register_hook(functools.partial(torch.mul, other=scale))
+
+
+class _Overwritten:
+    def __init__(self, shard: torch.Tensor) -> None:
+        self._shard = shard
+
+    def __iadd__(self, reduced: torch.Tensor) -> _Overwritten:
+        self._shard.copy_(reduced)
+        return self
+
+
+def reduce_in_place(
+    original: Method, self: Any, bucket_group: list[int], *args: Any, **kwargs: Any
+) -> Any:
+    """0.16 adds the reduced gradient to the rank's shard, even where that was its source."""
+    with contextlib.ExitStack() as stack:
+        for buffer in map(self.get_fsdp_buffer, bucket_group):
+            if not buffer.is_data_distributed:
+                shard = functools.partial(_Overwritten, buffer.get_shard_from_local_buffer())
+                stack.enter_context(swapped(buffer, get_shard_from_local_buffer=shard))
+        return original(self, bucket_group, *args, **kwargs)
+
+
+def _hooks_saw_the_last_micro_batch(fsdp: Any) -> bool:
+    return getattr(fsdp, "is_last_microbatch", False) or fsdp.model_auto_sync
+
+
+def _synchronize(original: Method, fsdp: Any, is_reduced: bool) -> None:
+    """Gradients that are not sharded are reduced once: by the hooks, or else now.
+
+    Megatron goes by ``overlap_grad_reduce`` alone, though its hooks also go by ``no_sync``.
+    """
+    config = fsdp.ddp_config
+    strategies = [v for k, v in vars(config).items() if k.endswith("parallel_sharding_strategy")]
+    if any("grads" in strategy for strategy in strategies if strategy):
+        return original(fsdp)
+    with swapped(config, overlap_grad_reduce=is_reduced):
+        return original(fsdp)
+
+
+def reduce_once(original: Method, self: Any) -> None:
+    _synchronize(original, self, _hooks_saw_the_last_micro_batch(self))
+
+
+def reduce_at_least_once(original: Method, self: Any) -> None:
+    overlaps = self.ddp_config.overlap_grad_reduce
+    _synchronize(original, self, overlaps and _hooks_saw_the_last_micro_batch(self))
+
+
+def skip_frozen(original: Method, self: Any, root_module: Any) -> None:
+    """A frozen parameter refuses the hook that Megatron puts on each."""
+    with contextlib.ExitStack() as stack:
+        for param in root_module.parameters():
+            if not param.requires_grad:
+                stack.enter_context(
+                    swapped(param, register_post_accumulate_grad_hook=lambda _: None)
+                )
+        original(self, root_module)
+
+
+def reduce_trained_groups(original: Method, self: Any, *args: Any, **kwargs: Any) -> None:
+    trained = [group for group in self.parameter_groups if group.main_grad_buffer is not None]
+    with swapped(self, parameter_groups=trained):
+        original(self, *args, **kwargs)
 
 
 def preprocess(original: Method, *args: Any, **kwargs: Any) -> Any:
