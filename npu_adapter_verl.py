@@ -1,7 +1,7 @@
 """The ``verl.plugins`` entry point, which ``import verl`` loads in the driver and in each worker.
 
 It lies outside the package because importing any part of that activates the adapter. verl hides a
-plugin's exception in a debug message, so a failure must be caught, and told, out here.
+plugin's exception and goes on, so a failure must be caught out here, and become an exit.
 """
 
 import importlib
@@ -21,8 +21,9 @@ def _load() -> None:
     try:
         importlib.import_module("npu_adapter")
     except Exception as error:
-        _tell(f"NOT ACTIVE, so verl goes on with an unadapted Megatron: {error}")
-        raise
+        # Told as well, since a Ray worker exits without printing the reason.
+        _tell(f"cannot start, so verl stops. NPU_ADAPTER=0 runs it unadapted. {error}")
+        raise SystemExit(1) from error
 
 
 def _tell(message: str) -> None:

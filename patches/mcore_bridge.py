@@ -40,6 +40,11 @@ PATCH = Patch(
             parameters=["self", "hidden_states", ...],
         ),
         Target(
+            "mcore_bridge.model.mm_gpts.qwen3_5:Qwen3_5MoeGatedDeltaNet.forward",
+            around("npu_adapter.integrations.mcore_bridge:one_document_at_a_time"),
+            parameters=["self", "hidden_states", "kwargs"],
+        ),
+        Target(
             "mcore_bridge.tuners.lora:_use_legacy_npu_local_linear", returning(False), parameters=[]
         ),
         Target(

@@ -1,7 +1,7 @@
 """Some of Megatron's paths that need no TransformerEngine still fail without it: the version
 test raises, the MoE router reads a name that was never bound, selective recomputation takes its
 own default for FP8, and 0.12's distributed optimizer asks it to quantise no weights at all. It
-is also asked for logits in fp32.
+is also asked for logits in fp32, and its version decides whether a layer is told its device.
 
 Retire each part with the last release that has the fault.
 """
@@ -38,6 +38,12 @@ PATCH = Patch(
             parameters=["self", "fp8", ...],
             since="0.13",
             until="0.19",
+        ),
+        Target(
+            "megatron.core.extensions.transformer_engine:_get_extra_te_kwargs",
+            around("npu_adapter.mcore.missing_te:with_a_device"),
+            parameters=["config"],
+            since="0.16",
         ),
         Target(
             "megatron.core.tensor_parallel.layers:_linear_forward",

@@ -9,6 +9,7 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from npu_adapter.mcore.options.host_te import has_transformer_engine
@@ -88,6 +89,26 @@ def with_sequence_parallel_linears(
         config.deterministic_mode = False
     with swapped(layer, config=config):
         return original(layer, *args, **kwargs)
+
+
+def one_document_at_a_time(
+    original: Callable[..., Any], layer: Any, hidden_states: Tensor, **kwargs: Any
+) -> Any:
+    """Without FLA, transformers' gated delta net would carry its state across a pack."""
+    from megatron.core.tensor_parallel import mappings
+
+    pack = kwargs.get("packed_seq_params")
+    if pack is None or pack.qkv_format != "thd" or not _has_our_kernels():
+        return original(layer, hidden_states, **kwargs)
+    config = copy.copy(layer.config)
+    is_scattered, config.sequence_parallel = config.sequence_parallel, False
+    if is_scattered:
+        hidden_states = mappings.gather_from_sequence_parallel_region(hidden_states, False)
+    bounds = pack.cu_seqlens_q if pack.cu_seqlens_q_padded is None else pack.cu_seqlens_q_padded
+    documents = hidden_states.tensor_split(bounds.tolist())
+    with swapped(layer, config=config):
+        output = torch.cat([original(layer, rows)[0] for rows in documents if len(rows)])
+    return mappings.scatter_to_sequence_parallel_region(output) if is_scattered else output, None
 
 
 @functools.cache

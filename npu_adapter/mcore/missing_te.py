@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from npu_adapter.mcore.layers.placement import placement
 from npu_adapter.mcore.options.host_te import has_transformer_engine
 
 
@@ -12,6 +13,11 @@ def is_te_min_version(
     original: Callable[..., bool], version: str, check_equality: bool = True
 ) -> bool:
     return has_transformer_engine() and original(version, check_equality)
+
+
+def with_a_device(original: Callable[[Any], dict[str, Any]], config: Any) -> dict[str, Any]:
+    """Only a recent TransformerEngine is told the device. Others build their layers by it too."""
+    return {"device": placement(config)["device"], **original(config)}
 
 
 def checkpoint_without_fp8(

@@ -52,6 +52,11 @@ BRIDGE = {
             def forward(self, hidden_states):
                 return vars(self.config)
     """,
+    "mcore_bridge/model/mm_gpts/qwen3_5.py": """
+        class Qwen3_5MoeGatedDeltaNet:
+            def forward(self, hidden_states, **kwargs):
+                return hidden_states.cumsum(0), None
+    """,
     "mcore_bridge/model/register.py": """
         from megatron.core.tensor_parallel import VocabParallelEmbedding
         def get_mcore_model(config):
@@ -88,7 +93,7 @@ BRIDGE = {
 def start(folder, on=True):
     import npu_adapter
 
-    miniature.install(folder, "mcore-bridge", "1.6.5", BRIDGE)
+    miniature.install_for("mcore_bridge", folder, BRIDGE)
     if not on:
         npu_adapter.undo("mcore_bridge")
     if error := error_of(importlib.import_module, "mcore_bridge"):
@@ -184,6 +189,21 @@ def rotations(folder):
 def test_its_rotation_takes_the_scale_and_the_layout_from_the_config(tmp_path):
     ((found, expected),) = on_npu(rotations, tmp_path)
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+
+
+def running_sums_of_a_pack(folder):
+    start(folder)
+    from mcore_bridge.model.mm_gpts.qwen3_5 import Qwen3_5MoeGatedDeltaNet
+    from megatron.core.packed_seq_params import PackedSeqParams
+
+    layer = Qwen3_5MoeGatedDeltaNet()
+    layer.config = types.SimpleNamespace(sequence_parallel=False)
+    pack = PackedSeqParams("thd", torch.tensor([0, 3, 5], device="npu"))
+    return layer.forward(torch.ones(6, device="npu"), packed_seq_params=pack)[0].tolist()
+
+
+def test_transformers_delta_net_starts_anew_at_each_document(tmp_path):
+    assert on_npu(running_sums_of_a_pack, tmp_path, init=False) == [[1, 2, 3, 1, 2, 1]]
 
 
 def expert_adapters(folder, cases):

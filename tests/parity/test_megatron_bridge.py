@@ -54,7 +54,7 @@ BRIDGE = {
 
 
 def start(folder):
-    miniature.install(folder, "megatron-bridge", "0.5.1", BRIDGE)
+    miniature.install_for("megatron_bridge", folder, BRIDGE)
     return importlib.import_module("megatron.bridge")
 
 

@@ -105,3 +105,17 @@ def test_megatrons_fsdp_takes_a_model_that_was_built_to_fuse_its_gradients():
     torch.testing.assert_close(fused[0], plain[0], rtol=0, atol=0)
     assert all(grad.any() for grad in plain[0])
     assert fused.output.count("--gradient-accumulation-fusion") == 1
+
+
+def device_for_a_layer():
+    from megatron.core.extensions.transformer_engine import _get_extra_te_kwargs
+    from megatron.core.transformer import TransformerConfig
+
+    shape = {"num_layers": 1, "hidden_size": 8, "num_attention_heads": 1}
+    configs = (TransformerConfig(**shape, use_cpu_initialization=flag) for flag in (False, True))
+    return [torch.empty(1, device=_get_extra_te_kwargs(c)["device"]).device.type for c in configs]
+
+
+@pytest.mark.megatron(since="0.16")
+def test_a_layer_is_told_its_device():
+    assert on_npu(device_for_a_layer, init=False) == [["npu", "cpu"]]

@@ -58,7 +58,7 @@ SWIFT = {
 def start(folder, undo=()):
     import npu_adapter
 
-    miniature.install(folder, "ms-swift", "4.6.0", SWIFT)
+    miniature.install_for("ms_swift", folder, SWIFT)
     for name in undo:
         npu_adapter.undo(name)
     if error := error_of(importlib.import_module, "swift.megatron"):
@@ -91,7 +91,7 @@ def test_off_it_needs_mindspeed(tmp_path):
 def beside_mindspeed(folder):
     import npu_adapter
 
-    miniature.install(folder, "ms-swift", "4.6.0", {**SWIFT, "mindspeed/__init__.py": "pass"})
+    miniature.install_for("ms_swift", folder, {**SWIFT, "mindspeed/__init__.py": "pass"})
     error_of(importlib.import_module, "swift.megatron")
     (status,) = (status for status in npu_adapter.status() if status.name == "ms_swift")
     return status.state, status.reason, "mindspeed.core" in sys.modules

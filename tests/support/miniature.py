@@ -13,3 +13,16 @@ def install(folder, distribution, version, sources):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(textwrap.dedent(text))
     sys.path.insert(0, str(folder))
+
+
+def install_for(patch, folder, sources):
+    """Install what one patch needs of its framework, and turn its other patches off."""
+    import npu_adapter
+    from npu_adapter.patching.catalogue import built_in_patches
+
+    frameworks = {other.name: other.framework for other in built_in_patches()}
+    own = frameworks.pop(patch)
+    for name, framework in frameworks.items():
+        if framework and framework.distribution == own.distribution:
+            npu_adapter.undo(name)
+    install(folder, own.distribution, own.newest, sources)

@@ -27,10 +27,10 @@ def test_it_imports_the_adapter_without_a_word_of_its_own():
     assert load(NPU_ADAPTER_LOG="off") == ("True", "")
 
 
-def test_a_failure_is_told_although_verl_swallows_it():
+def test_a_failure_stops_the_job_although_verl_swallows_exceptions():
     loaded, told = load(NPU_ADAPTER_DISABLE="nrom")
-    assert loaded == "False"
-    assert "NOT ACTIVE" in told and "Did you mean norm?" in told
+    assert loaded == ""
+    assert "verl stops" in told and "Did you mean norm?" in told
 
 
 def test_an_installed_mindspeed_keeps_the_job(tmp_path):

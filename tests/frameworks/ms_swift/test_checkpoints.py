@@ -10,6 +10,7 @@ TP = {"tensor_model_parallel_size": 2, "sequence_parallel": True}
 PP = {"pipeline_model_parallel_size": 2}
 EP = {"expert_model_parallel_size": 2}
 CP = {"context_parallel_size": 2}
+SINKS = {"attention_backend": "fused"}
 slow = pytest.mark.slow
 
 
@@ -25,14 +26,17 @@ def assert_same_weights(folder, expected, name="model.safetensors"):
         pytest.param("qwen3_moe", "lora", EP, id="moe-lora-ep"),
         pytest.param("qwen3_moe", "lora", TP, id="moe-lora-tp", marks=slow),
         pytest.param("qwen3_moe", "full", EP, id="moe-full-ep", marks=slow),
+        pytest.param("gpt_oss", "lora", {**PP, **SINKS}, id="biases-lora-pp", marks=slow),
+        pytest.param("qwen3", "lora", CP, id="lora-cp", marks=slow),
         pytest.param("qwen3", "full", TP, id="full-tp", marks=slow),
         pytest.param("qwen3", "full", CP, id="full-cp", marks=slow),
         pytest.param("qwen3", "lora", PP, id="lora-pp", marks=slow),
     ],
 )
 def test_a_resume_is_exact_and_so_is_an_export_on_one_rank(train, model, kind, tuner, layout):
-    # Merging at each save adds to the bf16 weights and subtracts again, which rounds them.
-    options = {"tuner_type": tuner, "merge_lora": False, "no_save_optim": False, **layout}
+    options = {"tuner_type": tuner, "no_save_optim": False, **layout}
+    if tuner == "lora":
+        options |= {"merge_lora": True, "lora_dropout": 0.1}
     options |= {"world": 2, "train_iters": 4, "save_steps": 2}
     options["megatron_extra_kwargs"] = '{"deterministic_mode": true}'
     source = "mcore_model" if tuner == "full" else "mcore_adapter"
@@ -56,3 +60,21 @@ def test_to_megatron_and_back_changes_no_bit(model, tmp_path, kind, layout):
     back = {"mcore_model": tmp_path / "mcore", "to_hf": True}
     jobs.run("export", tmp_path / "back", world=2, **model(kind), **PP, **back)
     assert_same_weights(tmp_path / "back", model(kind)["model"])
+
+
+@slow
+def test_a_routers_bias_comes_through_bf16_training_unchanged(train, model):
+    job = train("ernie4_5_moe", world=2, tuner_type="full", train_iters=1, **PP)
+    name = "model.layers.1.mlp.moe_statics.e_score_correction_bias"
+    folders = job.folder / "checkpoint-1", model("ernie4_5_moe")["model"]
+    saved, given = (load_file(folder / "model.safetensors")[name] for folder in folders)
+    torch.testing.assert_close(saved, given, rtol=0, atol=0)
+
+
+@slow
+def test_a_reward_models_head_starts_alike_in_every_layout(train):
+    options = {"rlhf_type": "rm", "tuner_type": "full", **jobs.FP32}
+    one, two = (train("qwen3", "rlhf", world=world, **options) for world in (1, 2))
+    assert 0 < one.logged("loss")[0] < 2
+    for name in ("loss", "grad_norm"):
+        assert two.logged(name) == pytest.approx(one.logged(name), rel=2e-4)

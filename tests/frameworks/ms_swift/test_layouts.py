@@ -100,6 +100,13 @@ def test_qwen3_next(train, tuner, layout):
 
 
 @pytest.mark.slow
+def test_new_layers_of_multi_token_prediction_under_context_parallelism(train):
+    common = {"tuner_type": "full", "mtp_num_layers": 1, "mtp_loss_scaling_factor": 1, **FP32}
+    job = train("qwen3", world=2, **common, **LAYOUTS["cp"])
+    assert_same_steps(job, train("qwen3", **common), "fp32")
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("sequence_parallel", [False, True])
 def test_dense_lora_under_tensor_parallelism_in_fp32(train, sequence_parallel):
     common = {**tuning(train, "qwen3", "lora"), **FP32}

@@ -3,13 +3,14 @@
 Reference: transformers on the CPU, with LoRA written out in plain torch.
 """
 
+import shutil
 import zlib
 from pathlib import Path
 
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from tests.frameworks.verl import bridge_jobs as jobs
 from tests.frameworks.verl.inputs import OFFLINE
@@ -25,7 +26,10 @@ ADAPTATIONS = [
     (DENSE, "overlapped", True),
     (MOE, "ep", True),
     (MOE, "tp_ep", False),
+    *((MOE, layout, shared) for layout in ("tp_etp1", "tp_etp2") for shared in (True, False)),
 ]
+MERGED = ["shared_experts.linear_fc1", "shared_experts.linear_fc2", "router"]
+MISSING = "model.layers.1.self_attn.o_proj.weight"
 
 
 @pytest.fixture(scope="module")
@@ -43,9 +47,19 @@ def results(model, exports):
         cases["logits", kind, layout] = jobs.logits, model(kind), layout
     for case in ADAPTATIONS:
         cases[case] = jobs.lora, model(case[0]), *case[1:], exports(*case)
+    cases |= {name: (jobs.adapted_and_merged, name) for name in MERGED}
+    cases["copies"] = jobs.first_values, "ep", True
+    cases["shards"] = jobs.first_values, "tp_etp2", False
+    cases["missing"] = jobs.loading, without_a_tensor(model(DENSE), exports("missing"))
     cases["2d"] = jobs.in_2d, model(DENSE)
     ranks = on_npu(jobs.run, cases, world=2, env=OFFLINE, timeout=1200)
     return {**ranks[0], "output": ranks.output}
+
+
+def without_a_tensor(folder, target):
+    kept = {name: tensor for name, tensor in tensors_in(folder).items() if name != MISSING}
+    save_file(kept, Path(shutil.copytree(folder, target), "model.safetensors"))
+    return target
 
 
 def tensors_in(folder):
@@ -70,7 +84,7 @@ def test_logits_are_those_of_transformers(results, model, kind, layout):
 
 
 def trained_in_torch(folder, shared):
-    """Return the losses and the last logits. Projections that Megatron fuses share their A."""
+    """Return losses, gradient norms and last logits. Fused projections share their A."""
     model = reference(folder).requires_grad_(False)
     frozen, adapters, first_factors = dict(model.named_parameters()), {}, {}
     linears = {
@@ -97,22 +111,24 @@ def trained_in_torch(folder, shared):
         merged = {name: frozen[name] + scale * b @ a for name, (a, b) in adapters.items()}
         return torch.func.functional_call(model, merged, jobs.TOKENS[:, :-1]).logits
 
-    losses = []
+    losses, norms = [], []
     for _ in range(jobs.STEPS):
         optimizer.zero_grad()
         loss = torch.nn.functional.cross_entropy(forward().mT, jobs.TOKENS[:, 1:])
         loss.backward()
+        norms.append(torch.nn.utils.get_total_norm([p.grad for p in trained]).item())
         optimizer.step()
         losses.append(loss.item())
-    return losses, forward()
+    return losses, norms, forward()
 
 
 @pytest.mark.parametrize(("kind", "layout", "shared"), ADAPTATIONS)
 def test_lora_trains_as_in_plain_torch(results, model, kind, layout, shared):
-    losses, logits = trained_in_torch(model(kind), shared)
+    losses, norms, logits = trained_in_torch(model(kind), shared)
     found = results[kind, layout, shared]
     assert losses[-1] < losses[0] - 0.1
     assert found["losses"] == pytest.approx(losses, rel=1e-5)
+    assert found["norms"] == pytest.approx(norms, rel=1e-4)
     torch.testing.assert_close(found["logits"], logits, rtol=0, atol=1e-4)
 
 
@@ -121,6 +137,21 @@ def test_the_merged_export_computes_what_was_trained(results, exports, case):
     assert torch.equal(results[case]["logits after the export"], results[case]["logits"])
     exported = reference(exports(*case))(jobs.TOKENS[:, :-1]).logits
     torch.testing.assert_close(exported, results[case]["logits"], rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", MERGED)
+def test_adapters_of_overlapped_shared_experts_and_routers_act_as_if_merged(results, name):
+    found, expected = results[name]
+    assert all(tensor.abs().max() > 1e-4 for tensor in expected)
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-6)
+
+
+def test_an_adapters_copies_start_alike_and_its_shards_do_not(results):
+    assert torch.equal(*results["copies"]) and not torch.equal(*results["shards"])
+
+
+def test_a_tensor_that_the_checkpoint_lacks_stops_the_load(results):
+    assert "no values to decoder.layers.1.self_attention.linear_proj.weight." in results["missing"]
 
 
 def test_a_2d_model_is_refused(results):

@@ -1,0 +1,61 @@
+"""Parts of mcore-bridge's models are missing, or depend on the layout of ranks:
+
+- ERNIE 4.5 chooses its experts without the router's bias, and is exported without it.
+- Nemotron-H's dense layers are never converted, nor are the adapters of its MLPs and experts.
+- Under sequence parallelism, Qwen3-VL's and Qwen3-Omni's deepstack features get 1/TP of their
+  gradient.
+- Multi-token prediction divides by each context-parallel rank's own count of tokens.
+
+Retire each part when mcore-bridge has it.
+"""
+
+from npu_adapter.patching.patch import Framework, Patch, Target
+from npu_adapter.patching.wrap import around
+
+_ROUTER = "mcore_bridge.model.modules.topk_router:TopKRouter"
+_NEMOTRON = "mcore_bridge.model.gpts.nemotron_h:NemotronHBridge"
+
+PATCH = Patch(
+    "mcore_bridge_models",
+    "Fixes mcore-bridge's ERNIE 4.5, Nemotron-H, Qwen3-VL and multi-token prediction.",
+    [
+        Target(
+            f"{_ROUTER}.__init__",
+            around("npu_adapter.integrations.mcore_bridge_models:router_with_ernies_bias"),
+            parameters=["self", "config", ...],
+        ),
+        Target(
+            f"{_ROUTER}.routing",
+            around("npu_adapter.integrations.mcore_bridge_models:route_with_ernies_bias"),
+            parameters=["self", "logits", ...],
+        ),
+        Target(
+            "mcore_bridge.bridge.gpt_bridge:GPTBridge._set_router",
+            around("npu_adapter.integrations.mcore_bridge_models:convert_ernies_bias"),
+            parameters=["self", "mg_mlp", "hf_state_dict", "to_mcore", "kwargs"],
+        ),
+        Target(
+            f"{_NEMOTRON}._set_layer_mlp",
+            around("npu_adapter.integrations.mcore_bridge_models:convert_nemotrons_dense_layer"),
+            parameters=["self", "mg_layer", "hf_state_dict", "layer_idx", "to_mcore", "is_mtp"],
+        ),
+        Target(
+            f"{_NEMOTRON}._set_mlp_state",
+            around("npu_adapter.integrations.mcore_bridge_models:convert_nemotrons_adapters"),
+            parameters=["self", "mg_mlp", "hf_state_dict", "hf_prefix", "layer_idx", ...],
+        ),
+        Target(
+            "mcore_bridge.model.mm_gpts.qwen3_vl:Qwen3VL_Vit._get_inputs_embeds",
+            around(
+                "npu_adapter.integrations.mcore_bridge_models:with_the_whole_deepstack_gradient"
+            ),
+            parameters=["self", "inputs_embeds", ...],
+        ),
+        Target(
+            "mcore_bridge.model.gpt_model:GPTModel._postprocess",
+            around("npu_adapter.integrations.mcore_bridge_models:mtp_over_whole_sequences"),
+            parameters=["self", "hidden_states", "input_ids", "position_ids", "labels", ...],
+        ),
+    ],
+    framework=Framework("mcore_bridge", "mcore-bridge", oldest="1.6", newest="1.6"),
+)

@@ -1,0 +1,36 @@
+"""ms-swift saves the random state of one data-parallel rank and resumes all ranks from it, so a
+resumed job draws other dropout masks. It also casts a loaded model to 16 bits together with its
+routers' fp32 biases, which changes the choice of experts.
+
+Retire it when ms-swift saves every rank's state, and keeps those biases in fp32.
+"""
+
+from npu_adapter.integrations.mindspeed_stand_in import decline_beside_mindspeed
+from npu_adapter.patching.patch import Framework, Patch, Target
+from npu_adapter.patching.wrap import around
+
+_UTILS = "swift.megatron.utils.megatron_lm_utils"
+
+PATCH = Patch(
+    "ms_swift_state",
+    "Resumes each of ms-swift's ranks from its own random state, and keeps router biases in fp32.",
+    [
+        Target(
+            f"{_UTILS}:_get_rng_state",
+            around("npu_adapter.integrations.ms_swift_state:random_state_of_every_rank"),
+            parameters=["fsdp_dtensor", "data_parallel_random_init"],
+        ),
+        Target(
+            f"{_UTILS}:load_mcore_checkpoint",
+            around("npu_adapter.integrations.ms_swift_state:resume_from_own_random_state"),
+            parameters=["args", "ddp_models", ...],
+        ),
+        Target(
+            f"{_UTILS}:wrap_model",
+            around("npu_adapter.integrations.ms_swift_state:wrap_keeping_router_biases"),
+            parameters=["args", "models", ...],
+        ),
+    ],
+    framework=Framework("swift.megatron", "ms-swift", oldest="4.6", newest="4.6"),
+    decline=decline_beside_mindspeed,
+)
