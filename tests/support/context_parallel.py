@@ -70,18 +70,23 @@ def cut_batch(batch):
 
 def cut_packed_batch(batch, padded_lengths, real_lengths=()):
     """Return the batch and its PackedSeqParams, by the calls of each release's pretrain_gpt.py."""
-    from megatron.core import utils
+    from megatron.core import parallel_state, utils
     from megatron.core.packed_seq_params import PackedSeqParams
 
     real, longest = cumulative(real_lengths or padded_lengths), max(padded_lengths)
     padded = cumulative(padded_lengths) if real_lengths else None
+    packed = PackedSeqParams("thd", real, real, padded, padded, longest, longest)
+    if megatron_release() < (0, 16):  # It has no cutter.
+        ranks = parallel_state.get_context_parallel_world_size()
+        rows = zigzag_rows(padded_lengths, ranks, parallel_state.get_context_parallel_rank())
+        cut = {name: x[:, rows.to(x.device)] for name, x in batch.items()} if ranks > 1 else batch
+        return cut, packed
     if megatron_release() < (0, 18):
         return utils.get_thd_batch_on_this_cp_rank(batch, real, padded, torch.tensor([longest]))
     lengths = {
         "cu_seqlens": real[None],
         "cu_seqlens_padded": padded[None] if real_lengths else None,
     }
-    packed = PackedSeqParams("thd", real, real, padded, padded, longest, longest)
     return cut_batch({**batch, **lengths}), packed
 
 

@@ -1,36 +1,31 @@
-"""Compares one step of a `Case` on two ranks with stock Megatron's on one: loss and gradients.
+"""Compares two steps of a `Case` on two ranks with stock Megatron's on one.
 
-The reference has the local spec, no recomputation and no fusion. A full mask stands for its
-packing and its window. Gradients are matched by their keys and offsets in a checkpoint, and each
-replica is compared by itself.
+It compares the loss, every gradient, the optimizer's gradient norm and every weight's update.
+The reference has the local spec, the plain optimizer, no recomputation and no fusion. It gets a
+pack's documents as separate samples, a mask for a window, and zeroed gradients for frozen weights.
+Tensors are matched by their keys and offsets in a checkpoint, and each replica is compared alone.
 """
 
 import dataclasses
-import itertools
-import traceback
-from types import SimpleNamespace
+import tempfile
+import zlib
+from pathlib import Path
 
 import torch
+import torch.distributed as dist
 
-from tests.support import specs, stock_mends
-from tests.support.context_parallel import (
-    ContextTrainer,
-    cut_batch,
-    cut_packed_batch,
-    hidden_pairs,
-)
-from tests.support.gpt import (
-    Job,
-    checkpoint_metadata,
-    fill_weights,
-    start_megatron,
-    transformer_config,
-)
+from tests.support import random_batches, specs, stock_mends, user_hooks
+from tests.support.context_parallel import cut_batch, cut_packed_batch, hidden_pairs
+from tests.support.differences import differences
+from tests.support.flat_parameters import FlatParameters
+from tests.support.gpt import Job, Trainer, start_megatron, transformer_config
+from tests.support.random_batches import LENGTH, PACKS, PER_TOKEN, VOCABULARY
 from tests.support.rank import device, megatron_release, on_npu_side
-from tests.support.ranks import on_npu, on_reference
+from tests.support.ranks import RankFailure, on_npu, on_reference
 
-LENGTH, BATCH = 16, 4
-TOLERANCE = 2e-4  # Of a tensor's largest gradient.
+BATCH, STEPS = 4, 2
+# With so large an epsilon an update shows its gradient's size, and does not magnify rounding.
+_ADAM = {"lr": 0.1, "adam_eps": 0.1}
 
 _SP = {"tensor_model_parallel_size": 2, "sequence_parallel": True}
 LAYOUTS = {
@@ -41,6 +36,7 @@ LAYOUTS = {
     "ulysses": {"context_parallel_size": 2, "cp_comm_type": "a2a"},
     "ring": {"context_parallel_size": 2, "cp_comm_type": "p2p"},
     "ep": {"expert_model_parallel_size": 2},
+    "etp": {"expert_tensor_parallel_size": 2},
     "sp, whole experts": {**_SP, "expert_tensor_parallel_size": 1},
     "sp, ep": {**_SP, "expert_tensor_parallel_size": 1, "expert_model_parallel_size": 2},
 }
@@ -48,12 +44,15 @@ _EXPERTS = {k: v for k, v in specs.MODELS["moe"].config.items() if k != "moe_gro
 _LATENT = {
     k: v for k, v in specs.MODELS["mla"].config.items() if not k.startswith(("moe", "num_moe"))
 }
-_NORMS = {
-    "mlp.linear_fc1": "pre_mlp_layernorm",
-    "linear_q_up_proj": "q_layernorm",
-    "linear_kv_up_proj": "kv_layernorm",
+_DELTA_NET = {
+    "experimental_attention_variant": "gated_delta_net",
+    "linear_attention_freq": [1, 0],
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 4,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
 }
-MODELS = {"gpt": {}, "llama": {}, "moe": _EXPERTS, "mla": _LATENT}
+MODELS = {"gpt": {}, "llama": {}, "moe": _EXPERTS, "mla": _LATENT, "delta net": _DELTA_NET}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,6 +64,7 @@ class Case:
     left, right      a mask with padding on that side
     scattered        a causal mask that hides further keys at random
     packed, padded   ``PackedSeqParams``, without or with padding after each document
+    tail             ``PackedSeqParams`` that end before the tokens do
     """
 
     model: str = "llama"
@@ -73,90 +73,230 @@ class Case:
     batches: str = "none"
     micro_batch: int = 1
     window: int | None = None
-    seed: int = 0  # Of the data.
+    seed: int = 0  # Of the data, and of what is frozen.
     both: dict = dataclasses.field(default_factory=dict)  # Settings of the config for both sides,
     ours: dict = dataclasses.field(default_factory=dict)  # and those that must change no result.
+    dtype: torch.dtype = torch.float32
+    tied: bool = False
+    frozen: str | None = None  # "matrices", or "some".
+    hooks: tuple = ()  # Of "outputs", "experts", "penalty" and "gradients".
+    # The rest must change no result either.
+    wrapper: str = "ddp"  # Or "distributed optimizer", "megatron fsdp", "torch fsdp".
+    ddp: dict = dataclasses.field(default_factory=dict)
+    optimizer: dict = dataclasses.field(default_factory=dict)
+    load: str | None = None  # "into new parameters", or "after the optimizer".
+    deterministic: bool = False
 
     def job(self):
         config = {**MODELS[self.model], **self.both}
-        if on_npu_side():
-            config |= {**LAYOUTS[self.layout], **self.ours}
-            if self.spec == "local" and megatron_release() == (0, 16):
-                config["moe_grouped_gemm"] = False  # Its GroupedMLP takes only bf16.
-            config["window_size"] = self.window and (self.window, 0)
-        return Job(
-            llama=self.model != "gpt",
-            spec=self.spec if on_npu_side() else "local",
-            sequence=LENGTH,
-            batch=BATCH,
-            micro_batch=self.micro_batch,
-            config=config,
+        adam = {**_ADAM, "weight_decay": 0.0 if self.frozen else 0.1}
+        job = Job(dtype=self.dtype, llama=self.model != "gpt", sequence=LENGTH, batch=BATCH)
+        job = job.but(micro_batch=self.micro_batch, config=config, optimizer=adam)
+        if not on_npu_side():
+            return job
+        config |= {**LAYOUTS[self.layout], **self.ours}
+        if self.spec == "local" and megatron_release() <= (0, 16) and self.dtype == torch.float32:
+            config["moe_grouped_gemm"] = False  # Its GroupedMLP takes only bf16.
+        config["window_size"] = self.window and (self.window, 0)
+        return job.but(
+            spec=self.spec,
+            distributed_optimizer=self.wrapper in ("distributed optimizer", "megatron fsdp"),
+            ddp=self.ddp,
+            optimizer=adam | self.optimizer,
         )
 
+    def freezes(self, key, shape):
+        if self.frozen == "matrices":
+            return len(shape) > 1 and "norm" not in key
+        # Both ends of a pipeline keep something to train.
+        chance = zlib.crc32(key.encode(), self.seed) % 7 < 3 and "layer_norm" not in key
+        return self.frozen == "some" and chance and "input_layernorm" not in key
 
-class CaseTrainer(ContextTrainer):
+
+class CaseTrainer(Trainer):
     def __init__(self, case):
         self.case, self.job, self.step = case, case.job(), 0
         self.config = transformer_config(self.job)
         _use_groups_of(self.config)
-        self.gpt = self.build_gpt().to(device())
-        fill_weights(SimpleNamespace(sharded_state_dict=lambda **_: _state(self.gpt)))
+        self.gpt = self.build_gpt().to(device(), case.dtype)
+        load = case.load if on_npu_side() else None
+        if load == "into new parameters":
+            _replace_parameters(self.gpt)
+        self.flat = _used_parameters(self.gpt)
+        self.flat.fill("before the load" if load == "after the optimizer" else "")
+        self.first_weights = self.flat.weights()
+        self.freeze_and_hook()
         self.model = self.distribute(self.gpt)
         self.optimizer = self.build_optimizer()
+        if load == "after the optimizer":
+            self.flat.fill()
+            self.first_weights = self.flat.weights()
+            self.optimizer.reload_model_params()
 
     def layer_spec(self):
         from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
 
-        return get_gpt_decoder_block_spec(
-            self.config, self.job.spec == "te", normalization=self.config.normalization
+        if self.case.model != "delta net":
+            return get_gpt_decoder_block_spec(
+                self.config, self.job.spec == "te", normalization=self.config.normalization
+            )
+        if not on_npu_side():
+            return stock_mends.delta_net_on_local_layers(self.config, super().layer_spec())
+        from megatron.core.models.gpt import experimental_attention_variant_module_specs as variants
+
+        return variants.get_transformer_block_with_experimental_attention_variant_spec(self.config)
+
+    def build_gpt(self):
+        from megatron.core import parallel_state
+        from megatron.core.models.gpt import GPTModel, gpt_layer_specs
+
+        config, spec, mtp = self.config, self.layer_spec(), None
+        if config.mtp_num_layers:
+            mtp = gpt_layer_specs.get_gpt_mtp_block_spec(config, spec, self.job.spec == "te")
+        positions = "rope" if self.job.llama else "learned_absolute"
+        return GPTModel(
+            config,
+            spec,
+            vocab_size=VOCABULARY,
+            max_sequence_length=LENGTH,
+            pre_process=parallel_state.is_pipeline_first_stage(),
+            post_process=parallel_state.is_pipeline_last_stage(),
+            position_embedding_type="mrope" if config.mrope_section else positions,
+            share_embeddings_and_output_weights=self.case.tied,
+            mtp_block_spec=mtp,
         )
+
+    def freeze_and_hook(self):
+        case, gpt, keys = self.case, self.gpt, self.flat.keys
+        for name, parameter in gpt.named_parameters():
+            if name in keys and case.freezes(keys[name], parameter.shape):
+                if on_npu_side():
+                    parameter.requires_grad_(False)
+                else:  # Stock linears drop the gradient of a bias beside a frozen weight.
+                    parameter.register_hook(torch.zeros_like)
+        if not on_npu_side():
+            stock_mends.let_experts_add_their_bias(gpt)
+        if "outputs" in case.hooks:
+            user_hooks.scale_outputs(gpt)
+        if "experts" in case.hooks:
+            user_hooks.scale_each_expert(gpt)
+        if "penalty" in case.hooks:
+            user_hooks.penalise_activations(gpt, lambda: self.loss_gradient)
+        if "gradients" in case.hooks:
+            masks = {name: values > 0 for name, values in self.flat.normal("mask").items()}
+            if case.ours.get("gradient_accumulation_fusion"):
+                # In stock Megatron too, that takes the weights of linears past their hooks.
+                seen = [n for n in masks if masks[n].dim() == 1 or "embedding" in keys[n]]
+                masks = {n: masks[n] for n in seen if not (case.tied and "word" in keys[n])}
+            user_hooks.mask_gradients(gpt, masks)
+
+    def distribute(self, module):
+        if "fsdp" not in self.case.wrapper or not on_npu_side():
+            return super().distribute(module)
+        from megatron.core import distributed
+        from megatron.core.transformer.module import Float16Module
+
+        if self.case.dtype != torch.float32:
+            module = Float16Module(self.config, module)
+        self.config.finalize_model_grads_func = distributed.finalize_model_grads
+        if self.case.wrapper == "torch fsdp":
+            from megatron.core.distributed import TorchFullyShardedDataParallel as Wrapper
+
+            settings = {}
+        else:
+            from megatron.core.distributed.fsdp import mcore_fsdp_adapter
+
+            Wrapper = mcore_fsdp_adapter.FullyShardedDataParallel
+            settings = {"use_megatron_fsdp": True, "use_distributed_optimizer": True}
+        self.ddp_config = distributed.DistributedDataParallelConfig(**settings, **self.case.ddp)
+        return Wrapper(self.config, self.ddp_config, module)
 
     def micro_batches(self):
         from megatron.core import parallel_state
 
-        samples = [_sample(self.case, index) for index in range(BATCH)]
+        first = (self.case.seed * STEPS + self.step) * BATCH
+        samples = [random_batches.sample(self.case.batches, first + i) for i in range(BATCH)]
         self.tokens = sum(sample["loss_mask"].sum() for sample in samples).item()
-        own = samples[parallel_state.get_data_parallel_rank() :: _replicas()]
         size = self.job.micro_batch
-        return [own[start : start + size] for start in range(0, len(own), size)]
+        batches = [samples[start : start + size] for start in range(0, BATCH, size)]
+        replicas = parallel_state.get_data_parallel_world_size()
+        own = batches[parallel_state.get_data_parallel_rank() :: replicas]
+        self.count = len(own)
+        return own
 
     def model_inputs(self, samples):
-        names = "tokens", "labels", "position_ids", "loss_mask", "attention_mask"
-        batch = {name: torch.stack([s[name] for s in samples]).to(device()) for name in names}
-        kind, packed = self.case.batches, None
+        kind, packed, mask = self.case.batches, None, "attention_mask"
+        if kind in PACKS and not on_npu_side():
+            samples = random_batches.unpacked(*samples)
+        batch = {n: torch.stack([s[n] for s in samples]).to(device()) for n in (*PER_TOKEN, mask)}
+        # Megatron takes multimodal positions whole, and cuts their angles itself.
+        places = random_batches.places_in_an_image(batch["tokens"], batch["position_ids"])
         if not on_npu_side():
-            batch["attention_mask"] |= hidden_pairs([LENGTH], (self.case.window, 0)).to(device())
-        elif kind in ("none", "packed", "padded"):
-            del batch["attention_mask"]
-        if on_npu_side() and kind in ("packed", "padded"):
+            batch[mask] |= hidden_pairs([LENGTH], (self.case.window, 0)).to(device())
+        elif kind == "none" or kind in PACKS:
+            del batch[mask]
+        if on_npu_side() and kind in PACKS:
             batch, packed = cut_packed_batch(batch, samples[0]["lengths"], samples[0]["real"])
         else:
             batch = cut_batch(batch)
         # Megatron takes the mean over micro-batches, and over the ranks that share a sample.
         shares = BATCH // self.job.micro_batch * self.config.context_parallel_size
-        self.weights = batch["loss_mask"] * shares / self.tokens
+        self.counted = batch["loss_mask"]
+        self.weights = self.counted * shares / self.tokens
+        per_token = self.config.calculate_per_token_loss
+        self.loss_gradient = self.counted if per_token else self.weights / self.count
         return {
             "input_ids": batch["tokens"],
-            "position_ids": batch["position_ids"],
-            "attention_mask": batch.get("attention_mask"),
+            "position_ids": places if self.config.mrope_section else batch["position_ids"],
+            "attention_mask": batch.get(mask),
             "labels": batch["labels"],
+            "loss_mask": self.counted,
             "packed_seq_params": packed,
         }
 
+    def loss(self, token_losses):
+        share = (token_losses.float() * self.weights).sum()
+        report = {"loss": share.detach().clone()}
+        if self.config.calculate_per_token_loss:
+            return (token_losses.float() * self.counted).sum(), self.counted.sum().int(), report
+        # Megatron multiplies this by the group's size, expecting a share of the mean.
+        return share / self.config.context_parallel_size, report
+
     def results(self):
-        self.model.zero_grad_buffer()
-        loss = self.forward_backward()
-        gradients = [parameter.main_grad.clone() for parameter in self.gpt.parameters()]
-        norm = float(self.optimizer.step()[1])
-        for parameter, gradient in zip(self.gpt.parameters(), gradients, strict=True):
-            parameter.data.copy_(gradient)
-        return {"loss": loss, "gradient norm": norm, "gradients": _shards(self.gpt)}
+        """Sharded optimizers hold no whole gradient. There the updates stand for them."""
+        steps, before = [], self.first_weights
+        for self.step in range(STEPS):
+            self.model.zero_grad_buffer()
+            self.optimizer.zero_grad()
+            found = {"loss": self.forward_backward()}
+            if self.case.wrapper == "ddp" or not on_npu_side():
+                found["gradient"] = self.flat.gradients()
+            found["gradient norm"] = float(self.optimizer.step()[1])
+            if self.case.wrapper == "megatron fsdp":
+                self.model.state_dict()  # Puts the shards in place of the freed parameters.
+            after = self.flat.weights()
+            steps.append({**found, "update": after - before, "weight": after})
+            before = after
+        return {"shards": [tuple(shard) for shard in self.flat.shards], "steps": steps}
 
 
-def _replicas():
-    from megatron.core import parallel_state
+def _used_parameters(model):
+    """Tied to the embedding of multi-token prediction, the output layer's own weight lies idle."""
+    if not (model.share_embeddings_and_output_weights and model.mtp_process):
+        return FlatParameters(model)
+    idle, model.output_layer.weight = model.output_layer.weight, None
+    flat = FlatParameters(model)
+    model.output_layer.weight = idle
+    return flat
 
-    return parallel_state.get_data_parallel_world_size()
+
+def _replace_parameters(model):
+    """As a model that was built on the meta device gets them: with attributes, but no hooks."""
+    for module in model.modules():
+        for name, old in list(module.named_parameters(recurse=False)):
+            new = torch.nn.Parameter(torch.empty_like(old))
+            vars(new).update(vars(old))
+            setattr(module, name, new)
 
 
 _groups = None
@@ -178,113 +318,66 @@ def _use_groups_of(config):
         start_megatron(**(_groups := sizes))
 
 
-def _sample(case, index):
-    generator = torch.Generator().manual_seed(case.seed * BATCH + index)
+def _forget_the_last_model():
+    """Megatron keeps these for the process, and sizes them by the first model that it meets."""
+    from megatron.core import parallel_state
+    from megatron.core.transformer import multi_token_prediction
+    from megatron.core.transformer.moe import moe_utils
 
-    def below(limit):
-        return int(torch.randint(limit, (), generator=generator))
+    multi_token_prediction.MTPLossLoggingHelper.tracker.clear()
+    if megatron_release() >= (0, 18):
+        from megatron.core.transformer.moe import moe_logging
 
-    lengths, real, place = [LENGTH], (), torch.arange(LENGTH)
-    counted, hidden = torch.ones(LENGTH, dtype=torch.bool), False
-    if case.batches in ("documents", "packed", "padded"):
-        unit = 1 if case.batches == "documents" else 4  # Context parallelism cuts each in four.
-        ends = {unit * (1 + below(LENGTH // unit)) for _ in range(below(4))} | {LENGTH}
-        lengths = [end - start for start, end in itertools.pairwise([0, *sorted(ends)])]
-    positions = torch.cat([torch.arange(length) for length in lengths])
-    if case.batches == "padded":
-        real = [length - below(4) for length in lengths]
-        counted = positions < torch.tensor(real).repeat_interleave(torch.tensor(lengths))
-    elif case.batches in ("left", "right"):
-        counted = (place if case.batches == "left" else place.flip(0)) >= below(LENGTH - 2)
-        hidden = ~counted
-    elif case.batches == "scattered":
-        hidden = (torch.rand(LENGTH, LENGTH, generator=generator) < 0.3).fill_diagonal_(False)
-    tokens = torch.randint(64, (LENGTH + 1,), generator=generator)
-    return {
-        "tokens": tokens[:-1],
-        "labels": tokens[1:],
-        "position_ids": positions,
-        "loss_mask": counted.float(),
-        "attention_mask": (hidden_pairs(lengths) | hidden)[None],
-        "lengths": lengths,
-        "real": real,
-    }
+        moe_logging.destroy_moe_metrics_tracker()
+    else:
+        owner = parallel_state if megatron_release() == (0, 12) else moe_utils
+        owner.get_moe_layer_wise_logging_tracker().clear()
+    if megatron_release() >= (0, 16):
+        from megatron.core.pipeline_parallel import fine_grained_activation_offload as offload
+
+        offload.PipelineOffloadManager.reset_instance()
 
 
-def _state(model):
-    """The sharded state, with the local spec's keys for the norms that the other spec fuses."""
-    from megatron.core.dist_checkpointing.dict_utils import nested_values
-
-    state = model.sharded_state_dict(metadata=checkpoint_metadata())
-    for entry in nested_values(state):
-        for fused, alone in _NORMS.items():
-            entry.key = entry.key.replace(f"{fused}.layer_norm_", f"{alone}.")
-    return state
-
-
-def _shards(model):
-    from megatron.core.dist_checkpointing.dict_utils import nested_values
-    from megatron.core.dist_checkpointing.mapping import ShardedTensor, apply_factories
-
-    state = _state(model)
-    apply_factories(state)
-    shards = []
-    for shard in nested_values(state):
-        if isinstance(shard, ShardedTensor) and shard.data.is_floating_point():
-            sizes = (1,) * shard.prepend_axis_num + tuple(shard.local_shape)
-            place = tuple(slice(o, o + n) for o, n in zip(shard.global_offset, sizes, strict=True))
-            values = shard.data.detach().reshape(sizes).to("cpu", copy=True)
-            shards.append((shard.key, tuple(shard.global_shape), place, values))
-    return shards
-
-
-def run_all(cases):
-    """Stops at the first case that raises, after which the ranks may be out of step."""
+def run_all(cases, folder):
+    """Results go to files, so that they outlive a later case that raises, crashes or hangs."""
     if not on_npu_side():
         stock_mends.let_the_router_run()
         stock_mends.let_latent_attention_run()
-    results = []
-    for case in cases:
-        try:
-            results.append(CaseTrainer(case).results())
-        except Exception:
-            return [*results, traceback.format_exc()]
-    return results
+    for index, case in cases.items():
+        if on_npu_side():
+            torch.set_deterministic_debug_mode("error" if case.deterministic else "default")
+        _forget_the_last_model()
+        rank = dist.get_rank() if on_npu_side() else "stock"
+        torch.save(CaseTrainer(case).results(), Path(folder, f"{index}.{rank}"))
+        dist.barrier()
 
 
 def faults(cases, **options):
     """For each case, what differs from stock Megatron. `options` are those of `on_npu`."""
-    order = sorted(range(len(cases)), key=lambda index: cases[index].layout)
-    stock = on_reference(run_all, cases)[0]
-    if isinstance(stock[-1], str):
-        raise AssertionError(f"Stock Megatron fails on {cases[len(stock) - 1]}\n{stock[-1]}")
-    found = {}
-    while order:
-        ranks = on_npu(run_all, [cases[index] for index in order], world=2, **options)
-        for results in zip(*ranks, strict=False):
-            index = order.pop(0)
-            errors = [result for result in results if isinstance(result, str)]
-            found[index] = errors[:1] or _differences(results, stock[index])
-    return [found[index] for index in range(len(cases))]
+    options = {"world": 2, "deterministic": False, **options}
+    with tempfile.TemporaryDirectory() as folder:
+        found = _errors(on_reference, dict(enumerate(cases)), folder, ["stock"], {})
+        assert not found, "\n".join(f"Stock fails on {cases[i]}\n{e}" for i, e in found.items())
+        by_layout = dict(sorted(enumerate(cases), key=lambda entry: entry[1].layout))
+        found = _errors(on_npu, by_layout, folder, [0, 1], options)
+
+        def compare(index):
+            paths = (Path(folder, f"{index}.{rank}") for rank in ("stock", 0, 1))
+            stock, *ranks = (torch.load(path, weights_only=False) for path in paths)
+            return differences(ranks, stock, cases[index].dtype)
+
+        return [[found[i]] if i in found else compare(i) for i in range(len(cases))]
 
 
-def _differences(ranks, stock):
-    wanted, covered, found = {}, {}, {}
-    for key, shape, place, values in stock["gradients"]:
-        wanted.setdefault(key, torch.zeros(shape))[place] = values
-        covered[key] = torch.zeros(shape, dtype=torch.bool)
-    # A gradient that is zero in theory, such as that of a key's bias, is only rounding.
-    floor = 1e-3 * max(whole.abs().max() for whole in wanted.values())
-    for ours in ranks:
-        for name in ("loss", "gradient norm"):
-            if not abs(ours[name] / stock[name] - 1) < TOLERANCE / 10:
-                found[name] = f"{name}: {ours[name]} for {stock[name]}"
-        for key, _, place, values in ours["gradients"]:
-            if key not in wanted:
-                found[key] = f"{key}: unknown to stock Megatron"
-                continue
-            error = (values - wanted[key][place]).abs().max() / max(wanted[key].abs().max(), floor)
-            covered[key][place] = True
-            if not error < TOLERANCE:
-                found[key] = f"{key}: off by {error:.2g}"
-    return [*found.values(), *(f"{key}: missing" for key in covered if not covered[key].all())]
+def _errors(side, cases, folder, ranks, options):
+    """After a case that fails the ranks are out of step, so the rest get new ones."""
+    errors = {}
+    while cases:
+        try:
+            side(run_all, cases, folder, **options)
+            break
+        except RankFailure as failure:
+            left = [i for i in cases if not all(Path(folder, f"{i}.{r}").exists() for r in ranks)]
+            errors[left[0]] = max(filter(None, failure.errors), key=len)
+            cases = {index: cases[index] for index in left[1:]}
+    return errors

@@ -4,6 +4,8 @@ Each gets it past a failure on a host without NVIDIA's libraries, and none touch
 host without a GPU, `cuda_on_cpu` also stands in for the device.
 """
 
+import copy
+import importlib
 import inspect
 
 from tests.support.rank import megatron_release
@@ -48,3 +50,30 @@ def skip_building_the_dataset_helper():
     from megatron.core.datasets import utils
 
     utils.compile_helpers = lambda: None
+
+
+def delta_net_on_local_layers(config, attention):
+    """The block of a gated delta net and then `attention`. Its torch route lacks FLA's l2norm."""
+    from megatron.core.ssm import gated_delta_net as gdn
+    from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
+    from megatron.core.transformer import ModuleSpec
+    from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
+
+    from tests.support import recurrences
+
+    kernels = importlib.import_module(gdn.GatedDeltaNetSubmodules.__module__)
+    kernels.HAVE_FLA, kernels.l2norm = True, recurrences.l2norm
+    config.deterministic_mode, config.gdn_kernel_backend = True, "torch"
+    linear, norm = copy.deepcopy(attention), attention.submodules.input_layernorm
+    parts = gdn.GatedDeltaNetSubmodules(ColumnParallelLinear, norm, RowParallelLinear)
+    linear.submodules.self_attention = ModuleSpec(gdn.GatedDeltaNet, submodules=parts)
+    names = linear.submodules.sharded_state_dict_keys_map
+    names["input_layernorm."] = "self_attention.in_proj.layer_norm_"
+    return TransformerBlockSubmodules([linear, attention], layer_norm=norm)
+
+
+def let_experts_add_their_bias(model):
+    """A sequential expert adds it in place to a view, which autograd forbids."""
+    for name, module in model.named_modules():
+        if "local_experts" in name and name.endswith("linear_fc2"):
+            module.register_forward_hook(lambda _, inputs, output: (output[0].clone(), output[1]))

@@ -1,74 +1,173 @@
-"""Random models, batches and two-rank layouts, against stock Megatron on one rank.
+"""Random models, batches, optimizers and two-rank layouts, against stock Megatron on one rank.
 
-A draw depends on its seed alone. ``TEST_DRAWS=1000-1499`` runs those seeds in place of the usual
-ones, and ``TEST_DRAWS=1234`` repeats one that failed.
+A draw depends on its seed and the release alone. ``TEST_DRAWS=1000-1499`` runs those seeds in place
+of the usual ones, and ``TEST_DRAWS=1234,1240`` repeats some that failed.
 """
 
 import os
 import random
 
 import pytest
+import torch
 
-from tests.support.differential import LAYOUTS, MODELS, Case, faults
-from tests.support.releases import installed_version, release_of
+from tests.support.differential import LAYOUTS, Case, faults
+from tests.support.random_batches import PACKS
+from tests.support.releases import installed_version, layer_specs, release_of
 
 QUICK, SLOW = range(24), range(24, 72)
 PER_START = 24  # Draws for each start of the ranks.
-BATCHES = ["none", "causal", "documents", "left", "right", "scattered", "packed", "padded"]
+MASKS = ["none", "causal", "documents", "left", "right", "scattered"]
+FOR_EXPERTS = ["ep", "etp", "sp, whole experts", "sp, ep"]
+SPLIT_SEQUENCES = ["ulysses", "ring"]
+OFFLOADED = ["attn_norm", "qkv_linear", "core_attn", "attn_proj", "mlp_norm"]
+
+
+class Dice(random.Random):
+    def chance(self, probability):
+        return self.random() < probability
+
+    def either(self, **choices):
+        return {name: self.choice(values) for name, values in choices.items()}
+
+    def switches(self, *names):
+        return {name: self.chance(0.5) for name in names}
 
 
 def draw(seed):
-    rng = random.Random(seed)
-    release = release_of(installed_version())
+    dice, release = Dice(seed), release_of(installed_version())
+    case = {"seed": seed, "both": {}, "ours": {}, "deterministic": dice.chance(0.25)}
+    for part in (_layout, _model, _experts, _losses, _memory, _optimizer, _user):
+        part(case, dice, release)
+    return Case(**case)
 
-    def either(**choices):
-        return {name: rng.choice(values) for name, values in choices.items()}
 
-    def switches(*names):
-        return {name: rng.random() < 0.5 for name in names}
-
-    model, spec = rng.choice(list(MODELS)), rng.choice(["local", "te"])
+def _layout(case, dice, release):
+    models = ["gpt", "llama", "llama", "mla", "moe", "moe", "moe", "moe"]
+    model = dice.choice(models + ["delta net"] * (release >= (0, 16)))
     # Megatron wants sequence parallelism beside tensor parallelism for experts.
-    unfit = ["tp"] if model == "moe" else ["ep", "sp, whole experts", "sp, ep"]
-    layout = rng.choice([name for name in LAYOUTS if name not in unfit])
-    batches = rng.choice(BATCHES if release >= (0, 16) else BATCHES[:-2])
-    both = switches("qk_layernorm")
-    ours = switches(
-        "apply_rope_fusion",
-        "masked_softmax_fusion",
-        "gradient_accumulation_fusion",
-        "perform_initialization",
-    )
-    parts = ["core_attn", "mlp", "layernorm"]
-    if model == "mla":
-        both |= either(q_lora_rank=[None, 16], rope_type=["rope", "yarn"], v_head_dim=[4, 12])
+    unfit = ["tp"] if model == "moe" else FOR_EXPERTS
+    batches = [*MASKS, *PACKS, "padded", "tail"]
+    spec = dice.choice([*layer_specs(), layer_specs()[-1]])
+    if model == "delta net":  # It takes no mask, and has no local spec.
+        unfit, batches, spec = unfit + SPLIT_SEQUENCES, ["none", "right", *PACKS], "te"
+    layout = dice.choice([name for name in LAYOUTS if name not in unfit])
+    kind = dice.choice(batches)
+    if kind == "tail" and layout in SPLIT_SEQUENCES:
+        kind = "padded"  # There the tail must count into the last document.
+    case |= {"model": model, "spec": spec, "layout": layout, "batches": kind}
+    case["micro_batch"] = 1 if kind in PACKS else dice.choice([1, 2, 2])
+    case["window"] = dice.choice([None, None, 2, 9])
+    case["dtype"] = torch.bfloat16 if dice.chance(0.25) else torch.float32
+
+
+def _model(case, dice, release):
+    both, ours = case["both"], case["ours"]
+    case["tied"] = dice.chance(0.5)
+    both |= dice.switches("qk_layernorm", "add_bias_linear")
+    ours |= dice.switches("apply_rope_fusion", "masked_softmax_fusion", "perform_initialization")
+    ours["gradient_accumulation_fusion"] = dice.chance(0.7)
+    if case["model"] == "mla":
+        both |= dice.either(q_lora_rank=[None, 16], rope_type=["rope", "yarn"], v_head_dim=[4, 12])
         both["kv_channels"] = both["v_head_dim"]  # Stock attention knows no other size.
-        parts.append("mla_up_proj")
+        return
+    both |= dice.either(num_query_groups=[2, 4], kv_channels=[8, 12])
+    both |= dice.switches("rotary_interleaved", "add_qkv_bias")
+    if release >= (0, 15) and dice.chance(0.3):
+        both["softmax_type"] = "learnable"
+    if case["model"] != "gpt" and dice.chance(0.35):
+        both |= {"mrope_section": [both["kv_channels"] // 2 - 3, 1, 2], "rotary_interleaved": False}
+
+
+def _experts(case, dice, release):
+    both, ours = case["both"], case["ours"]
+    if case["model"] != "moe":
+        return
+    both |= dice.either(moe_router_topk=[2, 3], moe_shared_expert_intermediate_size=[None, 16])
+    if case["dtype"] == torch.bfloat16:
+        both["moe_router_topk"] = 4  # Otherwise rounding picks other experts.
+    ours |= dice.either(moe_token_dispatcher_type=["alltoall", "alltoall", "allgather"])
+    ours |= dice.switches("moe_grouped_gemm", "moe_permute_fusion")
+    # Megatron has no biases in experts that are split, nor in the local spec's grouped ones.
+    is_grouped_locally = ours["moe_grouped_gemm"] and case["spec"] == "local"
+    if case["layout"] in ("sp", "etp") or is_grouped_locally or release < (0, 15):
+        both["add_bias_linear"] = False
+    if both["add_bias_linear"]:  # Nor in shared ones.
+        both["moe_shared_expert_intermediate_size"] = None
+
+
+def _losses(case, dice, release):
+    both = case["both"]
+    both["calculate_per_token_loss"] = dice.chance(0.4)
+    # The first token after left padding would be predicted from a state that means nothing.
+    since = (0, 16) if case["batches"] in PACKS else (0, 14)
+    if release >= since and case["batches"] != "left" and dice.chance(0.4):
+        both |= {"mtp_num_layers": dice.choice([1, 1, 2]), "mtp_loss_scaling_factor": 1.0}
+    # The router's loss counts padding too.
+    if case["model"] == "moe" and case["batches"] in ("none", "causal", "documents", "scattered"):
+        kinds = ["aux_loss", "seq_aux_loss"]
+        if both["calculate_per_token_loss"] and case["micro_batch"] > 1 and release < (0, 19):
+            kinds.pop()  # Stock Megatron divides it by the size of the micro-batch.
+        both |= {"moe_router_load_balancing_type": dice.choice(kinds), "moe_aux_loss_coeff": 0.5}
+
+
+def _memory(case, dice, release):
+    ours, model = case["ours"], case["model"]
+    parts = [
+        "core_attn",
+        "mlp",
+        "layernorm",
+        *{"mla": ["mla_up_proj"], "moe": ["moe"]}.get(model, []),
+    ]
+    kind = dice.choice([None, "full", "selective", "activations", "activations", "offload"])
+    if kind == "full":
+        ours |= {"recompute_granularity": kind, "recompute_num_layers": 1}
+        methods = ["uniform"] if case["both"].get("mtp_num_layers") else ["uniform", "block"]
+        ours["recompute_method"] = dice.choice(methods)
+    elif kind == "selective":
+        ours |= {"recompute_granularity": kind, "recompute_modules": dice.sample(parts, 2)}
+    elif kind == "activations":
+        ours |= {"recompute_activation_function": True, **dice.switches("recompute_norm")}
+    elif kind == "offload" and release >= (0, 16):
+        ours |= {"fine_grained_activation_offloading": True, "min_offloaded_tensor_size": 64}
+        ours["offload_modules"] = OFFLOADED + ["expert_fc1", "moe_act"] * (model == "moe")
+
+
+def _optimizer(case, dice, release):
+    wrappers = ["ddp"] * 4 + ["distributed optimizer"] * 3
+    if release >= (0, 16) and case["layout"] in ("dp", "ep", *SPLIT_SEQUENCES):
+        wrappers += ["megatron fsdp"] * 3 + ["torch fsdp"] * 2 * (case["model"] != "moe")
+    wrapper = case["wrapper"] = dice.choice(wrappers)
+    if wrapper == "megatron fsdp":
+        strategies = ["optim", "optim_grads", "optim_grads_params", "optim_grads_params"]
+        case["ddp"] = dice.either(data_parallel_sharding_strategy=strategies)
+    elif wrapper == "torch fsdp":  # Megatron's arguments refuse these beside it.
+        case["tied"] = case["ours"]["gradient_accumulation_fusion"] = False
     else:
-        both |= either(num_query_groups=[2, 4], kv_channels=[8, 12])
-        both |= switches("rotary_interleaved", "add_qkv_bias")
-    if model == "moe":
-        both |= either(moe_router_topk=[2, 3], moe_shared_expert_intermediate_size=[None, 16])
-        ours |= either(moe_token_dispatcher_type=["alltoall", "allgather"])
-        ours |= switches("moe_grouped_gemm", "moe_permute_fusion")
-        parts.append("moe")
-    full = {"recompute_granularity": "full", "recompute_num_layers": 1}
-    ours |= rng.choice(
-        [
-            {},
-            {**full, **either(recompute_method=["uniform", "block"])},
-            {"recompute_granularity": "selective", "recompute_modules": rng.sample(parts, 2)},
-        ]
-    )
-    micro_batch = 1 if batches in ("packed", "padded") else rng.choice([1, 2])
-    window = rng.choice([None, None, 2, 9])
-    return Case(model, spec, layout, batches, micro_batch, window, seed, both, ours)
+        case["ddp"] = dice.switches("overlap_grad_reduce")
+        case["load"] = dice.choice([None, "into new parameters", "after the optimizer"])
+    if wrapper == "distributed optimizer":
+        precise = {"use_precision_aware_optimizer": True}
+        host = {"optimizer_cpu_offload": True, "use_torch_optimizer_for_cpu_offload": True}
+        host |= dice.either(optimizer_offload_fraction=[0.5, 1.0])
+        case["optimizer"] = dice.choice([{}, precise, precise | host, precise | host])
+        case["ours"]["swap_optimizer"] = len(case["optimizer"]) < 2 and dice.chance(0.5)
+
+
+def _user(case, dice, release):
+    ours = case["ours"]
+    case["frozen"] = dice.choice([None, None, None, "matrices", "some"])
+    hooks = ["outputs"] + ["experts"] * (case["model"] == "moe")
+    if case["wrapper"] != "torch fsdp":  # It replaces the parameters.
+        hooks.append("gradients")
+    if "recompute_granularity" not in ours:  # There the first pass has no graph.
+        hooks.append("penalty")
+    case["hooks"] = tuple(hook for hook in hooks if dice.chance(0.6 if hook == "experts" else 0.4))
 
 
 def groups_of_seeds():
     if asked := os.environ.get("TEST_DRAWS"):
-        first, _, last = asked.partition("-")
-        return [(range(int(first), int(last or first) + 1), ())]
+        bounds = [[int(end) for end in part.split("-")] for part in asked.split(",")]
+        return [([seed for ends in bounds for seed in range(ends[0], ends[-1] + 1)], ())]
     return [(QUICK, ()), (SLOW, pytest.mark.slow)]
 
 
@@ -80,7 +179,7 @@ STARTS = [
 
 
 @pytest.mark.parametrize("seeds", STARTS)
-def test_the_loss_and_every_gradient_match_stock(seeds):
+def test_losses_gradients_and_updates_match_stock(seeds):
     cases = [draw(seed) for seed in seeds]
     reports = [
         "\n".join([f"TEST_DRAWS={case.seed} repeats {case}", *found])
