@@ -1,6 +1,7 @@
 """``--reset-attention-mask`` only changes the mask that the data loader makes. Megatron's scripts
 give the middle stages of a pipeline no mask, nor any stage under
-``--no-create-attention-mask-in-dataloader``, and there documents would see each other.
+``--no-create-attention-mask-in-dataloader``, and there documents would see each other. Outside
+``pretrain()`` there is no such flag, and a pipeline that lacks its mask on some stages is stopped.
 
 Retire it when Megatron sends the documents' lengths to every stage under this flag.
 """

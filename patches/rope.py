@@ -42,6 +42,11 @@ PATCH = Patch(
                 "yarn_rotary_pos_embedding:YarnRotaryEmbedding",
             )
         ),
+        Target(
+            f"{_PACKAGE}.rotary_pos_embedding:MultimodalRotaryEmbedding.forward",
+            around("npu_adapter.mcore.layers.rope:multimodal_angles"),
+            parameters=["self", "position_ids", "mrope_section", ...],
+        ),
         *MICRO_BATCH,
     ],
     # MLA answers the flag with Triton kernels. Without it, MLA calls the functions above.

@@ -1,6 +1,7 @@
 """Without TransformerEngine, CLIP's encoder picks a norm that it cannot build, under either spec.
 LLaVA and MIMO ask for that package before they split a sequence over ranks, although they need only
-its attention and its cutter of packed batches, which we supply.
+its attention and its cutter of packed batches, which we supply. Up to 0.17 the local spec also
+makes the encoder causal.
 
 Retire it when these models take their layers from the spec's backend.
 """
@@ -30,6 +31,13 @@ PATCH = Patch(
                 ...,
             ],
             since="0.13",
+        ),
+        Target(
+            "megatron.core.models.vision.vit_layer_specs:get_vit_layer_with_local_spec",
+            around("npu_adapter.mcore.layers.vision:local_spec"),
+            parameters=[],
+            since="0.13",
+            until="0.17",
         ),
         Target(
             f"{_LLAVA}:TEDotProductAttention",

@@ -217,7 +217,7 @@ def transformer_engine_habits():
     causal, padded = build(cp_comm_type="a2a"), build("padding")
     wanted = [causal(q, k, v, None), padded(q, k, v, padding)]
     causal.mask_type_decides = True
-    found = [causal(q, k, v, ~padding, num_splits=None), padded(q, k, v, (~padding, padding))]
+    found = [causal(q, k, v, ~future(S), num_splits=None), padded(q, k, v, (~padding, padding))]
     # A bias of minus infinity, near enough, is a mask.
     wanted.append(wanted[1])
     found.append(causal(q, k, v, None, AttnMaskType.no_mask, padding * -1e4))
@@ -236,12 +236,11 @@ def test_takes_what_megatron_passes_to_transformer_engine():
 
 
 def masks_of_a_causal_layer():
-    """Under the TransformerEngine spec: whether each is applied, is warned of, and stays a mask."""
+    """Under the TransformerEngine spec: how each is applied, or that it is refused."""
     from unittest import mock
 
     import torch_npu
 
-    from npu_adapter.mcore.attention import masks
     from tests.support.context_parallel import hidden_pairs
 
     start_megatron()
@@ -249,44 +248,67 @@ def masks_of_a_causal_layer():
     module, reference, found = build(), build("arbitrary", backend="unfused"), {}
     module.mask_type_decides = True
     left = (torch.arange(S, device=device()) < 3).expand(B, 1, 1, S)
+    documents = hidden_pairs([3, 5])[None, None].to(device())
+    needless = {
+        "tokens to keep, on the left": ~left[:, 0, 0].flip(-1),
+        "the past": ~future(S),
+        "additive": future(S) * -1e4,
+        "too long": future(2 * S),
+        "all set": torch.ones_like(future(S)),
+        "none set": torch.zeros_like(future(S)),
+    }
     for name, mask in {
+        **needless,
         "causal": future(S),
-        "documents": hidden_pairs([3, 5])[None, None].to(device()),
+        "documents": documents,
         "left padding": left | future(S),
         "right padding": left.flip(-1) | future(S),
         "a hole": future(S) | (torch.arange(S, device=device()) == 1),
         "keys, left padding": left,
         "keys, right padding": left.flip(-1),
         "a prefix": future(S) & ~left,
-        "two dimensions": left[:, 0, 0],
+        "tokens to keep, on the right": ~left[:, 0, 0],
+        "keys to keep": torch.cat([left[:1], torch.ones_like(left[1:])]),
+        "documents to keep": ~documents,
+        "additive documents": documents * -1e4,
     }.items():
         kernel = torch_npu.npu_fusion_attention
-        with (
-            mock.patch.object(masks, "warn_once") as warn,
-            mock.patch.object(torch_npu, "npu_fusion_attention", wraps=kernel) as call,
-        ):
-            output = module(q, k, v, mask)
-        is_ignored = any("ignores" in warning.args[0] for warning in warn.call_args_list)
-        applied = future(S) if is_ignored else mask | future(S)
+        with mock.patch.object(torch_npu, "npu_fusion_attention", wraps=kernel) as call:
+            try:
+                output = module(q, k, v, mask)
+            except ValueError as error:
+                found[name] = str(error).partition(",")[0]
+                continue
+        applied = future(S) if name in needless else mask | future(S)
         real = ~applied.diagonal(0, -2, -1)[0, 0]
-        assert distance([output[real]], [reference(q, k, v, applied)[real]]) < 1e-5, name
+        both = output, reference(q, k, v, applied)
+        assert distance(*(with_gradients(x[real], q, k, v) for x in both)) < 1e-5, name
         layout, mode = (call.call_args.kwargs[n] for n in ("input_layout", "sparse_mode"))
-        route = "packed" if layout == "TND" else "causal" if mode == 3 else "masked"
-        found[name] = "warned" if is_ignored else route
+        found[name] = "packed" if layout == "TND" else "causal" if mode == 3 else "masked"
     return found
 
 
-def test_a_mask_under_the_transformer_engine_spec_is_honoured_or_warned_of():
+def test_a_mask_under_the_transformer_engine_spec_is_applied_needless_or_refused():
+    refused = "A causal layer cannot apply this attention mask"
     assert on_npu(masks_of_a_causal_layer)[0] == {
+        "tokens to keep, on the left": "causal",
+        "the past": "causal",
+        "additive": "causal",
+        "too long": "causal",
+        "all set": "causal",
+        "none set": "causal",
         "causal": "causal",
         "documents": "packed",
         "left padding": "packed",
         "right padding": "causal",
         "a hole": "masked",
-        "keys, left padding": "warned",
+        "keys, left padding": "masked",
         "keys, right padding": "causal",
-        "a prefix": "warned",
-        "two dimensions": "warned",
+        "a prefix": refused,
+        "tokens to keep, on the right": refused,
+        "keys to keep": refused,
+        "documents to keep": refused,
+        "additive documents": refused,
     }
 
 

@@ -36,8 +36,8 @@ class Llava(gpt.Trainer):
         else:
             language = llava_spec.decoder_model_with_local_default_spec()
             vision = vit_layer_specs.get_vit_layer_with_local_spec()
-        # Upstream's local spec makes the encoder causal, and its other spec does not.
-        vision.submodules.self_attention.params["attn_mask_type"] = AttnMaskType.no_mask
+        if not on_npu_side():  # Up to 0.17 its local spec makes the encoder causal.
+            vision.submodules.self_attention.params["attn_mask_type"] = AttnMaskType.no_mask
         encoder, projection = (gpt.transformer_config(self.job.but(config={})) for _ in range(2))
         encoder.vision_model_type, self.config.language_model_type = "clip", "gpt"
         model = llava_model.LLaVAModel(

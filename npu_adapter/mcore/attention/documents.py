@@ -19,6 +19,7 @@ from megatron.core import parallel_state
 from npu_adapter import status
 from npu_adapter.errors import UnsupportedError
 from npu_adapter.mcore.attention.masks import documents_from_starts
+from npu_adapter.mcore.attention.stages import run_and_compare
 from npu_adapter.ops import memo
 from npu_adapter.ops.attention.options import Documents
 
@@ -47,7 +48,11 @@ def check_arguments(args: Any) -> None:
 
 def run_schedule(original: Callable[..., Any], **call: Any) -> Any:
     global_vars = sys.modules.get("megatron.training.global_vars")
-    if not _lacks_masks(getattr(global_vars, "_GLOBAL_ARGS", None)):
+    flags = getattr(global_vars, "_GLOBAL_ARGS", None)
+    # Without pretrain()'s flags nothing says how to read a batch, so the stages can only compare.
+    if flags is None and (stages := _pipeline_of(call)) is not None and stages.size() > 1:
+        return run_and_compare(original, call, stages)
+    if not _lacks_masks(flags):
         return original(**call)
     group = parallel_state.get_model_parallel_group()
     message = [_read_ahead(call) if group.rank() == 0 else None]
@@ -66,6 +71,15 @@ def run_schedule(original: Callable[..., Any], **call: Any) -> Any:
             return step(data_iterator, model, *args, **kwargs)
 
     return original(**{**call, "forward_step_func": forward_step})
+
+
+def _pipeline_of(call: dict[str, Any]) -> dist.ProcessGroup | None:
+    for name, field in (("p2p_communicator", "pp_group"), ("pg_collection", "pp")):
+        if call.get(name) is not None:
+            return getattr(call[name], field, None)
+    is_ready = parallel_state.model_parallel_is_initialized()
+    group = parallel_state.get_pipeline_model_parallel_group() if is_ready else None
+    return None if isinstance(group, list) else group  # Up to 0.13, an encoder has several.
 
 
 def _read_ahead(call: dict[str, Any]) -> list[Documents] | None:

@@ -22,6 +22,8 @@ from torch import Tensor
 
 from npu_adapter.errors import UnsupportedError
 from npu_adapter.mcore.attention.masks import with_mask
+from npu_adapter.mcore.attention.stages import note_causal_call
+from npu_adapter.mcore.layers.hooks import are_watched
 from npu_adapter.ops.attention import Options, Packing, attention
 from npu_adapter.ops.attention.options import check
 from npu_adapter.ops.memo import derived
@@ -78,6 +80,7 @@ def forward(
     attention_bias: Tensor | None = None,
     packed_seq_params: Any = None,
     num_splits: int | None = None,
+    bf16_backward: bool | None = None,  # A hint for FP8.
 ) -> Tensor:
     packing = packing_of(packed_seq_params)
     mask_type = (attn_mask_type or self.attn_mask_type).name
@@ -92,8 +95,11 @@ def forward(
     options = with_mask(
         options, attention_mask, mask_type, (query, key), group, type_decides=decides
     )
-    is_local = across_ranks is None and _backend(self.config) == "local"
-    if is_local and _megatron_supports(self, query, value, options):
+    if causal:
+        note_causal_call(attention_mask, options, group)
+    # Hooks on the softmax or the dropout read the probabilities, which the kernel never holds.
+    is_local = _backend(self.config) == "local" or (not decides and are_watched(self.children()))
+    if is_local and across_ranks is None and _megatron_supports(self, query, value, options):
         check(query, key, value, options)
         return original(self, query, key, value, options.mask)
     with _dropout_generator(self.config, options):
@@ -101,6 +107,8 @@ def forward(
             output = across_ranks(query, key, value, options, group)
         else:
             output = attention(query, key, value, options)
+    if are_watched([self]):
+        output = output.clone()  # The kernel has saved it, and a hook may change it in place.
     return output if packing else output.flatten(2)
 
 

@@ -19,12 +19,6 @@ from npu_adapter.ops.attention import Options
 from npu_adapter.ops.attention.options import Documents, check_broadcast, check_mask_dtype
 from npu_adapter.parallel.context.masks import own_positions, own_rows
 
-_IGNORED = (
-    "Under the TransformerEngine spec a causal layer ignores such a mask, as on a GPU. To apply "
-    "it, pass [batch, 1, queries, keys], True for the future and for padding; or use the mask "
-    "type padding_causal."
-)
-
 
 class _Reading(NamedTuple):
     documents: Documents | None
@@ -74,39 +68,80 @@ def _checked(
 def _as_transformer_engine(
     options: Options, mask: Any, operands: tuple[Tensor, Tensor], group: dist.ProcessGroup | None
 ) -> Options:
-    """Callers count on the mask being ignored, and some pass True for the tokens to keep.
+    """TransformerEngine ignores the mask, so callers pass all kinds, even True for what to keep.
 
-    So it is applied only if it can mean nothing else: if it hides the future, and more.
+    One in Megatron's form is applied. Any other must be one that causality makes needless.
     """
-    query, key = operands
-    ranks = group.size() if group else 1
-    if not isinstance(mask, Tensor) or mask.dtype != torch.bool or mask.dim() != 4:
-        warn_once(f"the attention mask is not a bool tensor of four dimensions. {_IGNORED}")
-    elif mask.shape[2] == 1 and (len(query) > 1 or group):
-        if memo.derived(mask, "padding before a token", lambda: _hides_before_token(mask)):
-            warn_once(f"the attention mask has padding before a token. {_IGNORED}")
-    elif (
-        mask.shape[0] not in (1, query.shape[1])
-        or mask.shape[1] not in (1, query.shape[2])
-        or mask.shape[2] not in (len(query), len(query) * ranks)
-        or mask.shape[3] != len(key) * ranks
-        or mask.shape[2] > mask.shape[3]
+    if not isinstance(mask, Tensor):
+        raise ValueError(f"The attention mask must be a bool tensor, not {type(mask).__name__}.")
+    (query, key), ranks, given = operands, group.size() if group else 1, mask
+    fault = "is not a bool tensor of the batch's shape"
+    if (
+        mask.dtype == torch.bool
+        and mask.dim() == 4
+        and mask.shape[0] in (1, query.shape[1])
+        and mask.shape[1] in (1, query.shape[2])
+        and mask.shape[2] in (1, len(query), len(query) * ranks)
+        and mask.shape[2] <= mask.shape[3] == len(key) * ranks
     ):
-        warn_once(f"the attention mask does not have the shape of the batch. {_IGNORED}")
-    else:
-        given = mask
         if given.device != query.device:
             mask = memo.once(given, "on the device", lambda: given.to(query.device))
         mask = _checked(mask, operands, group)
-        reading = _read(mask, group, skip_padding=True)
-        if reading.hides_future:
-            return _with_reading(options, mask, reading, len(key))
-        warn_once(f"the attention mask lets tokens see the future. {_IGNORED}")
-    return options
+        if given.shape[2] == 1 and (len(query) > 1 or group):
+            if _is_needless(given):
+                return options
+            if not memo.derived(given, "empty sample", lambda: bool(given.all(-1).any())):
+                return replace(options, mask=mask)
+            fault = "hides a whole sample, as if True were for the tokens to keep"
+        else:
+            reading = _read(mask, group, skip_padding=True)
+            if reading.hides_future:
+                return _with_reading(options, mask, reading, len(key))
+            fault = "lets tokens see the future"
+    if _is_needless(given):
+        return options
+    raise ValueError(
+        f"A causal layer cannot apply this attention mask, {given.dtype} {list(given.shape)}: it "
+        f"{fault}. Pass a bool mask [batch, 1, 1, keys] that is True for padding, or [batch, 1, "
+        "queries, keys] that is True for the future too, or None for plain causal attention. To "
+        "let tokens see the future, give the layer the mask type 'arbitrary'."
+    )
 
 
-def _hides_before_token(mask: Tensor) -> bool:
-    return bool((mask[..., :-1] & ~mask[..., 1:]).any())
+def _is_needless(mask: Tensor) -> bool:
+    return memo.derived(mask, "needless", lambda: _only_causal_or_right_padding(mask != 0))
+
+
+def _only_causal_or_right_padding(mask: Tensor) -> bool:
+    if mask.dim() < 2:
+        return False
+    # Two dimensions are Hugging Face's [batch, tokens], which is set for the tokens to keep.
+    padding = ~mask if mask.dim() == 2 else mask
+    has_equal_rows = mask.dim() == 2 or bool((mask == mask[..., :1, :]).all())
+    if has_equal_rows and not (padding[..., :-1] & ~padding[..., 1:]).any():
+        return True
+    queries, keys = mask.shape[-2:]
+    columns = torch.arange(keys, device=mask.device)
+    if not 1 < queries <= keys:
+        return False
+    future = columns > columns[keys - queries :, None]
+    for hidden in (mask, ~mask):
+        is_token = ~hidden.diagonal(keys - queries, -2, -1)
+        if is_token.any() and not ((hidden != future).any(-1) & is_token).any():
+            return True
+    return False
+
+
+def is_more_than_causal(options: Options, group: dist.ProcessGroup | None) -> bool:
+    """Whether a real token of a causal layer would see other keys without its mask or pack."""
+    if options.packing:
+        return len(options.packing.query_ends) > 1
+    if (mask := options.mask) is None:
+        return bool(options.documents)
+    if mask.shape[-2] == 1:
+        return not _is_needless(mask.reshape(-1, 1, mask.shape[-1]))
+    documents = _read(mask, group, skip_padding=True).documents
+    return not documents or max(map(len, documents)) > 1
 
 
 def _with_reading(options: Options, mask: Tensor, reading: _Reading, keys: int) -> Options:
@@ -139,7 +174,9 @@ def _compare(mask: Tensor, group: dist.ProcessGroup | None, skip_padding: bool) 
     columns = torch.arange(keys, device=mask.device)
     rows = own_positions(queries, group, mask.device) if group else columns[keys - queries :]
     pairs = torch.stack([rows, (rows - 1).clamp(min=0)], -1)
-    is_padding, is_cut = mask.gather(-1, pairs.expand(*mask.shape[:2], -1, -1)).unbind(-1)
+    # A gather of bool would run on the AI CPU, and so would indices of two shapes.
+    own = torch.arange(queries, device=mask.device)[:, None].expand_as(pairs)
+    is_padding, is_cut = mask[:, :, own, pairs].unbind(-1)
     starts = mask.new_zeros((*mask.shape[:2], keys), dtype=torch.int32)
     starts.index_copy_(-1, rows, (is_cut & ~is_padding).int())
     if group:
@@ -150,11 +187,13 @@ def _compare(mask: Tensor, group: dist.ProcessGroup | None, skip_padding: bool) 
     faults = torch.stack([(expected.logical_or_(future) != mask).any(-1), (future & ~mask).any(-1)])
     if skip_padding:
         faults &= ~is_padding
-    faults = faults.flatten(1).any(-1).int()
+    faults = torch.cat([faults, ~is_padding[None]]).flatten(1).any(-1).int()
     if group:  # They decide which collectives follow.
         dist.all_reduce(faults, group=group)
     found = torch.cat([faults, starts.flatten()]).cpu()
-    (differs, sees_future), by_head = found[:2].tolist(), found[2:].view(starts.shape)
+    (differs, sees_future, has_tokens), by_head = found[:3].tolist(), found[3:].view(starts.shape)
+    if skip_padding and not has_tokens:  # It may be True for what is seen.
+        return _Reading(None, hides_future=False)
     if differs or (by_head != by_head[:, :1]).any():
         return _Reading(None, not sees_future)
     return _Reading(documents_from_starts(by_head[:, 0]), hides_future=True)

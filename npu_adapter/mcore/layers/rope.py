@@ -7,15 +7,20 @@ replaces them in turn, and its replacements run wherever they would on a GPU.
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from npu_adapter.ops.memo import current, derived, mark_constant
 from npu_adapter.ops.rope import rotate
-from npu_adapter.patching.in_call import bind
+from npu_adapter.patching.in_call import bind, swapped
+
+# For the storage of multimodal angles, the table before any cut. None if it is that table itself.
+_of_each_token: WeakIdKeyDictionary = WeakIdKeyDictionary()
 
 
 def apply_rotary_pos_emb(
@@ -40,7 +45,7 @@ def apply_thd(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Tensor
     unpacked = original.__globals__["_apply_rotary_pos_emb_bshd"]
     if getattr(unpacked, "__wrapped__", None) is _stock_bshd():
         return _rotate(call, packed=True)
-    (call["freqs"],) = _by_token(call, call["freqs"])
+    (call["freqs"],) = _by_token(call, _uncut(call["freqs"]))
     for name in ("cu_seqlens", "cp_group", "max_seqlen"):
         call.pop(name, None)
     return unpacked(call.pop("t").unsqueeze(1), call.pop("freqs"), **call).squeeze(1)
@@ -58,6 +63,28 @@ def marking_tables(original: Callable[..., Any]) -> Callable[..., Any]:
     methods = ("cache_clear", "cache_info", "cache_parameters")
     vars(forward).update({n: getattr(original, n) for n in methods if hasattr(original, n)})
     return forward
+
+
+def multimodal_angles(original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    """These have a row for each token, which their shape need not show. Up to 0.20 they are also
+    cut for context parallelism as one sequence, while a pack is cut document by document."""
+    module, whole = sys.modules[original.__module__], None
+    cut = module.get_pos_emb_on_this_cp_rank
+
+    def keep_and_cut(angles: Tensor, dim: int, *group: Any) -> Tensor:
+        nonlocal whole
+        whole = angles
+        return cut(angles, 0, *group)  # 0.12 names the batch's dimension.
+
+    with swapped(module, get_pos_emb_on_this_cp_rank=keep_and_cut):
+        angles = original(*args, **kwargs)
+    _of_each_token[angles.untyped_storage()] = whole
+    return angles
+
+
+def _uncut(angles: Tensor) -> Tensor:
+    whole = _of_each_token.get(angles.untyped_storage())
+    return angles if whole is None else whole
 
 
 @functools.cache
@@ -79,7 +106,9 @@ def _rotate(call: dict[str, Any], packed: bool) -> Tensor:
         )
     # The kernel takes factors up to 1 only, so a larger YaRN scale is applied after it.
     folded, remaining = (mscale, 1.0) if abs(mscale) <= 1 else (1.0, mscale)
-    cos, sin = _tables(freqs, t.dtype, folded, call.get("inverse", False))
+    cos, sin = _tables(
+        _uncut(freqs) if packed else freqs, t.dtype, folded, call.get("inverse", False)
+    )
     if packed:
         cos, sin = _by_token(call, cos, sin)
     x = t.unsqueeze(1) if t.dim() == 3 and cos.dim() == 4 else t
@@ -117,13 +146,23 @@ def _by_token(call: dict[str, Any], *tables: Tensor) -> list[Tensor]:
         from megatron.core import parallel_state
 
         group = parallel_state.get_context_parallel_group()
+    tokens, rows, longest = len(call["t"]), len(tables[0]), call.get("max_seqlen")
+    if call["freqs"].untyped_storage() in _of_each_token:
+        if rows == tokens:
+            return list(tables)
+        if rows != tokens * group.size():
+            raise ValueError(
+                f"Multimodal RoPE got {rows} positions for a pack of {tokens * group.size()} "
+                "tokens. Give position_ids for every token, padding included."
+            )
+        longest = 0  # So that no sequence restarts.
     if current() is None:  # Otherwise attention checks, which has the lengths on the host.
-        _check_lengths(cu_seqlens, len(tables[0]))
-    layout = (len(call["t"]), len(tables[0]), call.get("max_seqlen"), group.size(), group.rank())
+        _check_lengths(cu_seqlens, rows)
+    layout = (tokens, rows, longest, group.size(), group.rank())
 
     def gather() -> list[Tensor]:
-        rows = derived(cu_seqlens, ("positions", layout), lambda: _positions(cu_seqlens, *layout))
-        return [table.index_select(0, rows.to(table.device)) for table in tables]
+        index = derived(cu_seqlens, ("positions", layout), lambda: _positions(cu_seqlens, *layout))
+        return [table.index_select(0, index.to(table.device)) for table in tables]
 
     return derived(cu_seqlens, ("rows by token", layout), gather, also=tables)
 
@@ -142,7 +181,10 @@ def _positions(
     offsets = cu_seqlens.long()
     index = torch.arange(tokens, device=offsets.device)
     local_offsets = offsets // ranks
-    sequence = torch.searchsorted(local_offsets, index, right=True).clamp(1, len(offsets) - 1) - 1
+    inner = local_offsets[1:-1].clamp(max=tokens)  # searchsorted would run on the AI CPU.
+    starts = offsets.new_zeros(tokens + 1, dtype=torch.int32)
+    starts.scatter_add_(0, inner, torch.ones_like(inner, dtype=torch.int32))
+    sequence = starts[:-1].cumsum(0, dtype=torch.int32)
     start = offsets.index_select(0, sequence)
     position = index - start // ranks
     if ranks > 1:
@@ -152,7 +194,7 @@ def _positions(
         position += torch.where(position < chunk, rank * chunk, length - (rank + 2) * chunk)
     # Megatron's own rule: a table with a row for every token of the pack does not restart.
     if longest is None:
-        position += start * (offsets[-1] == rows)
+        position += start if rows == tokens * ranks else start * (offsets[-1] == rows)
     elif rows > longest:
         position += start
     # Padding may reach beyond the table, whose length is that of the longest real sequence.

@@ -1,4 +1,4 @@
-"""The norms of Megatron's CLIP encoder."""
+"""The norms and the mask type of Megatron's CLIP encoder."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from megatron.core.extensions import transformer_engine as extension
+from megatron.core.transformer.enums import AttnMaskType
 
 from npu_adapter.patching.in_call import bind
 
@@ -18,3 +19,10 @@ def init_clip(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         if call.arguments[name] is torch.nn.LayerNorm:
             call.arguments[name] = extension.TENorm
     original(*call.args, **call.kwargs)
+
+
+def local_spec(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Each patch of an image sees all others, as under the TransformerEngine spec."""
+    spec = original(*args, **kwargs)
+    spec.submodules.self_attention.params["attn_mask_type"] = AttnMaskType.no_mask
+    return spec

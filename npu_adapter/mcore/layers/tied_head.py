@@ -1,0 +1,38 @@
+"""The output layer's weight on a last stage that ties it to multi-token prediction's embedding."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+from npu_adapter.patching.in_call import bind
+
+_THIRD_COPY = 2  # After the embeddings of the first and the last stage.
+
+
+def tie_in_state(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
+    """As a further replica of the embedding it is never written, and loads from any layout."""
+    given = bind(original, (self, *args), kwargs).arguments
+    state, name = given["sharded_state_dict"], given["output_layer_weight_key"]
+    unused = state.pop(name, None) if getattr(self, "mtp_process", False) else None
+    original(self, *args, **kwargs)
+    if unused is not None:
+        state[name] = dataclasses.replace(
+            unused,
+            key=given["first_stage_word_emb_key"],
+            replica_id=(_THIRD_COPY, *unused.replica_id[1:]),
+            allow_shape_mismatch=True,
+        )
+
+
+def init_data_parallel(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    """An overlapped reduction waits for every gradient. Other jobs keep their optimizer's shape."""
+    given = bind(original, args, kwargs).arguments
+    for model in given["module"].modules() if given["ddp_config"].overlap_grad_reduce else ():
+        flags = "share_embeddings_and_output_weights", "mtp_process", "output_layer"
+        if all(getattr(model, name, None) for name in flags):
+            unused = getattr(model.output_layer, "weight", None)
+            if unused is not None and unused is not model.shared_embedding_or_output_weight():
+                unused.requires_grad_(False)
+    original(*args, **kwargs)
