@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from npu_adapter.emulator.operators import attention, tp_overlap
+from npu_adapter.emulator.operators import tp_overlap
 from npu_adapter.planning import values, work
 
 #: Returned to the emulator, which then computes the operator itself.
@@ -20,8 +20,6 @@ COMPUTE = None
 _OVERWRITE = {"aten::fill_", "aten::zero_", "aten::copy_"}
 # A checked loss is finite.
 _CONSTANT = {"aten::isnan": False, "aten::isinf": False, "aten::isfinite": True}
-# On torch_npu 2.10, and so on its emulator, their shape kernel can be wrong.
-_ATTENTION = {"npu::npu_fusion_attention", "npu::npu_fusion_attention_v3"}
 _SORTS = {"aten::sort", "aten::topk"}
 _LONGEST_SORT = 2**14
 
@@ -163,8 +161,6 @@ def _study(operator: Any, arguments: Sequence[Any], tensors: list[Tensor]) -> _C
     # With nothing to return, there is no shape to find, and there may be no meta kernel.
     returned = operator(*positional, **keywords) if schema.returns else ()
     returned = (returned,) if len(schema.returns) == 1 else returned
-    if schema.name in _ATTENTION:
-        returned = attention.empty_output(*positional[:3]), *returned[1:]
     is_contiguous = torch.Tag.pointwise in operator.tags or not schema.name.startswith("aten::")
 
     def describe(result: Any) -> Any:
