@@ -2,6 +2,8 @@
 
 - Until 0.17 a weight is marked as split only while it is initialised. Weight converters set
   ``perform_initialization=False``, and the gradient norm then misses all ranks but the first.
+- Until 0.17 multi-token prediction's copy of the embedding is not marked as one, so it misses
+  ``--decoupled-lr`` and drifts from the first stage's (fixed by Megatron's pull request 5034).
 - Until 0.18 experts are reduced as dense layers unless there is expert parallelism, so with a
   tensor parallel size of their own their replicas drift apart. The norm misses their last biases.
 - Until 0.20 the norm counts only the first rank's attention sinks.
@@ -33,6 +35,14 @@ PATCH = Patch(
             f"{_LAYERS}:VocabParallelEmbedding.forward",
             around("npu_adapter.mcore.layers.parameter_marks:look_up"),
             parameters=["self", ...],
+            shared=True,
+        ),
+        Target(
+            "megatron.core.models.common.language_module.language_module:"
+            "LanguageModule.setup_embeddings_and_output_layer",
+            around("npu_adapter.mcore.layers.parameter_marks:set_up_tables"),
+            parameters=["self"],
+            until="0.17",
             shared=True,
         ),
         Target(

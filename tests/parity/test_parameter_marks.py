@@ -120,7 +120,11 @@ class TiedAndPredicting(specs.Trainer):
     def build_gpt(self):
         from megatron.core import parallel_state
         from megatron.core.models.gpt import GPTModel, gpt_layer_specs
+        from megatron.core.transformer import multi_token_prediction
 
+        if not on_npu_side():
+            # From 0.20, Megatron tests the layer against classes that need TransformerEngine.
+            multi_token_prediction.is_inference_column_parallel_linear = lambda layer: False
         is_te = self.job.spec == "te"
         spec = gpt_layer_specs.get_gpt_decoder_block_spec(self.config, is_te)
         gpt = GPTModel(
@@ -152,11 +156,36 @@ def gradient_of_the_table(job):
     return run.gpt.embedding.word_embeddings.weight.main_grad
 
 
+PREDICTING = specs.configured(specs.MODELS["gpt"], mtp_num_layers=1, mtp_loss_scaling_factor=1.0)
+
+
 @pytest.mark.megatron(since="0.16")
 def test_a_tied_table_keeps_the_gradient_of_its_lookup_on_the_last_stage():
-    job = specs.MODELS["gpt"].but(pp=2)
-    job = specs.configured(job, mtp_num_layers=1, mtp_loss_scaling_factor=1.0)
+    job = PREDICTING.but(pp=2)
     stock = on_reference(gradient_of_the_table, job, world=2)
     fused = specs.configured(job, gradient_accumulation_fusion=True)
     found = on_npu(gradient_of_the_table, fused, world=2)
     torch.testing.assert_close(found, stock, rtol=1e-3, atol=1e-5)
+
+
+class WithRates(TiedAndPredicting):
+    def build_optimizer(self):
+        optimizer = super().build_optimizer()
+        for group in optimizer.param_groups:  # As Megatron's scheduler does.
+            group["lr"] = group["max_lr"]
+        return optimizer
+
+
+def movement_of_the_table(job):
+    run = WithRates(job)
+    table = run.gpt.embedding.word_embeddings.weight
+    before = table.detach().clone()
+    run.run(1)
+    return (table.detach() - before).abs().max().item()
+
+
+@pytest.mark.megatron(since="0.16")
+def test_both_copies_of_the_table_take_the_decoupled_rate():
+    rates = {"decoupled_lr": 0.1, "decoupled_min_lr": 0.0, "weight_decay": 0.0}
+    moved = on_npu(movement_of_the_table, PREDICTING.but(pp=2, optimizer=rates), world=2)
+    assert moved == pytest.approx([0.1, 0.1], rel=1e-3)  # Adam's first step is its rate.

@@ -96,6 +96,13 @@ def init_legacy_experts(original: Original, self: Any, *args: Any, **kwargs: Any
     mark_sharded(self, {"weight1": 1, "weight2": 0}, self.config, expert_ranks=ranks)
 
 
+def set_up_tables(original: Original, self: Any) -> None:
+    """By this mark the optimizer groups parameters, and both copies of a table must step alike."""
+    original(self)
+    if getattr(self, "mtp_process", False) and hasattr(self, "embedding"):
+        self.embedding.word_embeddings.weight.is_embedding_or_output_parameter = True
+
+
 def look_up(original: Original, self: Any, *args: Any, **kwargs: Any) -> Any:
     """A linear that adds to the same table's ``main_grad`` must leave autograd's share alone."""
     self.weight.zero_out_wgrad = True
