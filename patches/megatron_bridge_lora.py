@@ -6,6 +6,7 @@
   gradient norm. The shards of a per-expert adapter start from the same values.
 - Without expert parallelism, an expert's adapter is reduced over the dense layers' replicas.
 - Under sequence parallelism, a replicated layer's adapter mixes the tokens of different ranks.
+- Under expert tensor parallelism, the export confuses the rows of the gate and up projections.
 
 Retire it when tests/frameworks/verl/test_bridge.py passes without it.
 """
@@ -14,6 +15,7 @@ from npu_adapter.patching.patch import Framework, Patch, Target
 from npu_adapter.patching.wrap import around
 
 _UTILS = "megatron.bridge.peft.utils"
+_EXPORT = "megatron.bridge.models.conversion.peft_bridge:MegatronPeftBridge"
 
 PATCH = Patch(
     "megatron_bridge_lora",
@@ -43,6 +45,11 @@ PATCH = Patch(
             f"{_UTILS}:pad_seq_to_mult",
             around("npu_adapter.integrations.megatron_bridge_lora:unpadded"),
             parameters=["x", "mult"],
+        ),
+        Target(
+            f"{_EXPORT}.build_adapter_conversion_tasks",
+            around("npu_adapter.integrations.megatron_bridge_lora:export_gates_first"),
+            parameters=["self", "megatron_model", ...],
         ),
     ],
     framework=Framework("megatron.bridge", "megatron-bridge", oldest="0.5", newest="0.5"),

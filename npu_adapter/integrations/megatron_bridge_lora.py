@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from megatron.core.tensor_parallel import mappings
+from megatron.core.utils import unwrap_model
 from torch import Tensor, nn
 
 from npu_adapter.patching.in_call import bind
@@ -73,6 +74,27 @@ def on_the_whole_sequence(
     whole = mappings.gather_from_sequence_parallel_region(x, group=group)
     output = original(adapter, whole, *args, **kwargs)
     return mappings.scatter_to_sequence_parallel_region(output, group=group)
+
+
+def export_gates_first(
+    original: Callable[..., Any], bridge: Any, megatron_model: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """Upstream takes the first half of the experts' gathered B for the gate's rows, although each
+    rank's shard has rows of both the gate and the up projection."""
+    tasks_by_layer = original(bridge, megatron_model, *args, **kwargs)
+    model = megatron_model[0] if isinstance(megatron_model, list) else megatron_model
+    for layer, tasks in tasks_by_layer.items():
+        is_fused = layer.endswith("linear_fc1") and unwrap_model(model).config.gated_linear_unit
+        for task in tasks:
+            b = task.linear_out_task.mapping
+            if is_fused and b.is_expert and task.adapter_key is None:
+                b.gather_from_tp_ranks = functools.partial(_gates_first, b.gather_from_tp_ranks)
+    return tasks_by_layer
+
+
+def _gates_first(gather: Callable[[Tensor], list[Tensor]], shard: Tensor) -> list[Tensor]:
+    gates, ups = zip(*(part.chunk(2, dim=-2) for part in gather(shard)), strict=True)
+    return [*gates, *ups]
 
 
 def _size(group: Any) -> int:

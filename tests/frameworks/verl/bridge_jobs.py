@@ -184,6 +184,15 @@ def _factors(adapter):
     return adapter.linear_in, adapter.linear_out
 
 
+def exported_router(folder, target):
+    from megatron.bridge.peft.lora import LoRA
+
+    peft = LoRA(target_modules=["router"], dim=RANK, alpha=ALPHA, lora_B_init_method="normal")
+    bridge, models = build(folder, "tp_etp1", torch.float32, peft)
+    bridge.save_hf_pretrained(models, target, show_progress=False)
+    return _logits(models[0])
+
+
 def loading(folder):
     from tests.support.checkpoints import failure_of
 

@@ -48,6 +48,7 @@ def results(model, exports):
     for case in ADAPTATIONS:
         cases[case] = jobs.lora, model(case[0]), *case[1:], exports(*case)
     cases |= {name: (jobs.adapted_and_merged, name) for name in MERGED}
+    cases["router export"] = jobs.exported_router, model(MOE), exports("router")
     cases["copies"] = jobs.first_values, "ep", True
     cases["shards"] = jobs.first_values, "tp_etp2", False
     cases["missing"] = jobs.loading, without_a_tensor(model(DENSE), exports("missing"))
@@ -144,6 +145,12 @@ def test_adapters_of_overlapped_shared_experts_and_routers_act_as_if_merged(resu
     found, expected = results[name]
     assert all(tensor.abs().max() > 1e-4 for tensor in expected)
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-6)
+
+
+def test_a_routers_adapter_is_exported_whole(results, exports):
+    exported = reference(exports("router"))(jobs.TOKENS[:, :-1]).logits
+    assert not torch.allclose(results["router export"], results["logits", MOE, "tp"], atol=1e-2)
+    torch.testing.assert_close(exported, results["router export"], rtol=0, atol=1e-4)
 
 
 def test_an_adapters_copies_start_alike_and_its_shards_do_not(results):
