@@ -343,6 +343,7 @@ def run_all(cases, folder):
     if not on_npu_side():
         stock_mends.let_the_router_run()
         stock_mends.let_latent_attention_run()
+        stock_mends.let_multi_token_prediction_run()
     for index, case in cases.items():
         if on_npu_side():
             torch.set_deterministic_debug_mode("error" if case.deterministic else "default")

@@ -77,3 +77,10 @@ def let_experts_add_their_bias(model):
     for name, module in model.named_modules():
         if "local_experts" in name and name.endswith("linear_fc2"):
             module.register_forward_hook(lambda _, inputs, output: (output[0].clone(), output[1]))
+
+
+def let_multi_token_prediction_run():
+    """It asks whether a linear is of a class that only TransformerEngine defines."""
+    from megatron.core.transformer import multi_token_prediction
+
+    multi_token_prediction.is_inference_column_parallel_linear = lambda module: False

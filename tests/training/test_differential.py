@@ -52,7 +52,9 @@ def _layout(case, dice, release):
         unfit, batches, spec = unfit + SPLIT_SEQUENCES, ["none", "right", *PACKS], "te"
     layout = dice.choice([name for name in LAYOUTS if name not in unfit])
     kind = dice.choice(batches)
-    if kind == "tail" and layout in SPLIT_SEQUENCES:
+    if kind == "tail" and (
+        layout in SPLIT_SEQUENCES or (model == "delta net" and release > (0, 17))
+    ):
         kind = "padded"  # There the tail must count into the last document.
     case |= {"model": model, "spec": spec, "layout": layout, "batches": kind}
     case["micro_batch"] = 1 if kind in PACKS else dice.choice([1, 2, 2])
