@@ -3,7 +3,11 @@ such as a norm or a router of a bf16 model: torch refuses its shard, which is no
 such a parameter is never updated if it stays on the device: torch's Adam does not read the
 ``decoupled_grad`` in which its gradient arrives.
 
-Retire it when Megatron offloads fp32 parameters with torch's Adam.
+Its copies on the host also go stale, and the next step then undoes a load. Up to 0.20
+``reload_model_params`` misses those of fp32 parameters, and on 0.12 all. On every release, a job in
+fp32 does not even call it.
+
+Retire it when Megatron offloads fp32 parameters with torch's Adam, and reads them at each step.
 """
 
 from npu_adapter.patching.patch import Patch, Target
@@ -11,7 +15,7 @@ from npu_adapter.patching.wrap import around
 
 PATCH = Patch(
     "optimizer_offload",
-    "Lets the optimizer's CPU offload take fp32 parameters.",
+    "Lets the optimizer's CPU offload take fp32 parameters, and keep loaded weights.",
     [
         Target(
             "megatron.core.optimizer.distrib_optimizer:"
@@ -26,6 +30,20 @@ PATCH = Patch(
             around("npu_adapter.mcore.optimizer.offload:set_gradients"),
             parameters=["self"],
         ),
+        Target(
+            "megatron.core.optimizer.cpu_offloading.hybrid_optimizer:"
+            "HybridDeviceOptimizer._register_load_state_dict_hooks",
+            around("npu_adapter.mcore.optimizer.offload:register_hooks"),
+            parameters=["self"],
+        ),
+        Target(
+            "megatron.core.optimizer.distrib_optimizer:"
+            "DistributedOptimizer._copy_model_params_to_main_params",
+            around("npu_adapter.mcore.optimizer.offload:reload_weights"),
+            parameters=["self", ...],
+            shared=True,
+        ),
     ],
+    after=["optimizer_precision"],
     feature=["npu_adapter.mcore.optimizer.offload:set_gradients"],
 )

@@ -50,6 +50,7 @@ PATCH = Patch(
             "DistributedOptimizer._copy_model_params_to_main_params",
             around("npu_adapter.mcore.optimizer.precision:reload_weights"),
             parameters=["self", ...],
+            shared=True,
         ),
     ],
     after=["optimizer_step"],

@@ -5,6 +5,7 @@ import torch
 
 from tests.support.checkpoints import BY_BUCKET, OFFLOAD, Resumable, assert_same, without
 from tests.support.gpt import Job
+from tests.support.optimizers import fresh, wide_state
 from tests.support.ranks import RankFailure, on_npu, on_reference
 
 FP32 = Job(batch=2, distributed_optimizer=True)
@@ -63,6 +64,56 @@ def go_on_twice(folder):
 
 def test_it_resumes_exactly(tmp_path):
     assert_same(*on_npu(go_on_twice, tmp_path)[0])
+
+
+def with_new_weights(job):
+    """Megatron's load_checkpoint tells the optimizer only in a job of mixed precision."""
+    run = fresh(job, WithAnFp32Parameter)
+    losses = []
+    for _ in range(2):  # Before the first step, and between two.
+        run.gpt.load_state_dict({n: w * 0.5 for n, w in run.weights().items()}, strict=False)
+        if job.dtype != torch.float32:
+            run.optimizer.reload_model_params()
+        losses += run.run(1)["losses"]
+    return losses, run.weights()
+
+
+def each_with_new_weights(jobs):
+    return [with_new_weights(job) for job in jobs]
+
+
+def test_no_step_undoes_a_load():
+    offloads = [{**OFFLOAD, "optimizer_offload_fraction": 1.0}, OFFLOAD]
+    jobs = [job.but(optimizer=offload) for job in (FP32, MIXED) for offload in offloads]
+    (stock,) = on_reference(each_with_new_weights, [FP32, MIXED])
+    for rank in on_npu(each_with_new_weights, jobs, world=2):
+        for index, (losses, weights) in enumerate(rank):
+            assert losses == pytest.approx(stock[index // 2][0], rel=(1e-4, 2e-2)[index // 2])
+            for name, expected in stock[index // 2][1].items():
+                # A step moves a weight by 3e-3.
+                assert (weights[name] - expected).abs().median() < 1e-3, name
+
+
+def masters_after_a_load(job):
+    run = fresh(job, WithAnFp32Parameter)
+    run.run(1)
+    loaded = {name: weight.float() / 3 for name, weight in run.weights().items()}
+    run.gpt.load_state_dict(loaded, strict=False)
+    if job.dtype != torch.float32:
+        run.optimizer.reload_model_params(state_dict=loaded)
+    run.optimizer.state_dict()
+    for name, state in wide_state(run).items():
+        assert torch.equal(state["param"], loaded[name].flatten()), name
+
+
+def masters_in_both_precisions():
+    for job in FP32, MIXED:
+        masters_after_a_load(job.but(optimizer={**OFFLOAD, "optimizer_offload_fraction": 1.0}))
+
+
+@pytest.mark.megatron(since="0.14")
+def test_a_save_right_after_a_load_holds_the_loaded_weights_in_full_precision():
+    on_npu(masters_in_both_precisions)
 
 
 @pytest.mark.megatron(until="0.19")

@@ -98,6 +98,96 @@ def test_16_bit_state_is_as_close_as_its_dtype_allows():
             assert (ours[name] - wanted).norm() < bound * wanted.norm(), (index, name)
 
 
+def long_runs(steps=3000):
+    """Adam's last updates with each dtype of state, against those of torch's in fp32."""
+    from npu_adapter.mcore.optimizer.sliced_adam import MASTER, SlicedAdam
+
+    generator = torch.Generator().manual_seed(0)
+    sizes = torch.logspace(-9, -2, 128)  # Their squares span more than fp16's range.
+    settings = {"lr": 1e-4, "betas": (0.99, 0.999), "eps": 1e-12, "weight_decay": 0.0}
+    weights = [torch.zeros(4, 128, device=device) for device in ("cpu", "npu", "npu")]
+    adams = [torch.optim.AdamW(weights[:1], **settings)]
+    for weight, dtype in zip(weights[1:], (torch.bfloat16, torch.float16), strict=True):
+        dtypes = {MASTER: torch.float32, "exp_avg": dtype, "exp_avg_sq": dtype}
+        adams.append(SlicedAdam([weight], dtypes=dtypes, **settings))
+    generators = torch.get_rng_state(), torch.npu.get_rng_state()
+    for step in range(steps):
+        noise = torch.randn(128, generator=generator)
+        shrunk = 1.0 if step < 100 else 0.1
+        rows = shrunk * (0.1 + noise), 1 + noise, torch.ones(128), (step % 8 == 0) * (1 + noise)
+        for weight, adam in zip(weights, adams, strict=True):
+            if step == steps - 200:
+                weight.zero_()
+            weight.grad = (torch.stack(rows) * sizes).to(weight.device)
+            adam.step()
+    assert_same((torch.get_rng_state(), torch.npu.get_rng_state()), generators)
+    return [(found.cpu() - weights[0], weights[0]) for found in weights[1:]]
+
+
+@pytest.mark.slow
+def test_16_bit_moments_give_the_updates_of_fp32_after_thousands_of_steps():
+    (runs,) = on_npu(long_runs, init=False)
+    for (error, expected), bound in zip(runs, (0.05, 0.01), strict=True):
+        # For each kind of gradient, and each quarter of the sizes.
+        errors, moves = (t.view(4, 4, -1).norm(dim=2) for t in (error, expected))
+        assert (errors < bound * moves).all()
+
+
+def decays_and_round_trips():
+    from npu_adapter.ops import half_state
+
+    found = []
+    for dtype, unsigned in (torch.bfloat16, True), (torch.float16, True), (torch.float16, False):
+        start = torch.logspace(-18 if unsigned else -9, -2, 700)
+        stored = torch.empty(700, dtype=dtype)
+        scales = torch.ones(2) if dtype == torch.float16 else None
+        values = start.clone()
+        for step in range(1, 501):
+            half_state.narrow(values * 0.9998, stored, scales, unsigned=unsigned, step=step)
+            values = half_state.widen(stored, scales, unsigned=unsigned)
+            half_state.narrow(values.clone(), stored, scales, unsigned=unsigned)
+            assert torch.equal(half_state.widen(stored, scales, unsigned=unsigned), values)
+        found.append(values / start)
+    return found
+
+
+def test_a_decay_below_the_spacing_is_kept_and_a_checkpoint_changes_no_bit():
+    for ratios in on_npu(decays_and_round_trips, init=False)[0]:
+        assert ratios.tolist() == pytest.approx([0.9998**500] * 700, rel=0.03)
+
+
+def in_other_slices():
+    """Replicas on two pipeline stages, such as tied embeddings, are cut into different slices."""
+    from npu_adapter.mcore.optimizer.sliced_adam import MASTER, SlicedAdam
+
+    found = []
+    for others in (1, 100_000):
+        weights = [torch.ones(n, dtype=torch.float16, device="npu") for n in (3000, others)]
+        dtypes = dict.fromkeys((MASTER, "exp_avg", "exp_avg_sq"), torch.float16)
+        adam = SlicedAdam(weights, dtypes=dtypes)
+        for step in range(3):
+            weights[0].decoupled_grad = torch.logspace(-14, step, 3000).to("npu")
+            adam.step()
+        found.append(adam.wide_state(weights[0]))
+    return found
+
+
+def test_replicas_stay_equal_whatever_else_their_optimizers_hold():
+    assert_same(*on_npu(in_other_slices, init=False)[0])
+
+
+def after_pruning():
+    run = fresh(aware())
+    run.run(1)
+    weight = run.gpt.decoder.layers[0].mlp.linear_fc2.weight.detach().zero_()
+    run.run(1)
+    return weight.abs().max().item()
+
+
+def test_a_weight_that_is_set_to_zero_does_not_become_nan():
+    assert on_npu(after_pruning)[0] < 4e-3
+
+
 @pytest.mark.megatron(since="0.15")
 def test_weight_decay_may_be_an_l2_penalty():
     job = PLAIN.but(optimizer={"decoupled_weight_decay": False, "weight_decay": 0.5})

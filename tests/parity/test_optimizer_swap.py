@@ -60,6 +60,31 @@ def test_only_weights_and_gradients_stay_and_the_host_does_not_wait():
         assert above == pytest.approx(12 / times, rel=0.25)
 
 
+def places(run):
+    states = members(run.optimizer)[0].optimizer.state.values()
+    tensors = [state[name] for state in states for name in state.keys() - {"step"}]
+    return {"pinned" if t.is_cpu and t.is_pinned() else t.device.type for t in tensors}
+
+
+def offloaded_and_loaded_back(job):
+    """The two calls of verl and of ms-swift, which ask the optimizer to place its own state."""
+    run = fresh(job)
+    run.run(1)
+    adam = members(run.optimizer)[0].optimizer
+    for state in adam.state.values():
+        state.update({name: tensor.to("cpu") for name, tensor in state.items()})
+    adam._move_new_state_to_right_device()
+    return places(run)
+
+
+def after_each_offload():
+    return offloaded_and_loaded_back(swapping()), offloaded_and_loaded_back(aware())
+
+
+def test_the_end_of_a_frameworks_offload_leaves_swapped_state_on_the_host():
+    assert on_npu(after_each_offload) == [({"pinned"}, {"npu"})]
+
+
 def moved_by_a_framework():
     """As verl does: to the device before a step, and to pageable memory after it."""
     run = fresh(swapping())
@@ -69,6 +94,7 @@ def moved_by_a_framework():
         for state in members(run.optimizer)[0].optimizer.state.values():
             state["exp_avg"] = state["exp_avg"].to(device)
         losses += run.run(1)["losses"]
+        assert places(run) == {"pinned"}
     found = losses, run.weights()
     expected = trained(PLAIN)
     assert_same(found, (expected["losses"], expected["weights"]))

@@ -1,10 +1,14 @@
-"""fp32 parameters in the offloading optimizer."""
+"""The offloading optimizer's fp32 parameters, and its copies of the weights."""
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
+from npu_adapter.mcore.optimizer.torch_state import is_offloading
 from npu_adapter.patching.in_call import bind
 
 
@@ -30,8 +34,46 @@ def _leaf(shard: Any) -> Any:
 
 def set_gradients(original: Callable[..., None], self: Any) -> None:
     """An fp32 parameter that stays on the device has no copy, and only copies get a gradient."""
+    # Ahead of the gradients, on their stream: the host's step waits for those.
+    _read_fp32_weights(self, non_blocking=True)
     original(self)
     for param, stepped in self.param_to_inner_param.items():
         gradient = getattr(param, "decoupled_grad", None)
         if stepped is param and gradient is not None:
             param.grad = gradient.to(param.dtype)
+
+
+def register_hooks(original: Callable[..., None], self: Any) -> None:
+    """A checkpoint holds the host's copies, also one that is saved before the next step."""
+    original(self)
+    self.register_state_dict_pre_hook(_read_fp32_weights)
+
+
+@torch.no_grad()
+def _read_fp32_weights(optimizer: Any, non_blocking: bool = False) -> None:
+    """An fp32 parameter is its own master, so nobody tells the optimizer when it changes."""
+    for param, on_host in optimizer.gpu_params_map_cpu_copy.items():
+        if param.dtype == torch.float32:
+            on_host.copy_(param, non_blocking=non_blocking)
+
+
+@torch.no_grad()
+def reload_weights(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
+    """Upstream misses some masters, on 0.12 all, and ignores a state dict of wider weights."""
+    original(self, *args, **kwargs)
+    if not is_offloading(self.optimizer):
+        return
+    state_dict = args[0] if args else kwargs.get("state_dict")
+    sources = self._build_model_param_to_state_dict_param_map(state_dict) if state_dict else {}
+    stepped = self.optimizer.param_to_inner_param
+    # Megatron-FSDP has no such groups, and steps the main weights that a load fills.
+    for model, kind in ("fp32", "fp32"), ("float16", "float16"), ("float16", "fp32_from_float16"):
+        groups = (
+            getattr(self, f"{name}_groups", []) for name in (f"model_{model}", f"shard_{kind}")
+        )
+        for param, shard in zip(*map(itertools.chain.from_iterable, groups), strict=True):
+            if shard in stepped:
+                span = self._get_model_param_range_map(param)["param"]
+                values = sources.get(param, param).view(-1)[span.start : span.end]
+                shard.copy_(values)
+                stepped[shard].copy_(values)

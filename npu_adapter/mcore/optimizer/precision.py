@@ -42,6 +42,8 @@ def check_config(original: Original, self: Any, *args: Any, **kwargs: Any) -> An
 def build(original: Original, config: Any, model_chunks: Any, *args: Any, **kwargs: Any) -> Any:
     from megatron.core import optimizer as module
 
+    if config.optimizer_cpu_offload and config.use_precision_aware_optimizer:
+        _refuse_outside_changes(model_chunks[0].config, "--optimizer-cpu-offload")
     if not _is_ours(config):
         return original(config, model_chunks, *args, **kwargs)
     _check_job(config, model_chunks)

@@ -21,7 +21,7 @@ from npu_adapter.ops import half_state, optimizer_step
 
 MASTER = "master_param"
 DEFAULT_SLICES = 16
-_ALIGNMENT = 512
+_SQUARES = "exp_avg_sq"
 
 
 class SlicedAdam(torch.optim.AdamW):
@@ -71,7 +71,18 @@ class SlicedAdam(torch.optim.AdamW):
                 for part in self._parts(param):
                     with self._on_device(param, part) as stored:
                         self._step_part(param, part, stored, count, settings_of(group))
+        if self._on_host:
+            self._move_new_state_to_right_device()
         return loss
+
+    def _move_new_state_to_right_device(self) -> None:
+        """verl and ms-swift call this to end their offload. Otherwise they move all to the NPU."""
+        for param, state in self.state.items():
+            for name in state.keys() & {MASTER, *MOMENTS}:
+                if not self._on_host:
+                    state[name] = state[name].to(param.device, non_blocking=True)
+                elif not state[name].is_cpu:
+                    state[name] = _pinned_like(param, state[name].dtype).copy_(state[name])
 
     def _step_part(
         self,
@@ -90,8 +101,9 @@ class SlicedAdam(torch.optim.AdamW):
         optimizer_step.adamw([(master, gradient, *(wide[m] for m in MOMENTS))], count, **settings)
         if MASTER in stored and stored[MASTER].is_floating_point():
             _flat(param)[part].copy_(master)
+        step = int(self.state[param]["step"])
         for name, tensor in stored.items():
-            self._narrow(param, name, part, wide[name], tensor)
+            self._narrow(param, name, part, wide[name], tensor, step)
 
     # The state as a checkpoint holds it: all in fp32, as without this optimizer.
 
@@ -144,11 +156,11 @@ class SlicedAdam(torch.optim.AdamW):
             if dtype == torch.int16 and param.dtype != torch.bfloat16:
                 dtype = torch.float32
             if self._on_host:
-                state[name] = torch.zeros(param.shape, dtype=dtype, device="cpu", pin_memory=True)
+                state[name] = _pinned_like(param, dtype).zero_()
             else:
                 state[name] = torch.zeros_like(param, dtype=dtype)
             if dtype == torch.float16:
-                count = len(self._parts(param))
+                count = -(-local(param).numel() // half_state.BLOCK)
                 state[f"{name}_scales"] = torch.ones(count, dtype=torch.float32, device="npu")
         if MASTER in state and state[MASTER].is_floating_point():
             self.set_wide(param, MASTER, _flat(param))
@@ -159,8 +171,8 @@ class SlicedAdam(torch.optim.AdamW):
     def _length(self) -> int:
         """Asked only after the distributed optimizer has put its shards into the groups."""
         total = sum(local(p).numel() for group in self.param_groups for p in group["params"])
-        blocks = total // (self._slices * staging.DEPTH * _ALIGNMENT)
-        return min(max(blocks, 1) * _ALIGNMENT, optimizer_step.LONGEST_PIECE)
+        blocks = total // (self._slices * staging.DEPTH * half_state.BLOCK)
+        return min(max(blocks, 1) * half_state.BLOCK, optimizer_step.LONGEST_PIECE)
 
     def _parts(self, param: Tensor) -> list[slice]:
         return [slice(i, i + self._length) for i in range(0, local(param).numel(), self._length)]
@@ -187,25 +199,38 @@ class SlicedAdam(torch.optim.AdamW):
         with self._staging.on_device(away) as copies:
             yield {**pieces, **copies}
 
-    def _scale(self, param: Tensor, name: str, part: slice) -> Tensor | None:
-        scales, index = self.state[param].get(f"{name}_scales"), part.start // self._length
-        return None if scales is None else scales[index : index + 1]
+    def _scales(self, param: Tensor, name: str, part: slice) -> Tensor | None:
+        scales, size = self.state[param].get(f"{name}_scales"), half_state.BLOCK
+        return None if scales is None else scales[part.start // size : part.stop // size]
 
     def _widen(self, param: Tensor, name: str, part: slice, stored: Tensor) -> Tensor:
         if stored.dtype == torch.int16:
             return half_state.join(_flat(param)[part], stored)
-        return half_state.widen(stored, self._scale(param, name, part))
+        return half_state.widen(stored, self._scales(param, name, part), unsigned=name == _SQUARES)
 
-    def _narrow(self, param: Tensor, name: str, part: slice, wide: Tensor, stored: Tensor) -> None:
+    def _narrow(
+        self,
+        param: Tensor,
+        name: str,
+        part: slice,
+        wide: Tensor,
+        stored: Tensor,
+        step: int | None = None,
+    ) -> None:
         if stored.dtype == torch.int16:
             half_state.split(wide, _flat(param)[part], stored)
         else:
-            half_state.narrow(wide, stored, self._scale(param, name, part))
+            scales = self._scales(param, name, part)
+            half_state.narrow(wide, stored, scales, unsigned=name == _SQUARES, step=step)
 
 
 def _gradient(param: Tensor) -> Any:
     gradient = getattr(param, "decoupled_grad", None)
     return param.grad if gradient is None and param.is_leaf else gradient
+
+
+def _pinned_like(param: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.empty(param.shape, dtype=dtype, device="cpu", pin_memory=True)
 
 
 def _flat(tensor: Tensor) -> Tensor:
