@@ -56,15 +56,33 @@ def latent_attention(
 
 
 def prepare_for_absorption(original: Callable[..., Any], self: Any) -> None:
-    """Upstream takes the up-projection apart with TransformerEngine, and only if it has a norm."""
+    """Upstream takes the up-projection apart with TransformerEngine, and only if it has a norm.
 
+    It also renames the parts, so that a later load would miss them, and keeps views of a weight
+    that may get other memory. Here the names stay, and each pass takes the views anew.
+    """
+    if not hasattr(self, "up_k_weight"):
+        children = {n: m for n, m in self.named_modules(remove_duplicate=False) if n.isidentifier()}
+        _take_apart(original, self)
+        parts = {name: getattr(self, name) for name in ("kv_layernorm", "linear_kv_up_proj_linear")}
+        for name in {*children, *parts} - {"linear_kv_up_proj"}:
+            delattr(self, name)
+        for name, child in children.items():
+            self.add_module(name, child)
+        vars(self).update(parts)
+    linear, sizes = self.linear_kv_up_proj, [self.config.qk_head_dim, self.config.v_head_dim]
+    weight = linear.weight.detach().unflatten(0, (-1, sum(sizes)))
+    self.up_k_weight, self.up_v_weight = weight.split(sizes, 1)
+    for name in ("weight", "bias"):
+        if (parameter := getattr(linear, f"layer_norm_{name}", None)) is not None:
+            setattr(self.kv_layernorm, name, parameter)
+
+
+def _take_apart(original: Callable[..., Any], self: Any) -> None:
     def split(linear: Any, *_: Any) -> tuple[nn.Module, nn.Module]:
         norm = self.kv_layernorm
         if hasattr(linear, "layer_norm_weight"):
             norm = build_norm(self.config, self.config.kv_lora_rank, linear.eps)
-            norm.weight = linear.layer_norm_weight
-            if getattr(linear, "layer_norm_bias", None) is not None:
-                norm.bias = linear.layer_norm_bias
         if self.config.sequence_parallel:
             # The up-projection would have gathered the sequence.
             norm.register_forward_hook(lambda _, __, latents: _gather(latents, linear.tp_group))
