@@ -16,8 +16,8 @@ class Flag:
     """A command-line option, given as to `ArgumentParser.add_argument`.
 
     Unless `on_config` is false, it is also a keyword and an attribute of ``TransformerConfig``,
-    under argparse's name for it. A config made without it lacks the attribute, so read it with
-    `getattr` and a default.
+    under argparse's name for it, and every kind of copy keeps it. A config made without it lacks
+    the attribute, so read it with `getattr` and a default.
     """
 
     def __init__(self, option: str, *, on_config: bool = True, **settings: Any) -> None:

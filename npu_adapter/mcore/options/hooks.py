@@ -8,6 +8,7 @@ from argparse import ArgumentParser
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from npu_adapter.mcore.options.config_flags import flag_names
 from npu_adapter.mcore.options.declarations import (
     Accepts,
     CheckArguments,
@@ -55,18 +56,11 @@ def validate_args(original: Original, args: Any, *more: Any, **kwargs: Any) -> A
 
 def config_from_args(original: Original, args: Any, *more: Any, **kwargs: Any) -> Any:
     config = original(args, *more, **kwargs)
-    for name in _config_flags():
+    for name in flag_names():
         if hasattr(args, name):
             setattr(config, name, getattr(args, name))
     _check_finished(config)
     return config
-
-
-def config_from_keywords(original: Original, self: Any, *args: Any, **kwargs: Any) -> None:
-    # Plain attributes, not fields: a saved config must stay one that stock Megatron reads.
-    ours = (name for name in _config_flags() if name not in self.__dataclass_fields__)
-    vars(self).update({name: kwargs.pop(name) for name in ours if name in kwargs})
-    original(self, *args, **kwargs)
 
 
 def validate_config(original: Original, self: Any) -> None:
@@ -107,10 +101,6 @@ def validate_ddp_config(original: Original, self: Any) -> None:
 def _classify(settings: Any) -> None:
     replace_speed_only(settings)
     refuse_unsupported(settings)
-
-
-def _config_flags() -> list[str]:
-    return [flag.name for flag in declared(Flag) if flag.on_config]
 
 
 def _check_arguments(args: Any, first: bool) -> None:

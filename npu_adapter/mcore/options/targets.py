@@ -1,7 +1,7 @@
 """The places where Megatron parses and checks its options. Each is wrapped once for all patches."""
 
 from npu_adapter.patching.patch import Hook
-from npu_adapter.patching.wrap import around
+from npu_adapter.patching.wrap import around, while_on
 
 _CONFIGS = "megatron.core.transformer.transformer_config"
 _OPTIMIZER_CONFIG = "megatron.core.optimizer.optimizer_config:OptimizerConfig"
@@ -23,16 +23,12 @@ _FROM_ARGUMENTS = [
     )
     for module, since, until in [("arguments", None, "0.17"), ("argument_utils", "0.18", None)]
 ]
-_FROM_KEYWORDS = [
-    Hook(
-        f"{_CONFIGS}:{config}.__init__",
-        around("npu_adapter.mcore.options.hooks:config_from_keywords"),
-        parameters=["self", ...],
-        shared=True,
-    )
-    for config in ("TransformerConfig", "MLATransformerConfig")
-]
-CONFIG_BUILDERS = [*_FROM_ARGUMENTS, *_FROM_KEYWORDS]
+_FROM_KEYWORDS = Hook(
+    f"{_CONFIGS}:TransformerConfig",
+    while_on("npu_adapter.mcore.options.config_flags:on_configs"),
+    shared=True,
+)
+CONFIG_BUILDERS = [*_FROM_ARGUMENTS, _FROM_KEYWORDS]
 
 CHECKERS = {
     "arguments": [
