@@ -92,6 +92,12 @@ PATCH = Patch(
             shared=True,
         ),
         Target(
+            "megatron.core.optimizer:get_megatron_optimizer",
+            around("npu_adapter.mcore.tp_2d.hooks:get_optimizer"),
+            parameters=["config", "model_chunks", ...],
+            shared=True,
+        ),
+        Target(
             "megatron.core.transformer.mlp:apply_swiglu_sharded_factory",
             around("npu_adapter.mcore.tp_2d.hooks:apply_swiglu_sharded_factory"),
             parameters=["original_sh_ten", ...],

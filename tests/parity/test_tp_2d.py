@@ -187,7 +187,22 @@ def refusals(trainer):
         with mock.patch.object(trainer, "layer_spec", lambda: spec):
             return error_of(trainer.build_gpt)
 
+    def stepped(optimizer, finalize):
+        with mock.patch.object(trainer.config, "finalize_model_grads_func", finalize):
+            trainer.model.zero_grad_buffer()
+            trainer.forward_backward()
+        return error_of(optimizer.step)
+
+    def with_muon():
+        with mock.patch.object(trainer, "job", trainer.job.but(optimizer={"optimizer": "muon"})):
+            return error_of(trainer.build_optimizer)
+
+    weights, finalize = list(trainer.gpt.parameters()), trainer.config.finalize_model_grads_func
     return {
+        "not finalized": stepped(trainer.optimizer, None),
+        "not finalized, torch": error_of(torch.optim.SGD(weights).step),
+        "adafactor": stepped(torch.optim.Adafactor(weights), finalize),
+        "muon": with_muon(),
         "product": configured(tp_y=4),
         "zero": configured(tp_x=0),
         "hidden": configured(1, 4, hidden_size=34, kv_channels=8),
@@ -256,6 +271,10 @@ def test_initialising_on_the_cpu_gives_stock_megatrons_weights():
     [
         ("product", "tp_x (2) times tp_y (4) is 8, but the tensor-parallel size is 4"),
         ("zero", "tp_x is 0"),
+        ("not finalized", "until Megatron's finalize_model_grads has run"),
+        ("not finalized, torch", "until Megatron's finalize_model_grads has run"),
+        ("adafactor", "does not work with the optimizer Adafactor"),
+        ("muon", "does not work with the optimizer muon"),
         ("hidden", "hidden_size (34) over tp_y (4)"),
         ("ffn", "ffn_hidden_size (65) over tp_x (2)"),
         ("attributes", "num_query_groups (2) over tp_x (4)"),

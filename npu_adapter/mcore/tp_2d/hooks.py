@@ -7,7 +7,7 @@ from typing import Any
 
 from megatron.core.utils import get_model_config
 
-from npu_adapter.mcore.tp_2d import checks, model, shards
+from npu_adapter.mcore.tp_2d import checks, model, shards, steps
 
 Original = Callable[..., Any]
 
@@ -83,7 +83,18 @@ def finalize_model_grads(original: Original, model: Any, *args: Any, **kwargs: A
     result = original(model, *args, **kwargs)
     if _is_2d(get_model_config(model[0])):
         shards.sum_copies_gradients(model)
+        steps.mark_complete(model)
     return result
+
+
+def get_optimizer(original: Original, config: Any, model_chunks: Any, *args: Any, **kw: Any) -> Any:
+    if not any(_is_2d(getattr(m, "config", None)) for c in model_chunks for m in c.modules()):
+        return original(config, model_chunks, *args, **kw)
+    if config.optimizer not in ("adam", "sgd"):
+        raise steps.refuse_optimizer(config.optimizer)
+    optimizer = original(config, model_chunks, *args, **kw)
+    steps.watch_optimizer(optimizer, model_chunks)
+    return optimizer
 
 
 def apply_swiglu_sharded_factory(

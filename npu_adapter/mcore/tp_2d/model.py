@@ -8,12 +8,10 @@ import functools
 import math
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from npu_adapter.errors import UnsupportedError
-from npu_adapter.log import warn_once
-from npu_adapter.mcore.tp_2d import linear
+from npu_adapter.mcore.tp_2d import linear, steps
 from npu_adapter.mcore.tp_2d.checks import check_config, check_sequence
 from npu_adapter.mcore.tp_2d.collectives import gather_from_grid, split_over_grid
 from npu_adapter.mcore.tp_2d.grid import grid_of, grid_sizes
@@ -51,6 +49,7 @@ def finish_block(block: Any) -> None:
             if not isinstance(get := getattr(layer, name), nn.Module):
                 setattr(layer, name, functools.partial(_with_own_dropout, get))
     block.register_forward_pre_hook(_enter, with_kwargs=True)
+    block.register_forward_hook(steps.watch_backward)
     if block.post_process:
         block.register_forward_hook(_leave)
 
@@ -131,10 +130,4 @@ def _check_call(block: Any, kwargs: dict[str, Any]) -> None:
             "2D tensor parallelism assigns heads in another order than 1D, so an attention "
             f"bias for each of {bias.shape[-3]} heads would not match. Give one bias for all "
             "heads, or turn off tp_2d."
-        )
-    if block.training and torch.is_grad_enabled() and not block.config.finalize_model_grads_func:
-        warn_once(
-            "with tp_2d, the gradients of norms and biases are complete only after Megatron's "
-            "finalize_model_grads. Call it before each step, or set "
-            "config.finalize_model_grads_func."
         )
