@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from npu_adapter import torch_compat
-from npu_adapter.checkpoint import names
+from npu_adapter.checkpoint import copies, names
 from npu_adapter.checkpoint.pieces import Piece, pieces_of, summed, with_local, without_partial
 from npu_adapter.errors import AdapterError, UnsupportedError
 
@@ -29,21 +29,28 @@ class _Holding(NamedTuple):
 
     kind: tuple[tuple[int, ...], torch.dtype] | None  # The whole's shape; None for an object.
     boxes: list[Box]
+    digest: bytes | None = None  # Of a value that does not say how it is spread over the ranks.
 
 
 def to_megatron(
-    state_dict: Mapping[Any, Any], prefix: str = "", *, fold_layers: bool = True
+    state_dict: Mapping[Any, Any],
+    prefix: str = "",
+    *,
+    fold_layers: bool = True,
+    resize_vocabulary: bool = False,
 ) -> dict[Any, Any]:
     """Return a sharded state dict for Megatron's ``dist_checkpointing.save`` and ``load``.
 
-    Every rank calls this. The ranks exchange names and shapes, and no values: the result views
-    the input's memory, so a load into it fills the input's tensors.
+    Every rank calls this. The ranks exchange names, shapes and checksums, and no values: the
+    result views the input's memory, so a load into it fills the input's tensors.
 
     Args:
         state_dict: DTensors, ShardedTensors, tensors and objects, nested in any way. Plain
-            tensors and objects under one name are taken to be equal on all ranks.
+            tensors and objects under one name must be equal on all ranks, or the save raises.
         prefix: Put before each name in the checkpoint. The dict's own keys stay as they are.
         fold_layers: Store ``decoder.layers.N.*`` along a first axis if the layers are alike.
+        resize_vocabulary: Let a load drop the checkpoint's surplus rows of an embedding or an
+            output layer, and fill missing ones with zeros. Otherwise it raises.
     """
     mapping = _megatron_mapping()
     leaves: dict[Path, Any] = {}
@@ -61,9 +68,11 @@ def to_megatron(
             if _is_stored_as_tensor(name, value):
                 pieces[path] = pieces_of(summed(value))
                 boxes = [(piece.offset, tuple(piece.data.shape)) for piece in pieces[path]]
-                holdings[name] = _Holding((tuple(value.shape), value.dtype), boxes)
+                is_laid_out = isinstance(value, DTensor) or torch_compat.is_sharded_tensor(value)
+                digest = None if is_laid_out else _digest(name, value)
+                holdings[name] = _Holding((tuple(value.shape), value.dtype), boxes, digest)
             else:
-                holdings[name] = _Holding(None, [_OBJECT])
+                holdings[name] = _Holding(None, [_OBJECT], _digest(name, value))
         _refuse_megatron_parallelism(holdings)
     except UnsupportedError as error:
         problem = str(error)
@@ -81,10 +90,19 @@ def to_megatron(
             key, layer, layers = layout.stored[name]
             replica = layout.replica(name, _OBJECT)
             return mapping.ShardedObject(key, value, layers or (1,), layer or (0,), replica)
-        shards = [layout.describe(mapping, name, piece) for piece in pieces[path]]
+        resizable = resize_vocabulary and names.has_vocabulary_rows(name)
+        shards = [layout.describe(mapping, name, piece, resizable) for piece in pieces[path]]
         return shards[0] if len(shards) == 1 else shards
 
-    return _walk(state_dict, (), convert)
+    def convert_and_mark(path: Path, value: Any) -> Any:
+        entry = convert(path, value)
+        # Every entry, so that ranks which lack the unequal one raise too.
+        if layout.unequal and entry is not value:
+            for part in entry if isinstance(entry, list) else [entry]:
+                copies.mark_unfit_to_save(part, layout.unequal)
+        return entry
+
+    return _walk(state_dict, (), convert_and_mark)
 
 
 def from_megatron(loaded: Mapping[Any, Any], like: Mapping[Any, Any]) -> dict[Any, Any]:
@@ -108,15 +126,19 @@ class _Layout:
             dist.all_gather_object(reports, (own, problem))
         self._kinds: dict[str, Any] = {}
         self._holders: dict[str, dict[Box, list[int]]] = {}
+        self.unequal: str | None = None
+        digests: dict[str, bytes | None] = {}
         for rank, (holdings, refusal) in enumerate(reports):
             if refusal:
                 raise UnsupportedError(f"on rank {rank}, {refusal}")
-            for name, (kind, boxes) in holdings.items():
+            for name, (kind, boxes, digest) in holdings.items():
                 if self._kinds.setdefault(name, kind) != kind:
                     raise UnsupportedError(
                         f"{name} is {self._kinds[name]} on one rank and {kind} on rank {rank}. "
                         "Make it a DTensor, or give each rank's value a key of its own."
                     )
+                if digests.setdefault(name, digest) != digest:
+                    self.unequal = self.unequal or name
                 holders = self._holders.setdefault(name, {})
                 for box in boxes:
                     holders.setdefault(box, []).append(rank)
@@ -131,7 +153,7 @@ class _Layout:
     def replica(self, name: str, box: Box) -> int:
         return self._holders[name][box].index(self._rank)
 
-    def describe(self, mapping: Any, name: str, piece: Piece) -> Any:
+    def describe(self, mapping: Any, name: str, piece: Piece, resizable: bool) -> Any:
         key, layer, layers = self.stored[name]
         whole = (*layers, *self._kinds[name][0])
         # An axis of its own: Megatron's prepended axes do not go with uneven shards.
@@ -153,7 +175,7 @@ class _Layout:
             (*layer, *piece.offset),
             grid,
             replica_id=self.replica(name, (piece.offset, tuple(piece.data.shape))),
-            allow_shape_mismatch=names.has_vocabulary_rows(name) and bool(whole),
+            allow_shape_mismatch=resizable and bool(whole),
         )
 
     def _check_covered(self, name: str, whole: tuple[int, ...]) -> None:
@@ -163,6 +185,15 @@ class _Layout:
                 f"the ranks' different shards of {name} hold {held} values, and the tensor has "
                 f"{math.prod(whole)}. Pass it on every rank that has a part, in one layout."
             )
+
+
+def _digest(name: str, value: Any) -> bytes | None:
+    if not dist.is_initialized() or dist.get_world_size() == 1:
+        return None
+    try:
+        return copies.digest(value)
+    except Exception as error:  # pickle raises many kinds, and the other ranks must hear of it.
+        raise UnsupportedError(f"{name} cannot be stored ({error}). Leave it out.") from error
 
 
 def _megatron_mapping() -> Any:

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 
 from tests.support import gpt
+from tests.support.checkpoints import failure_of
 from tests.support.errors import error_of
 from tests.support.fsdp import load, run_cases, save
 from tests.support.rank import device
@@ -156,6 +157,23 @@ def mistakes(folder):
     }
 
 
+def unequal_copies(folder):
+    from npu_adapter.checkpoint import from_megatron, to_megatron
+
+    rank, folder = dist.get_rank(), folder / "copies"
+    equal = {"w": torch.ones(2, device="npu"), "settings": [{"a": 1, "b": {"x", "y"}}]}
+    differing = {
+        "w": {"w": torch.full((2,), 1.0 + (rank == 3), device="npu")},
+        "groups": {"groups": [{"lr": rank}]} if rank < 2 else {"w": torch.ones(2)},
+    }
+    errors = {n: error_of(save, to_megatron(state), folder) for n, state in differing.items()}
+    save(to_megatron({**equal, "settings": [{"b": {"y", "x"}, "a": 1}]} if rank else equal), folder)
+    # A load overwrites, so its input may differ.
+    like = {"w": torch.full((2,), float(rank), device="npu"), "settings": rank}
+    loaded = from_megatron(load(to_megatron(like), folder), like)
+    return errors, loaded["w"].tolist(), loaded["settings"]
+
+
 def layer_keys(folder):
     from npu_adapter.checkpoint import to_megatron
 
@@ -237,7 +255,9 @@ def load_gpt_under_fsdp(folder):
 
     model = sharded_gpt(70, fill=False)
     like = model.state_dict()
-    model.load_state_dict(from_megatron(load(to_megatron(like), folder / "from_tp"), like))
+    assert "shape" in failure_of(load, to_megatron(like), folder / "from_tp").lower()
+    resizing = to_megatron(like, resize_vocabulary=True)
+    model.load_state_dict(from_megatron(load(resizing, folder / "from_tp"), like))
     logits = logits_of(model)
     parallel_state.destroy_model_parallel()
     return logits, error_of(to_megatron, megatron_gpt(2, 64).state_dict())
@@ -250,7 +270,9 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def four(folder):
-    return run_cases([every_layout, mistakes, layer_keys, save_gpt_under_fsdp], 4, folder)
+    return run_cases(
+        [every_layout, mistakes, unequal_copies, layer_keys, save_gpt_under_fsdp], 4, folder
+    )
 
 
 @pytest.fixture(scope="module")
@@ -282,6 +304,12 @@ def test_a_mistake_on_one_rank_is_reported_on_all(four):
     for errors in four[mistakes]:
         for wanted, error in errors.items():
             assert error and wanted in error
+
+
+def test_values_that_differ_by_rank_are_not_saved_from_one(four):
+    for errors, *loaded in four[unequal_copies]:
+        assert all(f"{name} differs between the ranks" in error for name, error in errors.items())
+        assert loaded == [[1, 1], [{"a": 1, "b": {"x", "y"}}]]
 
 
 def test_layers_fold_across_pipeline_stages_unless_they_differ(four):
