@@ -1,8 +1,10 @@
 """Megatron's --use-torch-fsdp2 does not run as released. From 0.16 to 0.18 its first step ends in a
 TypeError, and with the TE spec it would shard our linears twice. On torch 2.13 it cannot save the
 optimizer. Up to 0.18 it saves SwiGLU's gate and up matrices shuffled, which shows only when another
-layout loads them. A resume leaves torch's Adam without a step count, and one from torch_dcp passes
-the optimizer an argument that it does not take.
+layout loads them. Here they are saved in order, and shuffled ones are recognised and read in order.
+With --calculate-per-token-loss it never divides the gradients by the number of tokens. A resume
+leaves torch's Adam without a step count, and one from torch_dcp passes the optimizer an argument
+that it does not take.
 
 Retire it when Megatron resumes FSDP2 with torch's optimizers, and 0.18 is no longer supported.
 """
@@ -29,11 +31,22 @@ PATCH = Patch(
             until="0.18",
         ),
         Target(
+            "megatron.core.distributed.torch_fully_sharded_data_parallel:"
+            "TorchFullyShardedDataParallel.scale_gradients",
+            around("npu_adapter.mcore.fsdp2:scale_gradients"),
+            parameters=["self", "scaling_factor"],
+        ),
+        Target(
             "megatron.core.transformer.mlp:MLP.sharded_state_dict",
             around("npu_adapter.mcore.fsdp2:gated_mlp_state"),
             parameters=["self", "prefix", ...],
             until="0.18",
             shared=True,
+        ),
+        Target(
+            "torch.distributed.checkpoint.filesystem:FileSystemReader.set_up_storage_reader",
+            around("npu_adapter.mcore.fsdp2_swiglu:set_up_reader"),
+            parameters=["self", "metadata", ...],
         ),
         Target(
             "megatron.core.dist_checkpointing.optimizer:get_optim_param_to_id_map",

@@ -60,6 +60,13 @@ def finish_grad_sync(original: Method, self: Any, force_all_reduce: bool = False
     return original(self)
 
 
+def scale_gradients(original: Method, self: Any, scaling_factor: Any) -> None:
+    """For a loss by tokens. Upstream does nothing, and counts on a sum where FSDP2 took a mean."""
+    factor = scaling_factor * self.device_mesh.size()
+    for gradient in _local_shards(p.grad for p in self.parameters() if p.grad is not None):
+        gradient.mul_(factor)
+
+
 def chained_state_dict(original: Method, self: Any, is_loading: bool = False) -> Any:
     return original(self)
 
