@@ -231,6 +231,24 @@ def styles_shared_between_modules():
     return train(*sharded(Toy(), {"tensor": 2}, plan=plan)), vars(rows) == before
 
 
+def dropout_on_ranks_seeded_apart():
+    model, mesh = sharded(Toy(dropout=0.5), {"tensor": 2}, plan=PLAN)
+    torch.manual_seed(dist.get_rank())
+    return train(model, mesh)
+
+
+def mostly_prompt(step):
+    """In the first step, the first half of the sequence has no label at all."""
+    batch = batch_of(step)
+    batch["labels"][:, : 4 - step] = -100
+    return batch
+
+
+def uneven_labels():
+    model, mesh = sharded(Toy(order="contiguous"), {"context": 2}, activation_checkpointing="full")
+    return train(model, mesh, batches=mostly_prompt)
+
+
 def premultiplied_sum():
     model, _ = sharded(nn.Linear(1, 2, bias=False), blocks=[])
     model.set_gradient_divide_factor(4)
@@ -252,6 +270,7 @@ def broken_compiler():
 @pytest.fixture(scope="module")
 def two():
     cases = [recomputation, mixed_precision, offloaded, styles_shared_between_modules]
+    cases += [dropout_on_ranks_seeded_apart, uneven_labels]
     return run_cases([*cases, premultiplied_sum, broken_compiler], 2)
 
 
@@ -260,6 +279,15 @@ def test_recomputation_gives_the_same_gradients_with_dropout(two, mode, repeated
     results = two[recomputation][0]
     torch.testing.assert_close(results[mode][0], results[None][0], rtol=0, atol=0)
     assert (results[None][1], results[mode][1]) == ([0, 0], repeated)
+
+
+def test_tensor_ranks_drop_the_same_activations_whatever_their_seeds(two):
+    first, second = two[dropout_on_ranks_seeded_apart]
+    assert first == second != unsharded()
+
+
+def test_parts_of_a_sequence_count_by_their_labels(two):
+    assert two[uneven_labels] == (pytest.approx(train(Toy(), batches=mostly_prompt), rel=1e-4),) * 2
 
 
 def test_mixed_precision_computes_in_bf16_on_fp32_shards(two):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable
 from typing import Any, Literal, TypeVar
 
@@ -73,6 +74,7 @@ def parallelize(
     if sizes["tp"] > 1:
         styles = resolve_plan(model, plan, sizes["tp"])
         apply_plan(model, mesh["tp"], styles, blocks if sequence_parallel else [])
+        model.register_forward_pre_hook(functools.partial(_draw_alike, mesh["tp"]))
     for block in blocks:
         if activation_checkpointing:
             recompute(block, activation_checkpointing)
@@ -111,6 +113,22 @@ def _check_options(
             f"an NPU cannot train with param_dtype={param_dtype!r} and "
             f"reduce_dtype={reduce_dtype!r}. Use torch.float32, torch.bfloat16 or torch.float16."
         )
+
+
+@torch.compiler.disable
+def _draw_alike(mesh: DeviceMesh, model: nn.Module, _: Any) -> None:
+    """The tensor ranks each hold a copy of the activations, so they must drop the same ones.
+
+    Before each pass, since a script may seed, load or draw on its own at any time.
+    """
+    if not any(module.training for module in model.modules()):
+        return
+    generator: Any = (
+        torch if mesh.device_type == "cpu" else torch.get_device_module(mesh.device_type)
+    )
+    group, state = mesh.get_group(), generator.get_rng_state().to(mesh.device_type)
+    dist.broadcast(state, dist.get_global_rank(group, 0), group)
+    generator.set_rng_state(state.cpu())
 
 
 @torch.no_grad()

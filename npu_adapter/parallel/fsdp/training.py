@@ -18,6 +18,7 @@ from npu_adapter.parallel.fsdp.blocks import Backend
 from npu_adapter.parallel.fsdp.compiled_autograd import compiled_backward
 from npu_adapter.parallel.fsdp.mesh import sizes_of
 from npu_adapter.parallel.fsdp.tensor_parallel import logits_stay_sharded
+from npu_adapter.parallel.fsdp.token_mean import MeanOverAllTokens
 
 
 @contextmanager
@@ -75,6 +76,7 @@ def _context_parallel(
             for attention in attentions:
                 stack.callback(attention.set_context_parallel_group, attention.group)
                 attention.set_context_parallel_group(mesh)
+            stack.enter_context(MeanOverAllTokens(mesh.get_group()))
         elif not orders and hugging_face.is_model(model):
             batch = hugging_face.whole_sequence_inputs(model, batch, tokens, mesh.size())
             stack.enter_context(hugging_face.attention_over(model, mesh.get_group()))
