@@ -12,15 +12,18 @@ from tests.support.checkpoints import (
     Resumable,
     assert_same,
     carry_on,
+    failure_of,
     members,
     optimizer_state,
     resume,
+    resume_in_place,
     save_midway,
     steps_in,
     without,
 )
 from tests.support.errors import error_of
 from tests.support.gpt import Job, start_megatron, transformer_config
+from tests.support.pretrain import LLAMA, pretrain_here
 from tests.support.rank import device
 from tests.support.ranks import RankFailure, compared_with, on_npu, on_reference
 
@@ -180,17 +183,81 @@ def load_steps(job):
         for group, step in zip(groups_of(state), steps, strict=True):
             group.pop("step", None)
             group.update({} if step is None else {"step": step})
-        run.optimizer.load_state_dict(state)
+        failure = failure_of(run.optimizer.load_state_dict, state)
         run.run(1)
-        outcomes.append(steps_in(optimizer_state(run.optimizer)))
+        outcomes.append(failure or steps_in(optimizer_state(run.optimizer)))
     return outcomes
 
 
 @EACH_KIND
 def test_a_step_count_in_the_groups_is_read_however_it_was_saved(job):
-    outcomes = on_npu(load_steps, job)
-    assert outcomes == [[{8}] * 5 + [{1}]]
-    assert "holds no step count" in outcomes.output
+    ((*outcomes, without_any),) = on_npu(load_steps, job)
+    assert outcomes == [{8}] * 5
+    assert "holds no step count" in without_any
+
+
+def resume_without_a_step_count(job, folder):
+    from megatron.core import dist_checkpointing
+
+    run = Resumable(job)
+    run.run(3)
+    state = run.sharded_state(BY_MODEL, False)
+    inner = state["optimizer"].get("optimizer", state["optimizer"])
+    inner.get("state", {}).pop("common_step", None)
+    for group in inner["param_groups"]:
+        group.pop("step", None)
+    dist_checkpointing.save({**state, "iteration": 3}, str(folder))
+    expected = carry_on(run, 2)
+    loaded = dist_checkpointing.load(run.sharded_state(BY_MODEL, True), str(folder))
+    run.gpt.load_state_dict(loaded["model"])
+    run.optimizer.load_state_dict(loaded["optimizer"])
+    run.step = 3
+    return carry_on(run, 2), expected
+
+
+@EACH_KIND
+def test_a_missing_step_count_is_taken_from_the_iteration(job, tmp_path):
+    assert_same(*on_npu(resume_without_a_step_count, job, tmp_path)[0])
+
+
+def resume_the_loss_scale_under_fsdp(folder):
+    """Return the scaler's state after loading a checkpoint with it, and one without."""
+    from megatron.training import checkpointing, training
+
+    found = []
+
+    def experiment(_, model, optimizer, scheduler, *args, **kwargs):
+        (member,) = members(optimizer)
+        scaler = member.grad_scaler
+
+        def set_scale(scale, steps):
+            state = {"scale": torch.tensor([scale]), "growth_tracker": steps}
+            scaler.load_state_dict({**state, "hysteresis_tracker": 1})
+
+        for is_saved in (True, False):
+            set_scale(64.0, 5)
+            member.grad_scaler = scaler if is_saved else None
+            checkpointing.save_checkpoint(1, model, optimizer, scheduler, 0)
+            member.grad_scaler = scaler
+            set_scale(2.0, 0)
+            resume_in_place(model, optimizer, scheduler)
+            found.append((scaler.scale.item(), scaler.state_dict()["growth_tracker"]))
+        raise SystemExit(0)
+
+    training.save_checkpoint = experiment
+    flags = f"""--use-megatron-fsdp --ckpt-format fsdp_dtensor --use-distributed-optimizer --fp16
+        --data-parallel-sharding-strategy optim_grads_params --initial-loss-scale 8 {LLAMA}
+        --num-layers 1 --save {folder}/saved --load {folder}/saved --save-interval 1"""
+    if RELEASE >= (0, 21):
+        flags += " --megatron-fsdp-main-grads-dtype fp32"
+    pretrain_here(folder, flags.split())
+    return found
+
+
+@pytest.mark.megatron(since="0.17", training=True)
+def test_fsdp_dtensor_keeps_the_loss_scale(tmp_path):
+    (found,) = on_npu(resume_the_loss_scale_under_fsdp, tmp_path, init=False, training=True)
+    assert found == [(64, 5), (2, 0)]
 
 
 def load_with_other_kernel_settings():

@@ -112,6 +112,24 @@ def async_queue(persistent=False):
     return AsyncCallsQueue(persistent=persistent)
 
 
+def configure(**settings):
+    """Change options of a running `pretrain()`. From 0.21 it reads them from a config."""
+    from megatron.training import checkpointing, get_args
+
+    vars(get_args()).update(settings)
+    if release_of(installed_version(training=True)) >= (0, 21):
+        vars(checkpointing.get_run_config().checkpoint).update(settings)
+
+
+def resume_in_place(model, optimizer, scheduler):
+    """Megatron's `load_checkpoint`. From 0.21 it loads the optimizer only if asked."""
+    from megatron.training import checkpointing
+
+    is_asked = release_of(installed_version(training=True)) >= (0, 21)
+    options = {"restore_training_state": True} if is_asked else {}
+    return checkpointing.load_checkpoint(model, optimizer, scheduler, **options)
+
+
 def give_stock_its_old_libraries():
     """The reference gets back what NumPy and torch offered when its release was made."""
     import numpy

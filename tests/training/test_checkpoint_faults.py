@@ -49,8 +49,16 @@ def kill_in_mid_write(folder):
 
 
 def fill_the_disk(folder):
-    for number in range(2):
-        (folder / f"__1_{number}.distcp").symlink_to("/dev/full")
+    from npu_adapter.mcore.saving.drafts import Draft
+
+    begin = Draft.__init__
+
+    def begin_on_a_full_disk(self, *args, **kwargs):
+        begin(self, *args, **kwargs)
+        for number in range(2):
+            (self.path / f"__1_{number}.distcp").symlink_to("/dev/full")
+
+    Draft.__init__ = begin_on_a_full_disk
 
 
 def go_on_and_save(last, folder, fault, mode):
@@ -113,16 +121,21 @@ def test_another_models_checkpoint(good):
 
 
 def other_groups(job, folder, sharding):
-    """The tensors all fit, and are read before the groups are seen."""
+    """The tensors all fit, and Megatron would read them before it sees the groups."""
     run = Resumable(job)
     run.save(folder, sharding)
     run.run(2)
     run.optimizer.param_groups[0]["lr_mult"] = 0.1
-    return refusal(run, run.load, folder, sharding)
+    before = run.weights()
+    failure = refusal(run, run.load, folder, sharding)
+    assert_same(run.weights(), before)
+    return failure
 
 
 @pytest.mark.parametrize(
-    ("job", "sharding"), [(SHARDED, BY_BUCKET), (REPLICATED, None)], ids=["sharded", "replicated"]
+    ("job", "sharding"),
+    [(SHARDED, BY_BUCKET), (SHARDED.but(dtype=torch.float32), BY_MODEL), (REPLICATED, None)],
+    ids=["by bucket", "by model", "replicated"],
 )
 def test_other_parameter_groups(job, sharding, tmp_path):
     (failure,) = on_npu(other_groups, job, tmp_path, sharding)
@@ -202,7 +215,13 @@ def test_a_damaged_state_is_refused_with_its_cause(damage, world, tmp_path):
 def damage_the_gathered_file(file):
     run = Resumable(SHARDED)
     run.optimizer.save_parameter_state(file)
-    run.run(1)
+    settings = copy.deepcopy(run.optimizer.state_dict())
+    settings["optimizer"]["param_groups"][0]["lr"] = 0.5
+    run.run(3)
+
+    def load_in_two_calls():
+        run.optimizer.load_state_dict(settings)
+        run.optimizer.load_parameter_state(file)
 
     def shorten_a_moment():
         state = torch.load(file)
@@ -213,7 +232,7 @@ def damage_the_gathered_file(file):
     for damage in (shorten_a_moment, lambda: os.truncate(file, 5000), lambda: os.remove(file)):
         if dist.get_rank() == 0:
             damage()
-        failures.append(refusal(run, run.optimizer.load_parameter_state, file))
+        failures.append(refusal(run, load_in_two_calls))
     return failures
 
 

@@ -38,8 +38,10 @@ def _at_first_name(action: Callable[[Path, dict[str, Any]], None]) -> Any:
 def load_base_checkpoint(original: Method, *args: Any, **kwargs: Any) -> Any:
     call = bind(original, args, kwargs).arguments
     group = call.get("checkpoint_group")
+    folders: list[Path] = []
 
     def check(folder: Path, given: dict[str, Any]) -> None:
+        folders.append(folder)
         with failing_together(group):
             drafts.recover(folder)
             try:
@@ -49,7 +51,10 @@ def load_base_checkpoint(original: Method, *args: Any, **kwargs: Any) -> Any:
         origin.check_stamps(files, group)
 
     with _at_first_name(check), reading.collectively(group), reading.reading():
-        return original(*args, **kwargs)
+        state, *_ = result = original(*args, **kwargs)
+    for folder in folders if "checkpoint" in call else ():  # From 0.21.
+        origin.check_train_state(folder / "train_state.pt", (state or {}).get("iteration"))
+    return result
 
 
 def _check_files(folder: Path, call: dict[str, Any], given: dict[str, Any]) -> list[Path]:

@@ -15,6 +15,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from npu_adapter.mcore.saving import integrity
 from npu_adapter.mcore.saving.agreement import gather
 
@@ -52,6 +54,15 @@ def check_common_state(folder: Any) -> None:
         integrity.check_seal(os.path.join(folder, ".metadata"))
         fault = f"was edited, or {integrity.OF_ANOTHER_SAVE} than .metadata"
         raise integrity.damaged(Path(folder, _COMMON), fault)
+
+
+def check_train_state(path: Path, iteration: Any) -> None:
+    """This file is written after the index, and a resume goes by it."""
+    if isinstance(iteration, int) and path.is_file():
+        step = int(torch.load(path, map_location="cpu", weights_only=True).get("step", iteration))
+        if step != iteration:
+            fault = f"{integrity.OF_ANOTHER_SAVE}: of iteration {step}, not {iteration}"
+            raise integrity.damaged(path, fault)
 
 
 def _tail(path: Path) -> bytes:
