@@ -3,11 +3,19 @@ gradients. The positional key's gradient is summed over the ranks only if sequen
 meets a duplicated down-projection, and that of the query's norm is summed although it is whole.
 
 Retire it when Megatron's gradients equal those of one rank. The targets end at the last release
-that is known to have the fault, since a second sum would be as wrong as none.
+that is known to have the fault, since a second sum would be as wrong as none. On a later release
+the layout is refused.
 """
 
+from npu_adapter.mcore.options.conditions import before
+from npu_adapter.mcore.options.declarations import Condition, Refusal
 from npu_adapter.patching.patch import Patch, Target
 from npu_adapter.patching.wrap import around
+
+_UNKNOWN = Condition(
+    "with tensor parallelism, after Megatron 0.21",
+    lambda s: s.tensor_model_parallel_size > 1 and not before("0.22")(s),
+)
 
 PATCH = Patch(
     "mla_gradients",
@@ -34,6 +42,15 @@ PATCH = Patch(
                 ("non_tensor_model_parallel", "0.13", "0.21"),
             ]
         ),
+    ],
+    options=[
+        Refusal(
+            "multi_latent_attention",
+            "its gradients under tensor parallelism are wrong up to Megatron 0.21, and whether a "
+            "later release needs the fix is not known; upgrade npu_adapter, install Megatron 0.21 "
+            "or leave out tensor parallelism",
+            only_if=_UNKNOWN,
+        )
     ],
     feature=["npu_adapter.mcore.attention.latent:_summed"],
 )

@@ -1,8 +1,13 @@
 """Reference: stock Megatron on one rank."""
 
+from unittest import mock
+
 import pytest
 
+from tests.support import gpt, specs
 from tests.support.differential import Case, faults
+from tests.support.errors import error_of
+from tests.support.ranks import on_npu
 from tests.support.releases import layer_specs
 
 NORMS = {"qk_layernorm": True}
@@ -26,3 +31,17 @@ def test_off_the_loss_is_right_and_gradients_are_not():
     for found in faults(cases, disable=["mla_gradients"]):
         assert any("linear_kv_down_proj" in fault for fault in found)
         assert not any(fault.startswith("loss") for fault in found)
+
+
+def errors_on_a_newer_release():
+    from npu_adapter.mcore.options import conditions
+
+    newer = conditions.find_megatron()._replace(release=(0, 22))
+    job = specs.MODELS["mla"]
+    with mock.patch.object(conditions, "find_megatron", return_value=newer):
+        return [error_of(gpt.transformer_config, job.but(tp=tp)) for tp in (1, 2)]
+
+
+def test_on_an_unknown_release_tensor_parallelism_is_refused():
+    alone, split = on_npu(errors_on_a_newer_release)[0]
+    assert not alone and split.startswith("UnsupportedError") and "Megatron 0.21" in split
