@@ -1,7 +1,8 @@
 """Megatron's fine-grained activation offloading is plain torch, but it stops without a switch of
 TransformerEngine's, and pins the process to its GPU's cores through NVIDIA's libraries. It also
 expects linears that keep their weights out of the saved-tensor hooks, and norms that copy a strided
-input. And it may fetch a tensor that has not yet reached the host.
+input. And it may fetch a tensor that has not yet reached the host. From 0.19 it stops with "Chunk
+mismatch" if a stage has a single layer, as virtual stages often do.
 
 Retire it when Megatron offloads activations with its own linears.
 """
@@ -16,7 +17,7 @@ _FIELD = "fine_grained_activation_offloading"
 _LINEAR = "megatron.core.tensor_parallel.layers:LinearWithGradAccumulationAndAsyncCommunication"
 
 
-def _of_handler(method: str, wrap: Wrap) -> list[Target]:
+def _of_handler(method: str, wrap: Wrap, first: str = "0.16") -> list[Target]:
     return [
         Target(
             f"megatron.core.{package}.fine_grained_activation_offload:ChunkOffloadHandler.{method}",
@@ -26,7 +27,7 @@ def _of_handler(method: str, wrap: Wrap) -> list[Target]:
             until=until,
         )
         for package, since, until in [
-            ("pipeline_parallel", "0.16", "0.20"),
+            ("pipeline_parallel", first, "0.20"),
             ("activation_policy.offload", "0.21", None),
         ]
     ]
@@ -72,6 +73,11 @@ PATCH = Patch(
         ),
         *_of_handler("bulk_offload", around("npu_adapter.mcore.layers.activation_offload:offload")),
         *_of_handler("reload", around("npu_adapter.mcore.layers.activation_offload:reload")),
+        *_of_handler(
+            "finish_all_groups",
+            around("npu_adapter.mcore.layers.activation_offload:is_finished"),
+            first="0.19",
+        ),
     ],
     after=["swiglu"],
     decline=decline_beside_transformer_engine,

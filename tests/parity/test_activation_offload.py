@@ -60,6 +60,12 @@ def test_also_across_ranks_and_with_latent_attention():
     on_npu(change_nothing, cases, world=2)
 
 
+@pytest.mark.megatron(since="0.19")
+def test_a_stage_of_one_layer_keeps_its_micro_batches_apart():
+    job = specs.configured(TE.but(batch=2, steps=3), num_layers=1)
+    on_npu(change_nothing, [(job, offloading(ATTENTION + NORMS))])
+
+
 def savings(job, modules):
     """In tensors of the hidden size, and the bytes that Megatron says it moved."""
     from megatron.core.pipeline_parallel.fine_grained_activation_offload import (

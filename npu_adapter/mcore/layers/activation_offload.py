@@ -64,6 +64,12 @@ def offload(original: Original, *args: Any, **kwargs: Any) -> Any:
     return original(*call.args, **call.kwargs)
 
 
+def is_finished(original: Original, self: Any, name: str) -> bool:
+    """From 0.19 a chunk counts as finished as soon as nothing of it is on the host, even if only
+    because its first modules keep their activations. The rest would go to the next chunk."""
+    return self.find_next_group(name) is None
+
+
 def reload(original: Original, self: Any, *args: Any, **kwargs: Any) -> Any:
     """A tensor that was not prefetched is fetched without a wait for its way out."""
     stream = torch_npu.npu.current_stream()
