@@ -4,10 +4,10 @@ those of Megatron's pull requests.
 - With ``calculate_per_token_loss``, the routers' losses are divided by the tensor- and
   context-parallel sizes (to 0.18, #5047), and ``seq_aux_loss`` by the micro-batch size too (0.16 to
   0.18, #5798). A padding mask makes them count other ranks' tokens again (to 0.19). Without that
-  option, the balancing loss is divided by the context-parallel size (to 0.15).
-- That loss is NaN for a micro-batch of padding (to 0.19), and takes its sigmoid in 16 bits (0.14 to
-  0.16, #2765). Its log hangs with multi-token prediction if a stage has no experts (0.13 to 0.16,
-  #3401).
+  option, they are divided by the context-parallel size (to 0.15).
+- The balancing loss is NaN for a micro-batch of padding (to 0.19), and takes its sigmoid in 16 bits
+  (0.14 to 0.16, #2765). Its log hangs with multi-token prediction if a stage has no experts (0.13
+  to 0.16, #3401).
 - The expert bias raises on a padding mask, or masks experts in place of tokens (to 0.19, #6114).
 - Multi-token prediction divides by each context-parallel rank's own count of tokens (to 0.20). It
   gives NaN where that is zero (#3396), and raises without labels (#3297), both to 0.16.
@@ -55,8 +55,15 @@ PATCH = Patch(
         ),
         Target(
             f"{_ROUTER}.apply_z_loss",
+            around("npu_adapter.mcore.fixes.router:apply_older_z_loss"),
+            parameters=["self", "logits", ...],
+            until="0.15",
+        ),
+        Target(
+            f"{_ROUTER}.apply_z_loss",
             around("npu_adapter.mcore.fixes.router:apply_z_loss"),
             parameters=["self", "logits", ...],
+            since="0.16",
             until="0.18",
         ),
         Target(

@@ -1,8 +1,8 @@
 """Megatron-FSDP counts on TransformerEngine. Without it, gradient accumulation fusion, which is on
 by default, is refused, or overwrites the gradients of earlier micro-batches. And torch's Adam keeps
 no state for an empty shard, so a save hangs, or takes its step count from a rank that has none.
-Nor can an fp32 model with SwiGLU be saved. Up to 0.20, expert parallelism can give the experts'
-gradients the wrong scale.
+Nor can an fp32 model with SwiGLU be saved. Expert parallelism can give the experts' gradients the
+wrong scale.
 
 Its own faults: 0.16 doubles the gradient in a group of one rank. Gradients that are not sharded are
 reduced twice or never unless ``no_sync`` and ``overlap_grad_reduce`` go together. ``no_shard`` does
@@ -56,8 +56,14 @@ PATCH = Patch(
             f"{_FSDP}src.megatron_fsdp.param_and_grad_buffer:ParamAndGradBuffer.__init__",
             around("npu_adapter.mcore.megatron_fsdp:scale_on_arrival"),
             parameters=["self", "ddp_config", ...],
+            since="0.16",
+        ),
+        Target(
+            f"{_FSDP}src.megatron_fsdp.param_and_grad_buffer:ParamAndGradBuffer.__init__",
+            around("npu_adapter.mcore.megatron_fsdp:scale_all_on_arrival"),
+            parameters=["self", "ddp_config", ...],
             since="0.14",
-            until="0.20",
+            until="0.15",
         ),
         Target(
             f"{_FSDP}src.megatron_fsdp.param_and_grad_buffer:"
@@ -127,9 +133,9 @@ PATCH = Patch(
         ),
         SpeedOnly(
             "data_parallel_sharding_strategy",
-            "the gradients are sharded too, as with optim_grads",
+            "gradients and weights are sharded too, as with optim_grads_params",
             values=["optim"],
-            becomes="optim_grads",
+            becomes="optim_grads_params",
             only_if=given("use_megatron_fsdp") & before("0.16"),
         ),
     ],

@@ -42,16 +42,26 @@ def scale_on_arrival(original: Method, self: Any, *args: Any, **kwargs: Any) -> 
     """Megatron-FSDP scales gradients as it reduces them, and gets that wrong in two cases.
 
     A group of one rank adds up its micro-batches in the buffer that is scaled, so the scale is
-    repeated or missed. And an average in the collective drops the experts' scale.
+    repeated or missed. And up to 0.20 an average in the collective drops the experts' scale.
     """
     original(self, *args, **kwargs)
-    for group in self.parameter_groups:
+    _scale_by_hooks(self, every_group=self.ddp_config.average_in_collective)
+
+
+def scale_all_on_arrival(original: Method, self: Any, *args: Any, **kwargs: Any) -> None:
+    """Up to 0.15 a scale outside the collective, as in bf16, hits the earlier micro-batches."""
+    original(self, *args, **kwargs)
+    _scale_by_hooks(self, every_group=True)
+
+
+def _scale_by_hooks(owner: Any, every_group: bool) -> None:
+    for group in owner.parameter_groups:
         helpers = (getattr(group, name, None) for name in ("hfsdp_helper_gbuf", "hsdp_gbuf"))
         buffers = [b for b in (*helpers, group.main_grad_buffer) if b is not None]
         scale = buffers[0].gradient_scaling_factor if buffers else None
         if scale in (None, 1):
             continue
-        if buffers[0].data_parallel_group.size() == 1 or self.ddp_config.average_in_collective:
+        if every_group or buffers[0].data_parallel_group.size() == 1:
             for buffer in buffers:
                 buffer.gradient_scaling_factor = 1.0
             for param in group.params:

@@ -15,6 +15,7 @@ from tests.support.releases import installed_version, release_of
 from tests.support.runs import assert_same_run
 
 RELEASE = release_of(installed_version())
+AHEAD = {"mtp_num_layers": 2, "mtp_loss_scaling_factor": 1.0}
 PER_TOKEN = {"calculate_per_token_loss": True}
 
 
@@ -56,21 +57,25 @@ class Trainer(gpt.Trainer):
         total = (token_losses.float() * self.mask).sum()
         report = {"loss": total.detach() / self.tokens * self.config.context_parallel_size}
         if self.config.calculate_per_token_loss:
-            return total, self.mask.sum().int(), report
+            # On 0.12 the loss function counts the tokens of all context-parallel ranks.
+            return total, (self.mask.sum() if RELEASE > (0, 12) else self.tokens).int(), report
         return total / self.tokens, report
 
 
 def train_each(jobs):
     from megatron.core import parallel_state
+    from megatron.core.transformer.multi_token_prediction import MTPLossLoggingHelper
 
     if not on_npu_side():
         stock_mends.let_the_router_run()
+        stock_mends.let_multi_token_prediction_run()
     runs = []
     for job in jobs:
         trainer = Trainer(job)
         run = trainer.run(job.steps)
         named = trainer.gpt.named_parameters()
         runs.append((run, [p.main_grad for n, p in named if "router" in n or "enorm" in n]))
+        MTPLossLoggingHelper.tracker.clear()
         parallel_state.destroy_model_parallel()
     return runs
 
@@ -109,14 +114,14 @@ def test_the_routers_losses_weigh_the_same_in_every_layout():
 
 @pytest.mark.megatron(since="0.14")
 def test_multi_token_prediction_counts_the_tokens_of_whole_sequences():
-    ahead = Job(counted=(3, 9), config={"mtp_num_layers": 2, "mtp_loss_scaling_factor": 1.0})
+    ahead = Job(counted=(3, 9), config=AHEAD)
     # The first rank has no token of its own here, until the labels are rolled.
     late = ahead.but(counted=(4, 9)).given(**PER_TOKEN)
     assert_as_on_one_rank([(job.given(context_parallel_size=2), job) for job in (ahead, late)])
 
 
 def predict_without_targets():
-    trainer = Trainer(Job(counted=(0, 1), config={"mtp_num_layers": 1}))
+    trainer = Trainer(Job(counted=(0, 1), config=AHEAD))
     inputs = trainer.model_inputs(trainer.micro_batches()[0])
     with torch.no_grad():
         losses = trainer.gpt(**inputs)

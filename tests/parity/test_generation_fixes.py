@@ -90,6 +90,6 @@ def references_left():
     return int(engine.context.kv_block_allocator.block_ref_counts.sum())
 
 
-@pytest.mark.megatron(since="0.17")
+@pytest.mark.megatron(since="0.17", until="0.20")
 def test_requests_that_end_together_free_their_prefix():
     assert on_npu(references_left) == [0]

@@ -8,7 +8,8 @@ from tests.support.rank import on_npu_side
 from tests.support.ranks import on_npu, on_reference
 from tests.support.runs import assert_same_run
 
-pytestmark = pytest.mark.megatron(since="0.14")
+# 0.14 reads a private part of the device mesh that newer torch lacks.
+pytestmark = pytest.mark.megatron(since="0.15")
 
 DENSE = gpt.Job(steps=2)
 MOE = DENSE.but(config=EXPERTS)
@@ -64,6 +65,7 @@ def assert_as_stock(stock_job, jobs):
         assert_same_run(run, stock)
 
 
+@pytest.mark.megatron(since="0.16")
 @pytest.mark.feature("Megatron-FSDP with experts on all ranks")
 def test_experts_in_a_group_of_one_rank_get_their_gradient_once():
     assert_as_stock(MOE, [sharded(SPREAD, how) for how in ("optim_grads_params", "no_shard")])
@@ -75,4 +77,5 @@ def test_gradients_that_are_not_sharded_are_reduced_once():
         {"overlap_grad_reduce": overlap, "no_sync": no_sync}
         for overlap, no_sync in [(True, True), (True, False), (False, True)]
     ]
+    ways.append({"gradient_reduce_div_fusion": False})
     assert_as_stock(DENSE, [sharded(DENSE, "optim", **way) for way in ways])

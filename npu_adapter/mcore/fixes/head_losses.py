@@ -41,8 +41,9 @@ def _counting_whole_sequences(
             return rolled, None
         mean = _mean_over(group, count)
         divisor = mean.clamp(min=1)
-        # Megatron divides by no less than one, so the factor makes up for a smaller mean.
-        config.mtp_loss_scaling_factor = factor * divisor / torch.where(mean > 0, mean, divisor)
+        if not config.calculate_per_token_loss:  # Otherwise only the log reads the count.
+            # Megatron divides by no less than one, so the factor makes up for a smaller mean.
+            config.mtp_loss_scaling_factor = factor * divisor / torch.where(mean > 0, mean, divisor)
         return rolled, divisor
 
     with (
@@ -63,8 +64,6 @@ def postprocess(original: Original, self: Any, *args: Any, **kwargs: Any) -> Any
         call.arguments["mtp_in_postprocess"] = False
         with swapped(self, mtp_process=False), swapped(config, mtp_num_layers=None):
             return original(*call.args, **call.kwargs)
-    if config.calculate_per_token_loss:  # These releases then divide by no count of their own.
-        return original(self, *args, **kwargs)
     with _counting_whole_sequences(sys.modules[original.__module__], config, self.cp_group):
         return original(self, *args, **kwargs)
 

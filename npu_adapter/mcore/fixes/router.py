@@ -43,12 +43,21 @@ def attach_scaled(original: Original, self: Any, *args: Any, **kwargs: Any) -> A
     return original(*call.args, **call.kwargs)
 
 
+def apply_older_z_loss(original: Original, self: Any, *args: Any, **kwargs: Any) -> Any:
+    return _z_loss_times(_missing_before_0_16(self), original, self, args, kwargs)
+
+
 def apply_z_loss(original: Original, self: Any, *args: Any, **kwargs: Any) -> Any:
-    coefficient = self.config.moe_z_loss_coeff
-    if coefficient is None or not self.calculate_per_token_loss:
-        return original(self, *args, **kwargs)
-    with swapped(self.config, moe_z_loss_coeff=coefficient * _sharing_a_batch(self.config)):
-        return original(self, *args, **kwargs)
+    factor = _sharing_a_batch(self.config) if self.calculate_per_token_loss else 1
+    return _z_loss_times(factor, original, self, args, kwargs)
+
+
+def _z_loss_times(factor: int, original: Original, router: Any, args: Any, kwargs: Any) -> Any:
+    coefficient = router.config.moe_z_loss_coeff
+    if coefficient is None:
+        return original(router, *args, **kwargs)
+    with swapped(router.config, moe_z_loss_coeff=coefficient * factor):
+        return original(router, *args, **kwargs)
 
 
 def apply_seq_aux_loss(original: Original, self: Any, *args: Any, **kwargs: Any) -> Any:
