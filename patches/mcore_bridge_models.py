@@ -1,6 +1,8 @@
 """Parts of mcore-bridge's models are missing, or depend on the layout of ranks:
 
 - ERNIE 4.5 chooses its experts without the router's bias, and is exported without it.
+- DeepSeek-V3 and MiniMax-M2 route by a softmax when their config names no `scoring_func`, and
+  the second loses the norms of its queries and keys without `use_qk_norm`.
 - Nemotron-H's dense layers are never converted, nor are the adapters of its MLPs and experts.
 - Under sequence parallelism, Qwen3-VL's and Qwen3-Omni's deepstack features get 1/TP of their
   gradient.
@@ -17,8 +19,13 @@ _NEMOTRON = "mcore_bridge.model.gpts.nemotron_h:NemotronHBridge"
 
 PATCH = Patch(
     "mcore_bridge_models",
-    "Fixes mcore-bridge's ERNIE 4.5, Nemotron-H, Qwen3-VL and multi-token prediction.",
+    "Fixes mcore-bridge's routers, Nemotron-H, Qwen3-VL and multi-token prediction.",
     [
+        Target(
+            "mcore_bridge.config.parser:_convert_config",
+            around("npu_adapter.integrations.mcore_bridge_models:with_implied_settings"),
+            parameters=["config", ...],
+        ),
         Target(
             f"{_ROUTER}.__init__",
             around("npu_adapter.integrations.mcore_bridge_models:router_with_ernies_bias"),

@@ -1,4 +1,4 @@
-"""What mcore-bridge leaves out of ERNIE 4.5, Nemotron-H, Qwen3-VL and multi-token prediction."""
+"""What mcore-bridge leaves out of some models, and of multi-token prediction."""
 
 from __future__ import annotations
 
@@ -14,6 +14,18 @@ from npu_adapter.patching.in_call import bind, swapped
 
 # As published, and under the name that transformers gives it in memory.
 _ERNIE_BIAS = ("moe_statics.e_score_correction_bias", "gate.moe_statics.e_score_correction_bias")
+# What these models always do. The published configs say it, but transformers' own do not.
+_IMPLIED: dict[str, dict[str, Any]] = {
+    "deepseek_v3": {"moe_router_score_function": "sigmoid"},
+    "minimax_m2": {"moe_router_score_function": "sigmoid", "qk_layernorm": True},
+}
+
+
+def with_implied_settings(
+    original: Callable[..., dict[str, Any]], config: Any, *args: Any, **kwargs: Any
+) -> dict[str, Any]:
+    implied = _IMPLIED.get(getattr(config, "model_type", ""), {})
+    return {**implied, **original(config, *args, **kwargs)}
 
 
 def _is_ernie(config: Any) -> bool:

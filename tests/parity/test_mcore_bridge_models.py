@@ -38,6 +38,7 @@ BRIDGE = {
             def _set_state_dict(self, mg_module, mg_key, hf_state_dict, hf_key, to_mcore):
                 hf_state_dict[hf_key] = mg_key
     """,
+    "mcore_bridge/config/parser.py": "def _convert_config(config): ...",
     "mcore_bridge/model/gpt_model.py": """
         class GPTModel:
             def _postprocess(self, hidden_states, input_ids, position_ids, labels): ...

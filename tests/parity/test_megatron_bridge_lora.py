@@ -16,6 +16,10 @@ pytestmark = pytest.mark.megatron(since="0.16")
 
 BRIDGE = {
     "megatron/bridge/__init__.py": "",
+    "megatron/bridge/models/conversion/peft_bridge.py": """
+        class MegatronPeftBridge:
+            def build_adapter_conversion_tasks(self, megatron_model): ...
+    """,
     "megatron/bridge/peft/utils.py": """
         import torch
         from megatron.core import parallel_state, tensor_parallel

@@ -35,6 +35,7 @@ MODELS = {
     "qwen3_moe": {**EXPERTS, "norm_topk_prob": True},
     "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2},
     "ernie4_5_moe": {"moe_num_experts": 8, "moe_k": 2, "moe_intermediate_size": 48},
+    "minimax_m2": {"num_local_experts": 8, "num_experts_per_tok": 2},
     "qwen3_next": {
         **EXPERTS,
         "shared_expert_intermediate_size": 48,
@@ -52,7 +53,7 @@ def write_model(kind, folder):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(kind.partition("-")[0], **SHAPE, **MODELS[kind])
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    for name, parameter in model.named_parameters():
+    for name, parameter in model.state_dict(keep_vars=True).items():
         if name.endswith("correction_bias"):
             # Its common part changes no choice, unless the bias is rounded to bf16.
             parameter.data = 32 + 0.1 * torch.randn(parameter.shape)

@@ -31,7 +31,9 @@ def loss_and_gradient_norm(folder, rows):
 
 
 @pytest.mark.parametrize("padding_free", [True, False])
-@pytest.mark.parametrize("kind", ["qwen3", "qwen3-yarn", "qwen3_moe", "qwen3_next", "ernie4_5_moe"])
+@pytest.mark.parametrize(
+    "kind", ["qwen3", "qwen3-yarn", "qwen3_moe", "qwen3_next", "ernie4_5_moe", "minimax_m2"]
+)
 def test_the_first_step_is_that_of_transformers(train, model, kind, padding_free):
     job = train(kind, tuner_type="full", padding_free=padding_free, **jobs.FP32, **IN_ORDER)
     expected = loss_and_gradient_norm(model(kind)["model"], inputs.conversations()[:4])
