@@ -113,6 +113,7 @@ def test_the_routers_losses_weigh_the_same_in_every_layout():
 
 
 @pytest.mark.megatron(since="0.14")
+@pytest.mark.slow
 def test_multi_token_prediction_counts_the_tokens_of_whole_sequences():
     ahead = Job(counted=(3, 9), config=AHEAD)
     # The first rank has no token of its own here, until the labels are rolled.
@@ -222,6 +223,7 @@ def without_the_patch(function, *args):
 
 
 @pytest.mark.megatron(until="0.18")
+@pytest.mark.slow
 def test_off_tensor_parallelism_shrinks_the_routers_gradient():
     job = over_tensor_ranks(routed("aux_loss", moe_aux_loss_coeff=100.0)).but(steps=1)
     jobs = [each.but(optimizer={"clip_grad": 0.0}) for each in (job, job.given(**PER_TOKEN))]

@@ -71,6 +71,7 @@ def train_with_an_fp32_residual():
     return trainer.run(job.steps), types
 
 
+@pytest.mark.slow
 def test_an_fp32_residual_stays_so_through_a_pipeline():
     (stock,) = on_reference(gpt.train, JOB)
     for run, types in on_npu(train_with_an_fp32_residual, world=2):
