@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.support import specs
+from tests.support import specs, tp_2d
 from tests.support.activations import (
     GROUPED,
     TE,
@@ -132,3 +132,15 @@ def test_it_resumes_exactly(tmp_path):
 def test_a_count_beyond_the_layers_is_refused():
     job = specs.configured(TE, **NORM, recompute_norm_num_layers=3)
     assert "--recompute-norm-num-layers is 3" in on_npu(error_of, Trainer, job)[0]
+
+
+def hooked_on_a_grid():
+    run = tp_2d.fresh(tp_2d.job_2d(1, 2, NORM))
+    run.run(1)
+    run.gpt.decoder.layers[0].mlp.register_forward_pre_hook(lambda *_: None)
+    return error_of(run.run, 1)
+
+
+@needs_te_spec
+def test_a_hook_is_refused_where_the_ranks_recompute_a_norm_together():
+    assert all("Remove the hook" in error for error in on_npu(hooked_on_a_grid, world=2))

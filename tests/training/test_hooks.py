@@ -105,8 +105,9 @@ def differentiated(job):
     return *torch.autograd.grad(loss, table), table.main_grad
 
 
+@pytest.mark.megatron(since="0.13")
 def test_the_gradient_of_the_table_can_be_asked_for():
-    job = JOBS["gpt"].but(spec=layer_specs()[-1])
+    job = JOBS["gpt"].but(spec="te")
     found = on_npu(differentiated, specs.configured(job, **RECOMPUTED, **FUSED))
     stock = on_reference(differentiated, JOBS["gpt"])
     torch.testing.assert_close(found, stock, rtol=1e-3, atol=1e-6)
