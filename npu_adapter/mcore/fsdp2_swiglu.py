@@ -39,10 +39,15 @@ def set_up_reader(
 
 
 def _matrices(entries: Any, keys: list[str], row_axis: int) -> list[list[MetadataIndex]]:
-    """For each layer, its pieces from the gate's first row to the up's last."""
+    """For each layer, its pieces from the gate's first row to the up's last.
+
+    None if the columns are cut: 2D tensor parallelism cuts the second linear's rows too.
+    """
     found = defaultdict(list)
     for key in keys:
         for offsets in sorted(tuple(c.offsets) for c in getattr(entries.get(key), "chunks", ())):
+            if row_axis == -2 and offsets[-1]:
+                return []
             found[offsets[:row_axis]].append(MetadataIndex(key, offsets))
     return list(found.values())
 
