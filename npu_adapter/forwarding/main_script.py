@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import ast
 import functools
-import sys
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -40,7 +40,8 @@ def answered(original: Any) -> Any:
 
     def by_caller(ours: Callable[..., Any], theirs: Callable[..., Any]) -> Callable[..., Any]:
         def answer(*args: Any) -> Any:
-            return (ours if sys._getframe(1).f_code.co_filename == path else theirs)(*args)
+            caller = getattr(inspect.currentframe(), "f_back", None)
+            return (ours if caller and caller.f_code.co_filename == path else theirs)(*args)
 
         return answer
 
