@@ -122,10 +122,10 @@ def configure(**settings):
 
 
 def resume_in_place(model, optimizer, scheduler):
-    """Megatron's `load_checkpoint`. From 0.21 it loads the optimizer only if asked."""
+    """Megatron's `load_checkpoint`. From 0.20 it loads the optimizer only if asked."""
     from megatron.training import checkpointing
 
-    is_asked = release_of(installed_version(training=True)) >= (0, 21)
+    is_asked = release_of(installed_version(training=True)) >= (0, 20)
     options = {"restore_training_state": True} if is_asked else {}
     return checkpointing.load_checkpoint(model, optimizer, scheduler, **options)
 

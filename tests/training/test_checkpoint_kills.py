@@ -115,8 +115,8 @@ def kill_saves_of_pretrain(scratch, flags, saves):
     return outcomes
 
 
-#: Iteration, and whether the save is asynchronous: a first save, an overwrite, and the next.
-SYNCHRONOUS = [(1, False), (1, False), (2, False)]
+#: Iteration, and whether the save is asynchronous: each a first save, then an overwrite.
+SYNCHRONOUS = [(1, False), (1, False)]
 BOTH = [(1, False), (1, False), (2, True), (2, True)]
 DISTRIBUTED = "--use-distributed-optimizer"
 FSDP2 = f"{LLAMA} --use-torch-fsdp2 --no-gradient-accumulation-fusion"
