@@ -3,6 +3,7 @@
 - ERNIE 4.5 chooses its experts without the router's bias, and is exported without it.
 - DeepSeek-V3 and MiniMax-M2 route by a softmax when their config names no `scoring_func`, and
   the second loses the norms of its queries and keys without `use_qk_norm`.
+- A sigmoid router ignores `norm_topk_prob=false`. That is refused.
 - Nemotron-H's dense layers are never converted, nor are the adapters of its MLPs and experts.
 - Under sequence parallelism, Qwen3-VL's and Qwen3-Omni's deepstack features get 1/TP of their
   gradient.

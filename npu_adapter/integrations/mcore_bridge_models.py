@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from npu_adapter.errors import UnsupportedError
 from npu_adapter.patching.in_call import bind, swapped
 
 # As published, and under the name that transformers gives it in memory.
@@ -19,13 +20,19 @@ _IMPLIED: dict[str, dict[str, Any]] = {
     "deepseek_v3": {"moe_router_score_function": "sigmoid"},
     "minimax_m2": {"moe_router_score_function": "sigmoid", "qk_layernorm": True},
 }
+_NORMALIZED = ("deepseek_v3", "dots1", "glm4_moe", "glm4_moe_lite")
 
 
 def with_implied_settings(
     original: Callable[..., dict[str, Any]], config: Any, *args: Any, **kwargs: Any
 ) -> dict[str, Any]:
-    implied = _IMPLIED.get(getattr(config, "model_type", ""), {})
-    return {**implied, **original(config, *args, **kwargs)}
+    kind = getattr(config, "model_type", "")
+    if kind in _NORMALIZED and not config.norm_topk_prob and config.num_experts_per_tok > 1:
+        raise UnsupportedError(
+            f"This {kind} has norm_topk_prob=false, but Megatron's sigmoid router always "
+            "normalises the experts' weights. Use ms-swift's transformers backend."
+        )
+    return {**_IMPLIED.get(kind, {}), **original(config, *args, **kwargs)}
 
 
 def _is_ernie(config: Any) -> bool:

@@ -3,10 +3,13 @@
 Reference: ERNIE's routing in plain torch, and the names in Nemotron-H's checkpoints.
 """
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
 from tests.support import miniature
+from tests.support.errors import error_of
 from tests.support.gpt import start_megatron
 from tests.support.ranks import on_npu
 
@@ -38,7 +41,7 @@ BRIDGE = {
             def _set_state_dict(self, mg_module, mg_key, hf_state_dict, hf_key, to_mcore):
                 hf_state_dict[hf_key] = mg_key
     """,
-    "mcore_bridge/config/parser.py": "def _convert_config(config): ...",
+    "mcore_bridge/config/parser.py": "def _convert_config(config): return {}",
     "mcore_bridge/model/gpt_model.py": """
         class GPTModel:
             def _postprocess(self, hidden_states, input_ids, position_ids, labels): ...
@@ -79,3 +82,19 @@ def test_ernie_routes_with_its_bias_and_nemotrons_dense_layer_is_converted(tmp_p
     torch.testing.assert_close(found, expected, rtol=1e-5, atol=1e-6)
     dense = {"mixer.up_proj.weight": "mlp", "norm.weight": "mlp.linear_fc1.layer_norm_weight"}
     assert exported == [{}, dense]
+
+
+def settings(folder):
+    miniature.install_for("mcore_bridge_models", folder, BRIDGE)
+    from mcore_bridge.config.parser import _convert_config
+
+    usual, unnormalized = (
+        SimpleNamespace(model_type="deepseek_v3", num_experts_per_tok=2, norm_topk_prob=flag)
+        for flag in (True, False)
+    )
+    return _convert_config(usual), error_of(_convert_config, unnormalized)
+
+
+def test_deepseek_routes_by_a_sigmoid_which_must_be_normalised(tmp_path):
+    ((found, error),) = on_npu(settings, tmp_path, init=False)
+    assert found == {"moe_router_score_function": "sigmoid"} and "norm_topk_prob=false" in error
