@@ -5,6 +5,7 @@ Retire it when Megatron's core attention can span ranks by itself.
 """
 
 from npu_adapter.mcore.attention.choice import spans_ranks
+from npu_adapter.mcore.options.conditions import before
 from npu_adapter.mcore.options.declarations import (
     CheckArguments,
     CheckConfig,
@@ -70,6 +71,11 @@ PATCH = Patch(
             "context parallelism on an NPU has only the 'zigzag' layout",
             allowed=["zigzag"],
             only_if=Condition("with context parallelism", spans_ranks),
+        ),
+        Refusal(
+            "mtp_num_layers",
+            "it shifts its targets within each rank's tokens; use Megatron 0.14 or later",
+            only_if=Condition("with context parallelism", spans_ranks) & before("0.14"),
         ),
         Refusal(
             "dataloader_inter_document_masking",

@@ -1,6 +1,7 @@
 """With tied embeddings, multi-token prediction and a pipeline, the last stage allocates an output
 weight that it never uses, and then asserts that it has none: no distributed checkpoint can be
 saved or loaded. With ``overlap_grad_reduce``, the second step asserts for want of its gradient.
+Learned positions are copied to that stage too and never tied, so they are refused.
 
 Retire it when Megatron no longer allocates that weight.
 """

@@ -3,8 +3,9 @@
 import pytest
 
 from tests.support.differential import Case, CaseTrainer, faults
+from tests.support.gpt import Job, transformer_config
 from tests.support.kernels import distance
-from tests.support.ranks import on_npu
+from tests.support.ranks import RankFailure, on_npu
 from tests.support.releases import layer_specs
 
 MTP = {"mtp_num_layers": 2, "mtp_loss_scaling_factor": 1.0}
@@ -48,3 +49,9 @@ def test_padding_is_no_target_even_without_a_loss_mask():
 def test_off_padding_is_learnt():
     effects = on_npu(effects_of_the_loss_mask, world=2, disable=["padded_packs"])
     assert max(map(max, effects)) > 1e-2
+
+
+@pytest.mark.megatron(until="0.13")
+def test_targets_that_would_stop_at_the_end_of_a_rank_are_refused():
+    with pytest.raises(RankFailure, match="shifts its targets within each rank"):
+        on_npu(transformer_config, Job(config={**MTP, "context_parallel_size": 2}))

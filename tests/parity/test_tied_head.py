@@ -3,6 +3,7 @@
 import pytest
 
 from tests.support.differential import Case, CaseTrainer, faults
+from tests.support.errors import error_of
 from tests.support.ranks import RankFailure, on_npu
 
 pytestmark = pytest.mark.megatron(since="0.14")
@@ -50,3 +51,9 @@ def state_without_the_patch():
 def test_off_the_last_stage_has_no_state():
     with pytest.raises(RankFailure, match=r"(?s)AssertionError.*output_layer\.weight"):
         on_npu(state_without_the_patch, world=2)
+
+
+def test_learned_positions_are_refused_on_every_stage():
+    case = Case("gpt", layout="pp", both=MTP)
+    for error in on_npu(error_of, CaseTrainer, case, world=2):
+        assert "second table of learned positions" in error

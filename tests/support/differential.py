@@ -304,6 +304,7 @@ _groups = None
 
 def _use_groups_of(config):
     from megatron.core import parallel_state
+    from torch.distributed.tensor import debug
 
     global _groups
     sizes = {
@@ -316,6 +317,9 @@ def _use_groups_of(config):
     if sizes != _groups:
         parallel_state.destroy_model_parallel()
         start_megatron(**(_groups := sizes))
+        # They would hand out an equal mesh whose groups are gone.
+        debug._clear_python_sharding_prop_cache()
+        debug._clear_fast_path_sharding_prop_cache()
 
 
 def _forget_the_last_model():

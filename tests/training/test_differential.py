@@ -101,8 +101,9 @@ def _losses(case, dice, release):
     both = case["both"]
     both["calculate_per_token_loss"] = dice.chance(0.4)
     # The first token after left padding would be predicted from a state that means nothing.
+    is_refused = case["model"] == "gpt" and case["layout"] == "pp"  # Learned positions.
     since = (0, 16) if case["batches"] in PACKS else (0, 14)
-    if release >= since and case["batches"] != "left" and dice.chance(0.4):
+    if release >= since and case["batches"] != "left" and dice.chance(0.4) and not is_refused:
         both |= {"mtp_num_layers": dice.choice([1, 1, 2]), "mtp_loss_scaling_factor": 1.0}
     # The router's loss counts padding too.
     if case["model"] == "moe" and case["batches"] in ("none", "causal", "documents", "scattered"):

@@ -1,4 +1,4 @@
-"""The output layer's weight on a last stage that ties it to multi-token prediction's embedding."""
+"""The copy of the embedding that multi-token prediction keeps on a pipeline's last stage."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+from npu_adapter.errors import UnsupportedError
 from npu_adapter.patching.in_call import bind
 
 _THIRD_COPY = 2  # After the embeddings of the first and the last stage.
@@ -29,6 +30,7 @@ def tie_in_state(original: Callable[..., None], self: Any, *args: Any, **kwargs:
 def init_data_parallel(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
     """An overlapped reduction waits for every gradient. Other jobs keep their optimizer's shape."""
     given = bind(original, args, kwargs).arguments
+    _refuse_learned_positions(given["config"], given["module"])
     for model in given["module"].modules() if given["ddp_config"].overlap_grad_reduce else ():
         flags = "share_embeddings_and_output_weights", "mtp_process", "output_layer"
         if all(getattr(model, name, None) for name in flags):
@@ -36,3 +38,15 @@ def init_data_parallel(original: Callable[..., None], *args: Any, **kwargs: Any)
             if unused is not None and unused is not model.shared_embedding_or_output_weight():
                 unused.requires_grad_(False)
     original(*args, **kwargs)
+
+
+def _refuse_learned_positions(config: Any, module: Any) -> None:
+    if not getattr(config, "mtp_num_layers", None) or config.pipeline_model_parallel_size == 1:
+        return
+    for model in module.modules():
+        positions = getattr(model, "position_embedding_type", None)
+        if positions == "learned_absolute" and hasattr(model, "mtp_process"):
+            raise UnsupportedError(
+                "Multi-token prediction in a pipeline keeps a second table of learned positions, "
+                "which Megatron never ties to the first. Use rotary positions, or one stage."
+            )
