@@ -2,9 +2,7 @@
 
 import pytest
 
-from tests.support.checkpoints import without
-from tests.support.pretrain import LLAMA, pretrain, pretrain_here
-from tests.support.ranks import on_npu
+from tests.support.pretrain import LLAMA, pretrain
 
 pytestmark = pytest.mark.megatron(since="0.17", until="0.17", training=True)
 
@@ -23,7 +21,6 @@ def test_every_shard_is_written_and_resumes(tmp_path):
 
 @pytest.mark.slow
 def test_off_a_shard_is_missing(tmp_path):
-    flags = f"{FLAGS} --train-iters 1 --save {tmp_path}/saved --save-interval 1".split()
-    call = without, "checkpoint_shards", pretrain_here, tmp_path, flags
-    on_npu(*call, world=2, init=False, training=True)
+    flags = f"{FLAGS} --train-iters 1 --save {tmp_path}/saved --save-interval 1"
+    pretrain(tmp_path, flags, world=2, disable=["checkpoint_shards"])
     assert [shard.name for shard in tmp_path.glob("saved/iter_*/mp_rank_*")] == ["mp_rank_00"]

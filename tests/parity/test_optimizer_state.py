@@ -199,16 +199,16 @@ def test_a_step_count_in_the_groups_is_read_however_it_was_saved(job):
 def resume_without_a_step_count(job, folder):
     from megatron.core import dist_checkpointing
 
-    run = Resumable(job)
+    run, sharding = Resumable(job), BY_MODEL if job.distributed_optimizer else None
     run.run(3)
-    state = run.sharded_state(BY_MODEL, False)
+    state = run.sharded_state(sharding, False)
     inner = state["optimizer"].get("optimizer", state["optimizer"])
     inner.get("state", {}).pop("common_step", None)
     for group in inner["param_groups"]:
         group.pop("step", None)
     dist_checkpointing.save({**state, "iteration": 3}, str(folder))
     expected = carry_on(run, 2)
-    loaded = dist_checkpointing.load(run.sharded_state(BY_MODEL, True), str(folder))
+    loaded = dist_checkpointing.load(run.sharded_state(sharding, True), str(folder))
     run.gpt.load_state_dict(loaded["model"])
     run.optimizer.load_state_dict(loaded["optimizer"])
     run.step = 3
