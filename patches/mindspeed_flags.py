@@ -278,7 +278,10 @@ PATCH = Patch(
     "mindspeed_flags",
     "Reads MindSpeed's flags as Megatron's, and names the replacement of those that have none.",
     options=[
-        *(*_FLAGS, *_MAPPED, *_WITHOUT_EFFECT, *_REPLACED),
+        *_FLAGS,
+        *_MAPPED,
+        *_WITHOUT_EFFECT,
+        *_REPLACED,
         CheckArguments("npu_adapter.mcore.options.mindspeed_flags:check_arguments"),
         CheckConfig("npu_adapter.mcore.options.mindspeed_flags:check_config"),
     ],

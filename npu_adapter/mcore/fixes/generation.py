@@ -64,7 +64,7 @@ def score_next_prompt_token(
     original: Original, self: Any, logits: Tensor, new_tokens: Tensor, *args: Any, **kwargs: Any
 ) -> Any:
     """At the end of a chunk of a prompt, Megatron scores a sampled token that it then drops."""
-    chunked, token = getattr(self, "_after_chunk", (None, None))
+    chunked, token = getattr(self, "_after_chunk", (None, new_tokens))
     last = self.total_request_count - 1
     if chunked == self.chunked_prefill_request_id and int(self.request_ids[last]) == chunked:
         new_tokens = torch.cat([new_tokens[:-1], token.to(new_tokens)])

@@ -78,7 +78,8 @@ def process_mtp_loss(original: Original, *args: Any, **kwargs: Any) -> Any:
     )
     if group is None or group.size() == 1 or targets is None or counts_itself:
         return original(*args, **kwargs)
-    module, weight = sys.modules[original.__module__], 1.0
+    module = sys.modules[original.__module__]
+    weight: Tensor | float = 1.0
     if config.calculate_per_token_loss:
         # The gradients will be divided by the main loss's tokens.
         mask = torch.ones_like(targets) if given["loss_mask"] is None else given["loss_mask"]
