@@ -130,7 +130,8 @@ def load_checkpoint(original: Method, *args: Any, **kwargs: Any) -> Any:
     from megatron.training import checkpointing
 
     model, optimizer, *_ = bind(original, args, kwargs).arguments.values()
-    read, kept = checkpointing._load_base_checkpoint, []
+    read = checkpointing._load_base_checkpoint
+    kept: list[tuple[torch.Tensor, torch.Tensor]] = []
 
     def load_base_checkpoint(*args: Any, **kwargs: Any) -> Any:
         template = kwargs.get("sharded_state_dict") or {}
@@ -159,6 +160,6 @@ def load_checkpoint(original: Method, *args: Any, **kwargs: Any) -> Any:
 def _copies(values: Iterable[Any]) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
     for value in values:
         if isinstance(value, torch.Tensor):
-            local = value.detach().to_local() if isinstance(value, DTensor) else value.detach()
+            local = (value.to_local() if isinstance(value, DTensor) else value).detach()
             if not local.is_meta and local.untyped_storage().nbytes():
                 yield local, local.to("cpu", copy=True)

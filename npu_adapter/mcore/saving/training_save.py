@@ -49,11 +49,12 @@ class _Save:
     def redirected(self) -> Iterator[None]:
         module = self._module
         replaced: dict[str, Any] = {"open": functools.partial(self._open, open)}
-        for name, logic in {
+        wrappers: dict[str, Method] = {
             "get_checkpoint_name": self._checkpoint_name,
             "get_checkpoint_train_state_filename": self._train_state_name,
             "open_file": self._open,
-        }.items():
+        }
+        for name, logic in wrappers.items():
             if hasattr(module, name):
                 replaced[name] = functools.partial(logic, getattr(module, name))
         if storage := getattr(module, "maybe_msc", None):
@@ -113,7 +114,7 @@ class _Save:
 
     def run(self, function: Method, *args: Any, **kwargs: Any) -> Any:
         with ExitStack() as on_failure, self.redirected():
-            on_failure.callback(lambda: self.draft and self.draft.release())
+            on_failure.callback(lambda: self.draft.release() if self.draft else None)
             result = function(*args, **kwargs)
             on_failure.pop_all()
         return result
