@@ -1,6 +1,6 @@
 """With padding in a pack, a document starts at ``cu_seqlens_q_padded``. Multi-token prediction
 shifts its targets within ``cu_seqlens_q`` instead, so they cross documents (0.16 to 0.19, fixed by
-Megatron's d8144e7712), and MLA restarts its rotary positions there (to 0.13). Multi-token
+Megatron's d8144e7712), and MLA restarts its rotary positions there (0.13). Multi-token
 prediction also learns from the padding, unless the model is given a ``loss_mask`` that hides it.
 
 Retire it when Megatron leaves a pack's padding out of that loss.
@@ -22,6 +22,7 @@ PATCH = Patch(
             "MLASelfAttention.get_query_key_value_tensors",
             _by_padded_lengths,
             parameters=["self", "hidden_states", "key_value_states", "position_ids", ...],
+            since="0.13",
             until="0.13",
             shared=True,
         ),

@@ -12,6 +12,7 @@ MTP = {"mtp_num_layers": 2, "mtp_loss_scaling_factor": 1.0}
 LAYOUTS = [("dp", "padded"), ("dp", "tail"), ("ring", "padded")]
 
 
+@pytest.mark.megatron(since="0.13")  # Before that, MLA takes no packs.
 @pytest.mark.feature("Packs with padding, under MLA and multi-token prediction")
 def test_mla_restarts_its_positions_after_the_padding():
     cases = [Case("mla", layer_specs()[-1], layout, batches) for layout, batches in LAYOUTS[:2]]

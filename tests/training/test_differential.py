@@ -51,7 +51,7 @@ def _layout(case, dice, release):
     if model == "delta net":  # It takes no mask, and has no local spec.
         unfit, batches, spec = unfit + SPLIT_SEQUENCES, ["none", "right", *PACKS], "te"
     layout = dice.choice([name for name in LAYOUTS if name not in unfit])
-    kind = dice.choice(batches)
+    kind = dice.choice(MASKS if model == "mla" and release < (0, 13) else batches)
     if kind == "tail" and (
         layout in SPLIT_SEQUENCES or (model == "delta net" and release > (0, 17))
     ):
