@@ -3,7 +3,8 @@
     .venv/bin/python -m tests.promises.record COMMIT
 
 Run it once for each release, and commit the folder. The commit's own code does the writing, in an
-environment that borrows this one's packages. Never record a release again to make a test pass.
+environment that borrows this one's packages. A later run records only the cases that were added
+since, in a folder of their own. Never record a case again to make a test pass.
 """
 
 import json
@@ -22,10 +23,17 @@ HERE = Path(__file__).parent
 
 
 def record(commit):
+    from tests.promises.recorded import RELEASES  # The commit's tree may hold none.
+
     def run(*command, **options):
         return subprocess.run(command, check=True, stdout=subprocess.PIPE, **options).stdout
 
     name = run("git", "rev-parse", "--short=7", f"{commit}^{{commit}}", cwd=ROOT, text=True).strip()
+    earlier = [facts["checkpoints"] for key, facts in RELEASES.items() if key.startswith(name)]
+    cases = [case for case in checkpoints.CASES if not any(case in done for done in earlier)]
+    if not cases:
+        sys.exit(f"Every case is recorded for {name}.")
+    folder = HERE / "releases" / (f"{name}-{len(earlier) + 1}" if earlier else name)
     with tempfile.TemporaryDirectory() as scratch:
         tree, venv = Path(scratch), Path(scratch, ".venv")
         run("tar", "-x", "-C", tree, input=run("git", "archive", name, cwd=ROOT))
@@ -40,12 +48,12 @@ def record(commit):
         python, inside = venv / "bin/python", {"cwd": tree, "env": clean_env()}
         offline = "--no-deps", "--no-build-isolation", "--ignore-installed"
         run(python, "-m", "pip", "install", *offline, "--editable", ".", **inside)
-        write = "import sys; from tests.promises.record import write; write(sys.argv[1])"
-        run(python, "-c", write, tree / "recorded", **inside)
-        shutil.copytree(tree / "recorded", HERE / "releases" / name, dirs_exist_ok=True)
+        write = "import sys; from tests.promises.record import write; write(*sys.argv[1:])"
+        run(python, "-c", write, tree / "recorded", *cases, **inside)
+        shutil.copytree(tree / "recorded", folder)
 
 
-def write(output):
+def write(output, *cases):
     """Runs in the tree of the commit."""
     output, saved = Path(output), ROOT / "saved"
     output.mkdir()
@@ -54,7 +62,7 @@ def write(output):
         kind: on_npu(_megatron, init=False, training=kind == "training")[0]
         for kind in ("core", "training")
     }
-    expected = {case: checkpoints.run(case, saved, resume=False) for case in checkpoints.CASES}
+    expected = {case: checkpoints.run(case, saved, resume=False) for case in cases}
     (saved / "expected.json").write_text(json.dumps(expected))
     facts = {"megatron": megatron, "checkpoints": list(expected)}
     (output / "facts.json").write_text(json.dumps(facts, indent=1) + "\n")

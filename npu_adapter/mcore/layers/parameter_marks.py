@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from typing import Any
+from weakref import WeakSet
 
 from torch import nn
 
@@ -16,6 +17,8 @@ Original = Callable[..., Any]
 
 #: The axes that Megatron's tensor-parallel linears split, as in their ``sharded_state_dict``.
 COLUMN, ROW = {"weight": 0, "bias": 0}, {"weight": 1}
+#: Stages whose embedding is in another optimizer group than stock Megatron saves it in.
+STAGES_WITH_A_COPY: WeakSet[Any] = WeakSet()
 
 
 def mark_sharded(
@@ -101,6 +104,8 @@ def set_up_tables(original: Original, self: Any) -> None:
     original(self)
     if getattr(self, "mtp_process", False) and hasattr(self, "embedding"):
         self.embedding.word_embeddings.weight.is_embedding_or_output_parameter = True
+        if not self.pre_process:
+            STAGES_WITH_A_COPY.add(self)
 
 
 def look_up(original: Original, self: Any, *args: Any, **kwargs: Any) -> Any:

@@ -15,6 +15,7 @@ from npu_adapter.errors import CheckpointError
 from npu_adapter.mcore.expert_order.layout import is_in_another_order
 from npu_adapter.mcore.optimizer import groups, loss_scale, precheck, torch_state
 from npu_adapter.mcore.optimizer.atomic_load import all_or_nothing, refuse
+from npu_adapter.mcore.optimizer.earlier_places import shards_to_their_owners
 from npu_adapter.mcore.optimizer.sliced_adam import MASTER, SlicedAdam
 from npu_adapter.mcore.saving import integrity
 from npu_adapter.patching.in_call import swapped
@@ -94,7 +95,7 @@ def load_state_dict(original: Method, self: Any, state_dict: dict[str, Any]) -> 
             loss_scale.check_scaler(self.grad_scaler, state_dict["grad_scaler"])
             rest["grad_scaler"] = self.grad_scaler.state_dict()
             changes.append(partial(self.grad_scaler.load_state_dict, state_dict["grad_scaler"]))
-        with _steps_preserved(inner):
+        with _steps_preserved(inner), shards_to_their_owners(self):
             original(self, rest)
         # A step count in a live group would only go stale.
         settings = [{k: v for k, v in group.items() if k != "step"} for group in merged]
@@ -220,7 +221,7 @@ def scatter_parameter_state(original: Method, self: Any, state_dict: Any, **kwar
         _refuse_on_all_ranks(self, lambda: _gathered_state_fault(self, state_dict))
     elif isinstance(self.optimizer, SlicedAdam):
         raise refuse("the legacy format is read only into plain fp32 state on the device")
-    with all_or_nothing():
+    with all_or_nothing(), shards_to_their_owners(self):
         return original(self, state_dict, **kwargs)
 
 

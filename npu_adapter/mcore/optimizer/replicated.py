@@ -11,6 +11,7 @@ import torch
 
 from npu_adapter.mcore.optimizer import groups, precheck, torch_state
 from npu_adapter.mcore.optimizer.atomic_load import all_or_nothing, refuse
+from npu_adapter.mcore.optimizer.earlier_places import with_table_in_its_group
 from npu_adapter.mcore.optimizer.groups import Group
 from npu_adapter.mcore.optimizer.loss_scale import check_scaler
 
@@ -89,6 +90,7 @@ def load_state_dict(original: Method, self: Any, state_dict: dict[str, Any]) -> 
         checked = _torch_state_dict(self, saved, matched, sources)
         if hasattr(self, "fp32_from_float16_groups"):
             masters = state_dict.get("fp32_from_fp16") or state_dict["fp32_from_fp16_params"]
+            masters = with_table_in_its_group(masters, self.float16_groups, sources)
             masters = [masters[j] for j in sources]
             _check_master_weights(self, masters)
             checked = {**state_dict, "optimizer": checked, "fp32_from_fp16_params": masters}
@@ -113,8 +115,10 @@ def _torch_state_dict(
     states = dict(saved["state"])
     common_step = states.pop("common_step", None)
     checked: dict[str, Any] = {"state": {}, "param_groups": []}
+    numbers: Any = [group["params"] for group in saved["param_groups"]]
+    numbers = with_table_in_its_group(numbers, model_parameters(optimizer), sources)
     for live, j, source in zip(inner.param_groups, matched, sources, strict=True):
-        ids = saved["param_groups"][source]["params"]
+        ids = numbers[source]
         if len(ids) != len(live["params"]):
             raise refuse(f"a group has {len(ids)} parameters, where {len(live['params'])} are due")
         group = {**groups.merge(live, saved["param_groups"][j]), "params": ids}
@@ -134,6 +138,17 @@ def _torch_state_dict(
                 _check_shapes(state, ["momentum_buffer"], index, param)
             checked["state"][index] = state
     return checked
+
+
+def model_parameters(optimizer: Any) -> list[list[torch.Tensor]]:
+    """Those of each group, where the group itself may hold their master weights."""
+    masters = getattr(optimizer, "fp32_from_float16_groups", [])
+    in_model = {
+        master: param
+        for group in zip(masters, getattr(optimizer, "float16_groups", []), strict=True)
+        for master, param in zip(*group, strict=True)
+    }
+    return [[in_model.get(p, p) for p in g["params"]] for g in optimizer.optimizer.param_groups]
 
 
 def _steps_every_parameter(optimizer: Any) -> bool:
