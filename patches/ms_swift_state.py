@@ -1,8 +1,9 @@
 """ms-swift saves the random state of one data-parallel rank and resumes all ranks from it, so a
 resumed job draws other dropout masks. It also casts a loaded model to 16 bits together with its
-routers' fp32 biases, which changes the choice of experts.
+routers' fp32 biases, which changes the choice of experts. And with `--lora_bias all` it trains
+biases that it saves in no adapter, which is refused.
 
-Retire it when ms-swift saves every rank's state, and keeps those biases in fp32.
+Retire it when ms-swift saves every rank's state and the trained biases, and keeps routers' in fp32.
 """
 
 from npu_adapter.integrations.mindspeed_stand_in import decline_beside_mindspeed
@@ -24,6 +25,16 @@ PATCH = Patch(
             f"{_UTILS}:load_mcore_checkpoint",
             around("npu_adapter.integrations.ms_swift_state:resume_from_own_random_state"),
             parameters=["args", "ddp_models", ...],
+        ),
+        Target(
+            "swift.megatron.utils.megatron_fsdp_checkpoint:load_checkpoint",
+            around("npu_adapter.integrations.ms_swift_state:load_fsdp_with_own_random_state"),
+            parameters=["args", "state_dict", "model", "checkpoint_dir"],
+        ),
+        Target(
+            "swift.megatron.trainers.base:BaseMegatronTrainer._prepare_peft_model",
+            around("npu_adapter.integrations.ms_swift_state:refuse_biases_that_no_adapter_saves"),
+            parameters=["self", "models"],
         ),
         Target(
             f"{_UTILS}:wrap_model",

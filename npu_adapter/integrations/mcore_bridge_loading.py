@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -35,6 +36,9 @@ def load_every_parameter(original: Callable[..., None], *args: Any, **kwargs: An
             new.append(name)
         # Upstream trains multi-token prediction from scratch if the checkpoint has none.
         elif "mtp.layers." in name and (adapter or "norm" in name):
+            new.append(name)
+        elif re.search(r"mtp\.layers\..*\.bias\d*$", name):
+            expected[name].detach().zero_()
             new.append(name)
     report(new, source, are_initialized=True)
     others = [name for name in unfilled if name not in new]

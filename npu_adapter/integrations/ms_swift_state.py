@@ -1,15 +1,19 @@
-"""The state that ms-swift loses: each rank's random numbers, and the precision of router biases."""
+"""The state that ms-swift loses: each rank's random numbers, and router and trained biases."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from megatron.core import dist_checkpointing, parallel_state
 from megatron.core.dist_checkpointing.mapping import ShardedObject
+from torch.distributed.checkpoint import FileSystemReader
 
+from npu_adapter.errors import UnsupportedError
 from npu_adapter.patching.in_call import swapped
 
 # Within the first of upstream's states, where a job without the patch ignores it.
@@ -20,14 +24,25 @@ def _replicas() -> Any:
     return parallel_state.get_data_parallel_group(with_context_parallel=True)
 
 
+def _own_key() -> str:
+    return f"rank {dist.get_rank()} of {dist.get_world_size()}"
+
+
+def _own(states: list[Any]) -> Any:
+    return states[parallel_state.get_data_parallel_rank() if len(states) > 1 else 0]
+
+
 def random_state_of_every_rank(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Dropout draws a number for each token, and the replicas see different numbers of tokens."""
     saved, group = original(*args, **kwargs), _replicas()
     if isinstance(saved, ShardedObject) and group.size() > 1:
-        own = saved.data[parallel_state.get_data_parallel_rank() if len(saved.data) > 1 else 0]
         states = [None] * group.size()
-        dist.all_gather_object(states, own, group=group)
+        dist.all_gather_object(states, _own(saved.data), group=group)
         saved.data[0] = {**saved.data[0], _EVERY_RANK: states}
+    elif isinstance(saved, dict) and group.size() > 1:  # Megatron-FSDP's layout.
+        (states,) = saved.values()
+        # torch would split a dict into an entry for each of its values.
+        saved[_own_key()] = SimpleNamespace(**_own(states))
     return saved
 
 
@@ -43,6 +58,40 @@ def _load_with_own_random_state(load: Callable[..., Any], *args: Any, **kwargs: 
     if saved and len(states := saved[0].get(_EVERY_RANK, ())) == group.size():
         state["rng_state"] = [states[group.rank()]] * len(saved)
     return state
+
+
+def load_fsdp_with_own_random_state(
+    original: Callable[..., Any], args: Any, state_dict: Any, model: Any, checkpoint_dir: str
+) -> Any:
+    """A checkpoint of other ranks, or of a job without the patch, has only upstream's states."""
+    key, entries = _own_key(), FileSystemReader(checkpoint_dir).read_metadata().state_dict_metadata
+    if f"rng_state.{key}" not in entries:
+        state_dict.get("rng_state", {}).pop(key, None)
+    state = original(args, state_dict, model, checkpoint_dir)
+    if own := state.get("rng_state", {}).pop(key, None):
+        for states in state["rng_state"].values():
+            states[:] = [vars(own)] * len(states)
+    return state
+
+
+def refuse_biases_that_no_adapter_saves(
+    original: Callable[..., Any], trainer: Any, models: Any
+) -> Any:
+    adapted = original(trainer, models)
+    if trainer.args.tuner_type != "full" and trainer.args.lora_bias != "none":
+        is_lost = any(
+            parameter.requires_grad and "bias" in name and ".modules_to_save." not in name
+            for model in models
+            for name, parameter in model.named_parameters()
+        )
+        ranks = torch.tensor([is_lost], dtype=torch.int32, device="npu")
+        dist.all_reduce(ranks)
+        if ranks.item():
+            raise UnsupportedError(
+                f"--lora_bias {trainer.args.lora_bias} would train biases that ms-swift leaves out "
+                "of the adapter and of its checkpoints. Use --lora_bias none, or --tuner_type full."
+            )
+    return adapted
 
 
 def wrap_keeping_router_biases(

@@ -46,6 +46,11 @@ def loads(folder):
     for config.task_type in ("causal_lm", "seq_cls"):
         found[config.task_type] = error_of(bridge.load_weights, [model], "folder")
 
+    drafter = torch.nn.Module()
+    qkv = torch.nn.ParameterDict({"bias": torch.ones(2)})
+    drafter.mtp = torch.nn.ModuleDict({"layers": torch.nn.ModuleList([qkv])})
+    found["new bias"] = error_of(bridge.load_weights, [drafter], "folder"), qkv["bias"].tolist()
+
     def layer(**biases):
         state = {f"layers.0.{n}.bias": Lazy(torch.tensor(v).clone) for n, v in biases.items()}
         return bridge._set_layer_state(None, state, "layers.", 0, True)
@@ -57,5 +62,6 @@ def loads(folder):
 def test_a_new_head_is_initialised_and_any_other_gap_raises(tmp_path):
     ((errors, head, read),) = on_npu(loads, tmp_path)
     assert (errors["seq_cls"], head, read) == (None, [[1, 1]], 3)
+    assert errors["new bias"] == (None, [0, 0])
     assert "gave no values to output_layer.weight." in errors["causal_lm"]
     assert "no place for layers.0.o_proj.bias," in errors["dropped"]

@@ -3,11 +3,15 @@
 Reference: what each rank held before.
 """
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 
 from tests.support import miniature
+from tests.support.errors import error_of
 from tests.support.gpt import start_megatron
 from tests.support.ranks import on_npu
 
@@ -15,11 +19,24 @@ pytestmark = pytest.mark.megatron(since="0.16")
 
 SWIFT = {
     "swift/megatron/__init__.py": "",
+    "swift/megatron/trainers/base.py": """
+        class BaseMegatronTrainer:
+            def _prepare_peft_model(self, models):
+                return models
+    """,
+    "swift/megatron/utils/megatron_fsdp_checkpoint.py": """
+        import torch.distributed.checkpoint as dcp
+        def load_checkpoint(args, state_dict, model, checkpoint_dir):
+            dcp.load(state_dict, checkpoint_id=checkpoint_dir)
+            return state_dict
+    """,
     "swift/megatron/utils/megatron_lm_utils.py": """
         import torch.distributed as dist
         from megatron.core import dist_checkpointing
         def _get_rng_state(fsdp_dtensor=False, data_parallel_random_init=False):
             states, rank = [{"drawn_by": dist.get_rank()}], dist.get_rank()
+            if fsdp_dtensor:
+                return {"(0, 0)": states}
             return dist_checkpointing.mapping.ShardedObject("rng", states, (1,), (0,), rank)
         def load_mcore_checkpoint(args, ddp_models):
             return dist_checkpointing.load({"rng_state": _get_rng_state()}, args)["rng_state"][0]
@@ -41,10 +58,36 @@ def resumed(folder):
         states.append(swift.load_mcore_checkpoint(str(folder / name), None)["drawn_by"])
     router = torch.nn.Module()
     router.register_buffer("expert_bias", torch.tensor(32.0625, device="npu"))
-    return states, swift.wrap_model(None, [router])[0].expert_bias.item()
+    bias = swift.wrap_model(None, [router])[0].expert_bias.item()
+    return states, bias, resumed_under_fsdp(folder, swift._get_rng_state), lora_bias_errors()
+
+
+def resumed_under_fsdp(folder, get):
+    from swift.megatron.utils.megatron_fsdp_checkpoint import load_checkpoint
+
+    states = []
+    for name, saved in [("fsdp", get(True)), ("old_fsdp", {"(0, 0)": [{"drawn_by": 7}]})]:
+        dcp.save({"rng_state": saved}, checkpoint_id=folder / name)
+        empty = {key: None if key != "(0, 0)" else [{"drawn_by": None}] for key in get(True)}
+        loaded = load_checkpoint(None, {"rng_state": empty}, None, folder / name)
+        states.append(loaded["rng_state"]["(0, 0)"][0]["drawn_by"])
+    return states
+
+
+def lora_bias_errors():
+    """First no rank has a bias, and then only the second."""
+    from swift.megatron.trainers.base import BaseMegatronTrainer
+
+    trainer = BaseMegatronTrainer()
+    trainer.args = SimpleNamespace(tuner_type="lora", lora_bias="all")
+    models = [torch.nn.Linear(1, 1, bias=bias) for bias in (False, dist.get_rank() == 1)]
+    return [error_of(trainer._prepare_peft_model, [model]) for model in models]
 
 
 def test_each_rank_resumes_from_its_own_state_and_an_older_checkpoint_loads(tmp_path):
     for name in ("new", "old"):
         (tmp_path / name).mkdir()
-    assert on_npu(resumed, tmp_path, world=2) == [([0, 0], 32.0625), ([1, 0], 32.0625)]
+    for rank, (states, bias, under_fsdp, errors) in enumerate(on_npu(resumed, tmp_path, world=2)):
+        assert (states, bias, under_fsdp) == ([rank, 0], 32.0625, [rank, 7])
+        assert errors[0] is None
+        assert "--lora_bias all would train biases" in errors[1]
