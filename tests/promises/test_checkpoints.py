@@ -1,6 +1,7 @@
 """Checkpoints that a release wrote resume on today's code."""
 
 import json
+import re
 
 import pytest
 from torch import nn
@@ -27,7 +28,7 @@ def test_resumes_with_the_same_state_and_losses(release, case):
     # Every weight has its moments and no two are alike, so state in a wrong place shows.
     weights = [key.removesuffix("main") for key in expected["state"] if key.endswith(" main")]
     assert all(key.startswith(tuple(weights)) for key in expected["state"])
-    first_rank = [weight for weight in weights if weight.startswith("tp0 ")]
+    first_rank = [weight for weight in weights if not re.match(r"tp(1|0\w)", weight)]
     for moment in ("exp_avg", "exp_avg_sq"):
         assert len({expected["state"][w + moment] for w in first_rank}) == len(first_rank) > 0
 
