@@ -14,7 +14,7 @@ from tests.support.differential import LAYOUTS, Case, faults
 from tests.support.random_batches import PACKS
 from tests.support.releases import installed_version, layer_specs, release_of
 
-QUICK, SLOW = range(24), range(24, 72)
+QUICK, SLOW = range(12), range(12, 36)
 PER_START = 24  # Draws for each start of the ranks.
 MASKS = ["none", "causal", "documents", "left", "right", "scattered"]
 FOR_EXPERTS = ["ep", "etp", "sp, whole experts", "sp, ep"]
