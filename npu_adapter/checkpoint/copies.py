@@ -25,7 +25,8 @@ class _ByValue(pickle.Pickler):
             if value.is_meta or hasattr(value, "placements"):
                 return "no values of its own"
             flat = value.detach().cpu().contiguous().flatten()
-            return hashlib.sha256(flat.view(torch.uint8).numpy() if len(flat) else b"").digest()
+            content = flat.view(torch.uint8).numpy().data if len(flat) else memoryview(b"")
+            return hashlib.sha256(content).digest()
         if isinstance(value, set | frozenset):
             return repr(sorted(map(repr, value)))
         if type(value) is dict:

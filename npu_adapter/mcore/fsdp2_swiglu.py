@@ -22,7 +22,8 @@ def set_up_reader(
     original: Callable[..., None], self: Any, metadata: Any, *args: Any, **kwargs: Any
 ) -> None:
     original(self, metadata, *args, **kwargs)
-    entries, moved = metadata.state_dict_metadata, {}
+    entries = metadata.state_dict_metadata
+    moved: dict[MetadataIndex, Any] = {}
     for key in entries:
         match = _FIRST_LINEAR.fullmatch(key)
         second = match and getattr(entries.get(f"{match[1]}linear_fc2.weight"), "chunks", None)
