@@ -24,7 +24,7 @@ def save_halfway(folder, flags):
 
 def resume(folder, flags, world=2, **options):
     loading = ["--load", folder / "saved", "--ckpt-step", 2]
-    return pretrain(folder, [*flags.split(), *loading], world=4, **options)[0]
+    return pretrain(folder, [*flags.split(), *loading], world=world, **options)[0]
 
 
 @pytest.fixture(scope="module")
