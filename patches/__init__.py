@@ -1,1 +1,1 @@
-"""One module per patch. Each defines ``PATCH``, named after its file."""
+"""One module per patch, or one folder with its logic beside its table. Each defines ``PATCH``."""

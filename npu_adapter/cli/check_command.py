@@ -19,9 +19,9 @@ from typing import Any
 from npu_adapter.acceptance.definition import Check
 from npu_adapter.acceptance.peers import Peers
 from npu_adapter.acceptance.supervisor import START_SECONDS, Supervisor, select
-from npu_adapter.cli import inventory
 from npu_adapter.cli.output import add_json_option, print_json, print_table, printable
 from npu_adapter.cli.redaction import redacted
+from npu_adapter.doctor import inventory
 from npu_adapter.errors import AdapterError
 from npu_adapter.patching.catalogue import built_in_patches
 from npu_adapter.patching.releases import read_megatron

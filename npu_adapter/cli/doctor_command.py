@@ -10,11 +10,11 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from npu_adapter.cli import diagnosis, inventory, launch_variables
-from npu_adapter.cli.diagnosis import Finding
 from npu_adapter.cli.output import add_json_option, print_json, print_table
 from npu_adapter.cli.redaction import redacted
-from npu_adapter.cli.trial import try_out
+from npu_adapter.doctor import diagnosis, inventory, launch_variables
+from npu_adapter.doctor.diagnosis import Finding
+from npu_adapter.doctor.trial import try_out
 from npu_adapter.errors import AdapterError, SettingsError
 from npu_adapter.patching.catalogue import built_in_patches
 from npu_adapter.patching.releases import read_megatron

@@ -7,8 +7,8 @@ import os
 import signal
 import sys
 
-from npu_adapter.cli import startup
 from npu_adapter.errors import SettingsError
+from npu_adapter.launch import startup
 from npu_adapter.patching.catalogue import built_in_patches
 from npu_adapter.settings import read_settings
 

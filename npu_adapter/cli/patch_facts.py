@@ -8,7 +8,7 @@ from typing import Any
 
 from npu_adapter.errors import AdapterError, SettingsError
 from npu_adapter.patching.activation import activate
-from npu_adapter.patching.catalogue import built_in_patches
+from npu_adapter.patching.catalogue import built_in_patches, patch_modules
 from npu_adapter.patching.patch import Patch, Target
 from npu_adapter.patching.registry import Registry
 from npu_adapter.settings import DISABLE, ENABLE, read_settings
@@ -18,7 +18,7 @@ def describe(patch: Patch) -> dict[str, Any]:
     return {
         "name": patch.name,
         "summary": patch.reason,
-        "why": (sys.modules[f"npu_adapter.patches.{patch.name}"].__doc__ or "").strip(),
+        "why": (sys.modules[patch_modules()[patch.name]].__doc__ or "").strip(),
         "switch": f"{DISABLE if patch.default else ENABLE}={patch.name}",
         "needs": list(patch.needs),
         "translates": list(patch.translates),

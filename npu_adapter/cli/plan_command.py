@@ -9,9 +9,10 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from npu_adapter.cli import plan_report as report
 from npu_adapter.cli.output import add_json_option, print_json
 from npu_adapter.errors import AdapterError
-from npu_adapter.planning import estimate, layouts, report, request, summary
+from npu_adapter.planning import estimate, layouts, request, summary
 from npu_adapter.settings import read_flag
 
 MOST_RANKS = 16384

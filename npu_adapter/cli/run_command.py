@@ -7,8 +7,8 @@ import os
 import sys
 from typing import NoReturn
 
-from npu_adapter.cli import dry_run, script
 from npu_adapter.errors import AdapterError
+from npu_adapter.launch import dry_run, script
 from npu_adapter.patching.activation import activate
 from npu_adapter.settings import read_flag
 

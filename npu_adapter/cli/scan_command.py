@@ -12,10 +12,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, get_args
 
-from npu_adapter.cli import notebooks
-from npu_adapter.cli.cuda_uses import Verdict, find_uses
 from npu_adapter.cli.output import add_json_option, print_json, printable
 from npu_adapter.errors import AdapterError
+from npu_adapter.scanning import notebooks
+from npu_adapter.scanning.cuda_uses import Verdict, find_uses
 from npu_adapter.settings import TRANSLATE, read_packages
 
 _TITLES = {

@@ -95,7 +95,7 @@ class _ImportAdapter:
         # Where another adapter has taken over, the child is left to it as well.
         if activate().idle:
             return str, ()
-        finder = Path(__file__).parents[1] / "cli" / "startup" / "sitecustomize.py"
+        finder = Path(__file__).parents[1] / "launch" / "startup" / "sitecustomize.py"
         return runpy.run_path(str(finder), run_name="parent")["INHERITED"].__reduce__()
 
 

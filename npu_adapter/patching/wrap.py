@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 Wrap = Callable[[Any], Any]
 
 # These import Megatron or a framework, which is only half imported while a patch is applied.
-_IMPORTED_AT_FIRST_CALL = ("npu_adapter.mcore.", "npu_adapter.integrations.")
+_IMPORTED_AT_FIRST_CALL = ("npu_adapter.mcore.", "npu_adapter.patches.")
 
 
 def around(path: str) -> Wrap:

@@ -10,9 +10,9 @@ import traceback
 from pathlib import Path
 from typing import Any
 
-from npu_adapter.cli import script
-from npu_adapter.cli.ranks import end_with
 from npu_adapter.errors import AdapterError
+from npu_adapter.launch import script
+from npu_adapter.launch.ranks import end_with
 from npu_adapter.patching.activation import activate
 
 MOST_STAGES = 64

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from npu_adapter.cli import script
 from npu_adapter.emulator.native import runtime
 from npu_adapter.errors import AdapterError
+from npu_adapter.launch import script
 from npu_adapter.planning import files, megatron_job, peers
 from npu_adapter.planning.kernels import Kernels
 from npu_adapter.planning.steps import Finished, Steps

@@ -12,9 +12,8 @@ def profile(folder, first, level):
     import io
 
     import torch_npu
+    from npu_adapter.patches.device.profiler import logic as profiling
     from torch_npu.profiler import profiler_interface
-
-    from npu_adapter.mcore import profiling
 
     calls, now = [], [None]
     backend = profiler_interface._ProfInterface
@@ -62,8 +61,7 @@ def test_the_wheels_profiler_records_the_chosen_steps(wheel, tmp_path, first, le
 def allocate_too_much(path):
     import torch
     import torch_npu
-
-    from npu_adapter.mcore.profiling import record_memory_history
+    from npu_adapter.patches.device.profiler.logic import record_memory_history
 
     torch_npu.npu.set_device(0)
     record_memory_history(path, rank=3)

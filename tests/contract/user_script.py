@@ -30,7 +30,8 @@ def import_every_target():
             with contextlib.suppress(ModuleNotFoundError):
                 if target.holds_for(release):
                     importlib.import_module(target.module)
-    for name in ("ops", "mcore", "parallel"):
+    kinds = ("device", "kernels", "te", "features")
+    for name in ("ops", "mcore", "parallel", *(f"patches.{kind}" for kind in kinds)):
         package = importlib.import_module(f"npu_adapter.{name}")
         for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
             importlib.import_module(module.name)

@@ -124,8 +124,7 @@ BAD_FLAGS = {
 
 def algorithm_for(flags):
     from megatron.training import arguments
-
-    from npu_adapter.mcore.attention.choice import choose
+    from npu_adapter.patches.features.context_parallel.choice import choose
 
     sys.argv = ["pretrain", *MODEL.split(), *flags.split()]
     args = arguments.parse_args()

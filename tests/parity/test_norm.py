@@ -89,7 +89,7 @@ def norms_of_a_model(llama):
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_norm_of_a_model_is_ours_and_is_called(kind):
     llama = kind == "RMSNorm"
-    expected = {f"npu_adapter.mcore.layers.norm.{kind}"}
+    expected = {f"npu_adapter.mcore.te.norm.{kind}"}
     found = on_npu(norms_of_a_model, llama, world=2)[0]
     assert found == {"classes": expected, "called": 9, "marked": True, "kernel": llama}
 

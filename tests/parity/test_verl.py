@@ -103,7 +103,7 @@ def fused_and_whole(dtype, reduction, split):
 
 def log_probs_and_entropy(folder, cases):
     start(folder)
-    from npu_adapter.integrations.verl import linear_cross_entropy
+    from npu_adapter.patches.frameworks.verl import linear_cross_entropy
 
     linear_cross_entropy._BLOCK_ELEMENTS = 1  # The narrowest blocks, so that there are several.
     return [fused_and_whole(*case) for case in cases]

@@ -1,6 +1,6 @@
 """Every config field of this release that mentions an NVIDIA package is in one of three classes.
 
-For a new one, read what it does. Then declare it in patches/unsupported.py, or list it here.
+For a new one, read what it does. Then declare it in patches/device/unsupported.py, or list it here.
 """
 
 import ast

@@ -37,7 +37,7 @@ def resolves(page, link):
 @pytest.fixture(scope="module")
 def source_texts():
     """Each string of the product, with a NUL for each field of an f-string."""
-    files = [*ROOT.glob("npu_adapter/**/*.py"), *ROOT.glob("patches/*.py")]
+    files = [*ROOT.glob("npu_adapter/**/*.py"), *ROOT.glob("patches/**/*.py")]
     texts = []
     for file in [*files, ROOT / "npu_adapter_verl.py"]:
         for node in ast.walk(ast.parse(read(file))):

@@ -64,7 +64,7 @@ def private_uses(source):
 
 
 def test_no_other_module_uses_a_private_part():
-    files = [*PACKAGE.rglob("*.py"), *ROOT.glob("patches/*.py"), ROOT / "npu_adapter_verl.py"]
+    files = [*PACKAGE.rglob("*.py"), *ROOT.glob("patches/**/*.py"), ROOT / "npu_adapter_verl.py"]
     files = [f for f in files if not any(map(f.is_relative_to, GATHERED + EXEMPT))]
     uses = {str(f.relative_to(ROOT)): private_uses(f.read_text(encoding="utf-8")) for f in files}
     assert not {file: names for file, names in uses.items() if names}, "move them to *_compat.py"

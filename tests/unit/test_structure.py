@@ -27,7 +27,6 @@ MAY_IMPORT = {
     "parallel": {"ops", "forwarding", "patching"},
     "checkpoint": {"parallel"},
     "mcore": {"ops", "parallel", "checkpoint", "forwarding", "translation", "patching"},
-    "integrations": {"mcore", "ops", "parallel", "forwarding", "translation", "patching"},
 }
 WITHOUT_MEGATRON = ["ops", "parallel", "emulator", "patching", "translation", "forwarding"]
 
@@ -68,7 +67,7 @@ def test_the_root_holds_few_modules():
 
 
 def patch_files():
-    return sorted(ROOT.glob("patches/[a-z]*.py"))
+    return sorted([*ROOT.glob("patches/*/[a-z]*.py"), *ROOT.glob("patches/*/*/__init__.py")])
 
 
 def test_a_patch_holds_no_logic_and_builds_no_path_to_it():
@@ -85,6 +84,9 @@ def test_a_patch_holds_no_logic_and_builds_no_path_to_it():
 def logic_paths():
     files = [*patch_files(), PACKAGE / "mcore/options/targets.py"]
     texts = [n.value for path in files for n in nodes(path) if isinstance(n, ast.Constant)]
+    for path in patch_files():
+        package = ".".join(["npu_adapter", *path.parent.relative_to(ROOT).parts])
+        texts += [package + own for own in re.findall(r'f"\{__name__}(.*?)"', path.read_text())]
     return sorted({t for t in texts if isinstance(t, str) and re.match(r"npu_adapter\.\S*$", t)})
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from npu_adapter.mcore.layers.grad_accumulation import experts_accumulate, with_main_grad
+from npu_adapter.mcore.main_grad import experts_accumulate, with_main_grad
 from npu_adapter.ops.grad_accumulation import accumulate_grouped
 from npu_adapter.ops.grouped_matmul import grouped_matmul
 
@@ -48,7 +48,7 @@ def grouped_mlp_modules(original: Callable[..., Any], self: Any, moe_use_grouped
         return original(self, moe_use_grouped_gemm)
     from megatron.core.transformer.moe.experts import GroupedMLPSubmodules, TEGroupedMLP
 
-    from npu_adapter.mcore.layers.experts import (
+    from npu_adapter.mcore.te.experts import (
         TEColumnParallelGroupedLinear,
         TERowParallelGroupedLinear,
     )

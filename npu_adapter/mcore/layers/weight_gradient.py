@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from npu_adapter.mcore.layers.grad_accumulation import placeholder
+from npu_adapter.mcore.main_grad import placeholder
 from npu_adapter.ops.grad_accumulation import accumulate
 
 

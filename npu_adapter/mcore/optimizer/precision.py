@@ -10,7 +10,7 @@ import torch
 from npu_adapter import status
 from npu_adapter.errors import UnsupportedError
 from npu_adapter.mcore.optimizer.sliced_adam import DEFAULT_SLICES, MASTER, SlicedAdam
-from npu_adapter.mcore.options.host_te import has_transformer_engine
+from npu_adapter.mcore.te.installed import has_transformer_engine
 from npu_adapter.patching.in_call import swapped
 
 Original = Callable[..., Any]

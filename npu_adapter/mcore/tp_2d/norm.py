@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from npu_adapter.errors import UnsupportedError
-from npu_adapter.mcore.layers.initialization import remember_marks, restore_marks
+from npu_adapter.mcore.te.initialization import remember_marks, restore_marks
 from npu_adapter.mcore.tp_2d.collectives import start_gather
 from npu_adapter.mcore.tp_2d.grid import Axis, grid_of, require_multiple
 from npu_adapter.mcore.tp_2d.shards import Layout, Sharded2D

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from npu_adapter.cli import diagnosis, inventory, launch_variables
 from npu_adapter.cli.redaction import redacted
+from npu_adapter.doctor import diagnosis, inventory, launch_variables
 from tests.support.command import npu_adapter
 
 

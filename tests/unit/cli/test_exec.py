@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from npu_adapter.cli.startup.sitecustomize import ADAPTED
+from npu_adapter.launch.startup.sitecustomize import ADAPTED
 from npu_adapter.patching.catalogue import built_in_patches
 from tests.support.command import npu_adapter
 from tests.support.ranks import clean_env, has_npu

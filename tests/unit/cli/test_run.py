@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from npu_adapter import SettingsError
-from npu_adapter.cli import host_memory
+from npu_adapter.launch import host_memory
 from npu_adapter.settings import read_settings
 from tests.support.command import npu_adapter
 from tests.support.ranks import ROOT, RankFailure, clean_env, npu_env, on_bare_torch, on_npu

@@ -4,8 +4,8 @@ import os
 
 import pytest
 
-from npu_adapter.cli import notebooks
-from npu_adapter.cli.cuda_uses import find_uses
+from npu_adapter.scanning import notebooks
+from npu_adapter.scanning.cuda_uses import find_uses
 from tests.support.command import npu_adapter
 
 HANDLED, RUN, NOT = "handled", "only under run", "not handled"

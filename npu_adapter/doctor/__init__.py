@@ -1,0 +1,1 @@
+"""What ``npu-adapter doctor`` finds out about a host."""

@@ -1,1 +1,0 @@
-"""The logic of the patches on other projects than Megatron and torch."""

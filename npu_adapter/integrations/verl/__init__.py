@@ -1,1 +1,0 @@
-"""What verl needs on an NPU without MindSpeed."""

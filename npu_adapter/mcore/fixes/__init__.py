@@ -1,1 +1,0 @@
-"""Fixes of faults that some releases of Megatron have on any device."""

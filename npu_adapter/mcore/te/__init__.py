@@ -1,0 +1,1 @@
+"""Layers with TransformerEngine's names and interface."""

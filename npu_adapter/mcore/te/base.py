@@ -1,0 +1,83 @@
+"""What all of TransformerEngine's linears have in common, and other packages read."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, cast
+
+from megatron.core import parallel_state
+from torch import Tensor, nn
+
+from npu_adapter.errors import UnsupportedError
+from npu_adapter.mcore.layers import delayed_wgrad
+from npu_adapter.mcore.te.extra_state import ExtraState
+from npu_adapter.mcore.te.initialization import KeepsMarks
+
+InitMethod = Callable[[Tensor], Any]
+
+
+class LinearBase(KeepsMarks, ExtraState):
+    """Put it before the module among the base classes."""
+
+    config: Any
+    use_bias: bool
+    skip_bias_add: bool
+
+    # Those of FP8 and user buffers, which we lack. A delayed weight gradient runs its own hooks.
+    fp8 = fp8_calibration = primary_weights_in_fp8 = False
+    ub_overlap_ag_fprop = ub_overlap_ag_dgrad = ub_overlap_rs_fprop = ub_overlap_rs_dgrad = False
+    ub_bulk_dgrad = ub_bulk_wgrad = False
+    delay_wgrad_compute = save_original_input = False
+    symmetric_ar_type = None
+    # These steer a cache of FP8 weights.
+    is_first_microbatch = True
+    disable_parameter_transpose_cache = False
+    ub_name: str | None = None
+
+    @property
+    def return_bias(self) -> bool:
+        return self.use_bias and self.skip_bias_add
+
+    te_return_bias = return_bias
+
+    @property
+    def apply_bias(self) -> bool:
+        return self.use_bias and not self.skip_bias_add
+
+    @property
+    def fuse_wgrad_accumulation(self) -> bool:
+        return self.config.gradient_accumulation_fusion
+
+    def will_execute_quantized(self, is_context_quantized: bool) -> bool:
+        return False
+
+    def finish_init(self, quantization_config: Any) -> None:
+        if quantization_config is not None:
+            raise UnsupportedError("Quantized layers need TransformerEngine. Unset quant_recipe.")
+
+    def need_backward_dw(self) -> bool:
+        return False
+
+    def backward_dw(self) -> None:
+        """Megatron calls this for weight gradients that were put off."""
+        delayed_wgrad.backward_dw(self)
+
+    def reset_parameters(self, defer_init: bool = False) -> None:
+        """Draw the first values. Parameters on the meta device move to the NPU for it."""
+        if defer_init:
+            return
+        module = cast(nn.Module, self)
+        if any(parameter.is_meta for parameter in module.parameters()):
+            module.to_empty(device="npu")
+        self._initialize()
+
+    def _initialize(self) -> None:
+        raise NotImplementedError
+
+
+def with_replicas(metadata: dict[str, Any] | None) -> dict[str, Any]:
+    """The metadata of ``sharded_state_dict``, in which the group of replicas is optional."""
+    if metadata and metadata.get("dp_cp_group") is not None:
+        return metadata
+    replicas = parallel_state.get_data_parallel_group(with_context_parallel=True)
+    return {**(metadata or {}), "dp_cp_group": replicas}

@@ -1,0 +1,1 @@
+"""What ``npu-adapter scan`` finds in a project."""

@@ -1,0 +1,1 @@
+"""CUDA's calls, HCCL, generators and the rest of the device."""

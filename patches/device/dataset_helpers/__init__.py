@@ -1,0 +1,27 @@
+"""At start Megatron runs ``make`` for its dataset helper, although wheels ship the helper built
+and no Makefile. Up to 0.16 it also runs nvcc. Only those two calls change: the barriers around
+them, which keep other ranks from loading a half-built helper, stay.
+
+Retire it when Megatron builds nothing at start.
+"""
+
+from npu_adapter.patching.patch import Patch, Target
+from npu_adapter.patching.wrap import around, returning
+
+PATCH = Patch(
+    "dataset_helpers",
+    "Skips nvcc at start, and make when the dataset helper is already built.",
+    [
+        Target(
+            "megatron.core.datasets.utils:compile_helpers",
+            around(f"{__name__}.logic:compile_helpers"),
+            parameters=[],
+        ),
+        Target(
+            "megatron.legacy.fused_kernels:load",
+            returning(None),
+            parameters=["args"],
+            until="0.16",
+        ),
+    ],
+)

@@ -1,0 +1,109 @@
+"""Megatron's dynamic engine reaches for CUDA graphs, FlashInfer, unified memory, NVLink's buffers
+and Triton. All of them change only speed, so each falls back to its plain form. What the engine
+cannot do at all is refused when it is built, and not in its first step. Top-p sampling scatters
+its mask as bytes, which keeps it off the AI CPU.
+
+Retire each part when Megatron chooses the plain form by itself on another device.
+"""
+
+from npu_adapter.patching.patch import Patch, Target
+from npu_adapter.patching.wrap import around, instead, returning
+
+_INFERENCE = "megatron.core.inference"
+_ENGINE = "DynamicInferenceEngine.__init__"
+_SPECULATION = f"{_INFERENCE}.text_generation_controllers.mtp_utils_triton"
+_CONTROLLER = "text_generation_controllers.text_generation_controller:TextGenerationController"
+_SAMPLER = "sampling.torch_sampling:TorchSampling"
+
+_scatter_as_bytes = around(f"{__name__}.logic:scatter_flags_as_bytes")
+_init_engine = around("npu_adapter.mcore.generation.settings:init_engine")
+
+PATCH = Patch(
+    "generation",
+    "Runs Megatron's inference engines without CUDA graphs, FlashInfer, NVLink and Triton.",
+    [
+        Target(
+            f"{_INFERENCE}.engines.dynamic_engine:{_ENGINE}",
+            around("npu_adapter.mcore.generation.settings:refuse_engine"),
+            until="0.12",
+        ),
+        Target(
+            f"{_INFERENCE}.engines.dynamic_engine:{_ENGINE}",
+            _init_engine,
+            parameters=["self", "controller", "context", ...],
+            since="0.13",
+            until="0.20",
+        ),
+        Target(
+            f"{_INFERENCE}.engines.dynamic.engine:{_ENGINE}",
+            _init_engine,
+            parameters=["self", "controller", "context", ...],
+            since="0.21",
+        ),
+        Target(
+            f"{_INFERENCE}.engines.dynamic_engine:DynamicInferenceEngine._add_request",
+            around("npu_adapter.mcore.generation.settings:add_request"),
+            parameters=["self", "request", ...],
+            since="0.17",
+            until="0.20",
+        ),
+        Target(
+            f"{_INFERENCE}.contexts.dynamic_context:DynamicInferenceContext.__init__",
+            around("npu_adapter.mcore.generation.settings:init_context"),
+            since="0.14",
+        ),
+        Target(
+            f"{_INFERENCE}.contexts.dynamic_context:DynamicInferenceContext.from_config",
+            around("npu_adapter.mcore.generation.settings:context_from_config"),
+            parameters=["cls", "inference_config", "model", ...],
+            since="0.16",
+            until="0.16",
+        ),
+        Target(
+            f"{_INFERENCE}.engines.static_engine:StaticInferenceEngine.__init__",
+            around("npu_adapter.mcore.generation.settings:init_static_engine"),
+            parameters=["self", "text_generation_controller", ...],
+        ),
+        Target(
+            f"{_INFERENCE}.config:InferenceConfig.__post_init__",
+            around("npu_adapter.mcore.generation.settings:check_inference_config"),
+            since="0.18",
+        ),
+        # The context allocates these for every MoE model. Only NVIDIA's kernels read them.
+        Target(
+            "megatron.core.transformer.moe.token_dispatcher_inference:"
+            "NVLSAllGatherVDispatcher.allocate_buffers",
+            returning(None),
+            since="0.18",
+        ),
+        Target(
+            f"{_INFERENCE}.moe.vllm_fused_moe:VllmFusedMoeBuffers.allocate_buffers",
+            returning(None),
+            since="0.20",
+        ),
+        *(
+            Target(f"{_SPECULATION}:{path.partition(':')[2]}", instead(path), since="0.18")
+            for path in (
+                f"{__name__}.logic:verify_speculative_tokens",
+                f"{__name__}.logic:prepare_next_forward_pass",
+                f"{__name__}.logic:mamba_state_selective_copy",
+            )
+        ),
+        Target(
+            f"{_INFERENCE}.sampling.torch_sampling:fill_request_seed_noise",
+            instead(f"{__name__}.logic:fill_request_seed_noise"),
+            since="0.20",
+        ),
+        # The innermost function that holds the top-p filter.
+        *(
+            Target(f"{_INFERENCE}.{path}", _scatter_as_bytes, since=since, until=until)
+            for path, since, until in (
+                (f"{_CONTROLLER}.sample_from_logits", None, "0.15"),
+                (f"{_CONTROLLER}._torch_sampling_func", "0.16", "0.17"),
+                (f"{_SAMPLER}.sample_from_logits", "0.18", "0.18"),
+                (f"{_SAMPLER}._modify_logits_for_top_p_filtering", "0.19", None),
+            )
+        ),
+    ],
+    feature=["npu_adapter.mcore.generation.settings:init_engine"],
+)

@@ -1,0 +1,1 @@
+"""What Megatron lacks on an NPU."""

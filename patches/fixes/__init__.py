@@ -1,0 +1,1 @@
+"""Fixes of other projects' faults, each bound to its releases."""

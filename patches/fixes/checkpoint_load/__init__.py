@@ -1,0 +1,94 @@
+"""Megatron reads a checkpoint straight into the model, and checks no checksum. Damaged bytes become
+wrong weights, and a truncated file shows when half of the model has been overwritten, in an error
+that names no file. Objects that a GPU job saved, such as its loss scale, name a CUDA device: they
+are read onto the host instead. Up to 0.20, --ckpt-step can mix two checkpoints of the torch format.
+
+Retire it when Megatron checks its files first and reads objects onto the host.
+"""
+
+from npu_adapter.patching.patch import Patch, Target
+from npu_adapter.patching.wrap import around
+
+_PACKAGE = "megatron.core.dist_checkpointing"
+_READER = "torch.distributed.checkpoint.filesystem:FileSystemReader."
+_TRAINING = "megatron.training.checkpointing:"
+
+_common = around("npu_adapter.mcore.saving.reading:load_common")
+
+PATCH = Patch(
+    "checkpoint_load",
+    "Refuses damaged checkpoints before reading, and reads objects that were saved on a GPU.",
+    [
+        Target(
+            f"{_PACKAGE}.strategies.torch:TorchDistLoadShardedStrategy.load",
+            around("npu_adapter.mcore.saving.reading:load"),
+            parameters=["self", "sharded_state_dict", "checkpoint_dir", ...],
+        ),
+        # Where each rank reads on its own.
+        Target(
+            f"{_PACKAGE}.serialization:load",
+            around("npu_adapter.mcore.saving.reading:load_without_exchange"),
+            parameters=["sharded_state_dict", "checkpoint_dir", ...],
+            since="0.18",
+            shared=True,
+        ),
+        # Where the common state is one more object among the others.
+        Target(
+            f"{_PACKAGE}.serialization:load_common_state_dict",
+            around("npu_adapter.mcore.saving.reading:load_common_state_dict"),
+            parameters=["checkpoint_dir", ...],
+            since="0.19",
+        ),
+        Target(
+            f"{_PACKAGE}.strategies.common:TorchCommonLoadStrategy.load_common",
+            _common,
+            parameters=["self", "checkpoint_dir"],
+            until="0.16",
+        ),
+        Target(
+            f"{_PACKAGE}.strategies.common:load_common",
+            _common,
+            parameters=["checkpoint_dir"],
+            since="0.17",
+        ),
+        Target(
+            f"{_PACKAGE}.core:maybe_load_config",
+            around("npu_adapter.mcore.saving.reading:maybe_load_config"),
+            parameters=["checkpoint_dir"],
+        ),
+        Target(
+            f"{_READER}read_metadata",
+            around("npu_adapter.mcore.saving.reading:read_metadata"),
+            parameters=["self", ...],
+        ),
+        Target(
+            f"{_READER}prepare_local_plan",
+            around("npu_adapter.mcore.saving.reading:prepare_local_plan"),
+            parameters=["self", "plan"],
+        ),
+        Target(
+            f"{_TRAINING}_load_base_checkpoint",
+            around(f"{__name__}.logic:load_base_checkpoint"),
+            parameters=["load_dir", "args", "rank0", ...],
+            shared=True,
+        ),
+        Target(
+            f"{_TRAINING}read_metadata",
+            around(f"{__name__}.logic:read_metadata"),
+            parameters=["tracker_filename"],
+        ),
+        Target(
+            f"{_TRAINING}load_checkpoint",
+            around(f"{__name__}.logic:load_checkpoint"),
+            until="0.20",
+            shared=True,
+        ),
+        Target(
+            f"{_TRAINING}_resolve_load_iteration",
+            around(f"{__name__}.logic:resolve_load_iteration"),
+            parameters=["load_dir", "ckpt_step"],
+            since="0.21",
+        ),
+    ],
+    after=["torch_fsdp2", "tp_2d"],
+)

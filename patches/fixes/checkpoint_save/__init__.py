@@ -1,0 +1,44 @@
+"""Megatron writes a checkpoint over the one that its folder holds, and empties the tracker before
+it writes the new number. If the save fails, the rest loads as a mixture of the two, or not at all.
+Here a save is written aside and then takes effect in one step. Its files get checksums that other
+readers pass over.
+
+Retire it when Megatron replaces a checkpoint in one step.
+"""
+
+from npu_adapter.patching.patch import Patch, Target
+from npu_adapter.patching.wrap import around
+
+PATCH = Patch(
+    "checkpoint_save",
+    "Keeps a checkpoint whole until the one that is saved over it is complete.",
+    [
+        Target(
+            "megatron.core.dist_checkpointing.serialization:save",
+            around(f"{__name__}.replacing:save"),
+            parameters=["sharded_state_dict", "checkpoint_dir", ...],
+            shared=True,
+        ),
+        Target(
+            "megatron.training.checkpointing:save_checkpoint",
+            around(f"{__name__}.training_save:save_checkpoint"),
+            parameters=["iteration", "model", ...],
+            shared=True,
+        ),
+        Target(
+            "megatron.training.checkpointing:cleanup_old_non_persistent_checkpoint",
+            around(f"{__name__}.training_save:cleanup_old_non_persistent_checkpoint"),
+            parameters=["save_dir", "leave_ckpt_num", "do_async"],
+        ),
+        Target(
+            "torch.distributed.checkpoint.filesystem:FileSystemWriter.write_data",
+            around(f"{__name__}.replacing:write_data"),
+            parameters=["self", "plan", "planner"],
+        ),
+        Target(
+            "torch.distributed.checkpoint.filesystem:FileSystemWriter.finish",
+            around(f"{__name__}.replacing:finish"),
+            parameters=["self", "metadata", "results"],
+        ),
+    ],
+)

@@ -1,0 +1,24 @@
+"""Up to 0.17, --ckpt-format torch is written only by the first rank of each expert data-parallel
+group. Where tensor parallelism spans more ranks than the experts do, some shards have no such rank.
+They are never written, and the save reports success. Megatron's fc41581362 fixed that.
+
+Retire it with Megatron 0.17.
+"""
+
+from npu_adapter.patching.patch import Patch, Target
+from npu_adapter.patching.wrap import around
+
+PATCH = Patch(
+    "checkpoint_shards",
+    "Writes every shard of the torch format when the experts are split less than the other layers.",
+    [
+        Target(
+            "megatron.training.checkpointing:save_checkpoint",
+            around(f"{__name__}.logic:save_checkpoint"),
+            parameters=["iteration", "model", ...],
+            until="0.17",
+            shared=True,
+        )
+    ],
+    after=["checkpoint_save"],
+)

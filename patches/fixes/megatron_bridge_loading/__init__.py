@@ -1,0 +1,23 @@
+"""When a Hugging Face checkpoint lacks a tensor, Megatron-Bridge logs a line and goes on, with
+uninitialised memory in the parameter. The load raises instead, unless the model was initialised.
+
+Retire it when Megatron-Bridge checks that a load has filled every parameter.
+"""
+
+from npu_adapter.patching.patch import Framework, Patch, Target
+from npu_adapter.patching.wrap import around
+
+_BRIDGE = "megatron.bridge.models.conversion.model_bridge:MegatronModelBridge"
+
+PATCH = Patch(
+    "megatron_bridge_loading",
+    "Stops a job whose parameters Megatron-Bridge has left unfilled.",
+    [
+        Target(
+            f"{_BRIDGE}.load_weights_hf_to_megatron",
+            around(f"{__name__}.logic:load_every_parameter"),
+            parameters=["self", "hf_pretrained", "megatron_model", "allowed_mismatched_params"],
+        ),
+    ],
+    framework=Framework("megatron.bridge", "megatron-bridge", oldest="0.5", newest="0.5"),
+)

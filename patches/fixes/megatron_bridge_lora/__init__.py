@@ -1,0 +1,56 @@
+"""Megatron-Bridge's LoRA adapters train another model than the one that it exports:
+
+- Where the caller sums a layer's output, as for experts under expert tensor parallelism and for
+  overlapped shared experts, they communicate too little or twice, and partly outside autograd.
+- The copies of an adapter that experts share start from different values, and each counts in the
+  gradient norm. The shards of a per-expert adapter start from the same values.
+- Without expert parallelism, an expert's adapter is reduced over the dense layers' replicas.
+- Under sequence parallelism, a replicated layer's adapter mixes the tokens of different ranks.
+- Under expert tensor parallelism, the export confuses the rows of the gate and up projections.
+
+Retire it when tests/frameworks/verl/test_bridge.py passes without it.
+"""
+
+from npu_adapter.patching.patch import Framework, Patch, Target
+from npu_adapter.patching.wrap import around
+
+_UTILS = "megatron.bridge.peft.utils"
+_EXPORT = "megatron.bridge.models.conversion.peft_bridge:MegatronPeftBridge"
+
+PATCH = Patch(
+    "megatron_bridge_lora",
+    "Fixes Megatron-Bridge's LoRA on experts and routers under tensor and expert parallelism.",
+    [
+        Target(
+            f"{_UTILS}:ParallelLinearAdapter.__init__",
+            around(f"{__name__}.logic:build_adapter"),
+            parameters=["self", "in_features", "out_features", "dim", ...],
+        ),
+        Target(
+            f"{_UTILS}:ParallelLinearAdapter.forward",
+            around(f"{__name__}.logic:on_the_whole_sequence"),
+            parameters=["self", "x", ...],
+        ),
+        Target(
+            f"{_UTILS}:GroupedExpertLinearAdapter.__init__",
+            around(f"{__name__}.logic:build_per_expert_adapter"),
+            parameters=["self", "in_features", "out_features", "dim", ...],
+        ),
+        Target(
+            f"{_UTILS}:GroupedExpertLinearAdapter._gather_along_last_dim",
+            around(f"{__name__}.logic:without_a_gather"),
+            parameters=["self", "tensor"],
+        ),
+        Target(
+            f"{_UTILS}:pad_seq_to_mult",
+            around(f"{__name__}.logic:unpadded"),
+            parameters=["x", "mult"],
+        ),
+        Target(
+            f"{_EXPORT}.build_adapter_conversion_tasks",
+            around(f"{__name__}.logic:export_gates_first"),
+            parameters=["self", "megatron_model", ...],
+        ),
+    ],
+    framework=Framework("megatron.bridge", "megatron-bridge", oldest="0.5", newest="0.5"),
+)

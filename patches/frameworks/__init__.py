@@ -1,0 +1,1 @@
+"""ms-swift, verl, the bridges and torchft."""

@@ -1,0 +1,82 @@
+"""mcore-bridge, which builds ms-swift's models, imports TransformerEngine and FLA, and on an NPU
+takes the layers for MindSpeed's. Under tensor parallelism its LoRA adapters then cannot be saved,
+and are partly left out of the gradient norm. Its source is translated, it
+treats our layers as it treats TransformerEngine's, and its rotary embedding runs on the kernel.
+
+Retire it when mcore-bridge asks the layers what they support.
+"""
+
+from npu_adapter.patching.patch import Framework, Patch, StandIn, Target
+from npu_adapter.patching.wrap import around, returning
+
+_LAYER = "mcore_bridge.model.modules.transformer_layer:TransformerLayer"
+_CONFIG = "mcore_bridge.config.model_config:ModelConfig"
+
+PATCH = Patch(
+    "mcore_bridge",
+    "Runs mcore-bridge's models and LoRA without MindSpeed or TransformerEngine.",
+    [
+        Target(
+            "mcore_bridge.patcher:_patch_transformer_engine",
+            around(f"{__name__}.logic:only_with_transformer_engine"),
+            parameters=[],
+        ),
+        # MindSpeed's own options, and its limit of 128 experts on a rank.
+        Target(f"{_CONFIG}._augment_mindspeed_defaults", returning(None), parameters=["self"]),
+        Target(f"{_CONFIG}._check_npu", returning(None), parameters=["self"]),
+        Target(
+            "mcore_bridge.model.register:get_mcore_model",
+            around(f"{__name__}.logic:with_split_weights_marked"),
+            parameters=["config"],
+        ),
+        Target(
+            f"{_LAYER}._patch_apply_rotary_pos_emb",
+            around(f"{__name__}.logic:rope_on_the_kernel"),
+            parameters=["self"],
+        ),
+        Target(
+            "mcore_bridge.model.modules.gated_delta_net:GatedDeltaNet.forward",
+            around(f"{__name__}.logic:with_sequence_parallel_linears"),
+            parameters=["self", "hidden_states", ...],
+        ),
+        Target(
+            "mcore_bridge.model.mm_gpts.qwen3_5:Qwen3_5MoeGatedDeltaNet.forward",
+            around(f"{__name__}.logic:one_document_at_a_time"),
+            parameters=["self", "hidden_states", "kwargs"],
+        ),
+        Target(
+            "mcore_bridge.tuners.lora:_use_legacy_npu_local_linear", returning(False), parameters=[]
+        ),
+        Target(
+            "mcore_bridge.tuners.lora:LoraParallelLinear.update_layer",
+            around(f"{__name__}.logic:with_adapters_like_the_layer"),
+            parameters=["self", "adapter_name", ...],
+        ),
+        Target(
+            "mcore_bridge.tuners.lora:LoraParallelLinear.forward",
+            around(f"{__name__}.logic:with_the_layers_norm_output"),
+            parameters=["self", "x", ...],
+        ),
+        Target(
+            "mcore_bridge.tuners.npu_lora:NpuGroupedLoraLinear.__init__",
+            around(f"{__name__}.logic:counted_in_the_gradient_norm"),
+            parameters=["self", "num_gemms", ...],
+        ),
+        Target(
+            "mcore_bridge.tuners.npu_lora:NpuGroupedLoraLinear.forward",
+            around(f"{__name__}.logic:grouped_lora"),
+            parameters=["self", "x", "m_splits"],
+        ),
+    ],
+    framework=Framework("mcore_bridge", "mcore-bridge", oldest="1.6", newest="1.6"),
+    translates=["mcore_bridge"],
+    stand_ins=[
+        StandIn(
+            "transformer_engine",
+            "npu_adapter.mcore.frameworks.te_stand_in:transformer_engine",
+            seen_by=["mcore_bridge"],
+        ),
+        StandIn("fla", f"{__name__}.fla_stand_in:fla", seen_by=["mcore_bridge"]),
+    ],
+    needs=["megatron_source", "te_spec"],
+)

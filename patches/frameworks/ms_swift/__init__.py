@@ -1,0 +1,65 @@
+"""On an NPU, ms-swift's Megatron commands import MindSpeed and patch its internals, and without
+Apex they turn gradient accumulation fusion off. Their source is translated, both imports get
+stand-ins, and the fixes that are meant for MindSpeed's own code are left out.
+
+Retire it when ms-swift runs on an NPU with whichever adapter is installed.
+"""
+
+from npu_adapter.mcore.frameworks.mindspeed_stand_in import decline_beside_mindspeed
+from npu_adapter.patching.patch import Framework, Patch, StandIn, Target
+from npu_adapter.patching.wrap import around, returning
+
+_MEGATRON = "swift.megatron"
+_ARGUMENTS = f"{_MEGATRON}.arguments.megatron_args"
+
+PATCH = Patch(
+    "ms_swift",
+    "Runs ms-swift's Megatron commands without MindSpeed or Apex.",
+    [
+        # Would put a module of its own into sys.modules, under MindSpeed's name.
+        Target(
+            "swift.model.npu_patch.mindspeed:prepare_mindspeed_gdn_import",
+            returning(None),
+            parameters=[],
+        ),
+        Target(
+            "swift.model.npu_patcher:patch_mindspeed_fla_gdn_implementation",
+            returning(None),
+            parameters=[],
+        ),
+        # Hands the job's options to MindSpeed. Our patches read them from Megatron's config.
+        Target(
+            "swift.model.npu_patcher:apply_mindspeed_patches",
+            returning(None),
+            parameters=["megatron_args"],
+        ),
+        # Allocates TransformerEngine's buffers for tp_comm_overlap, which our layers do not use.
+        Target(
+            f"{_MEGATRON}.utils.megatron_lm_utils:initialize_tp_communicators",
+            returning(None),
+            parameters=["args", "config"],
+        ),
+        Target(
+            f"{_ARGUMENTS}:MegatronArguments._init_attention_backend",
+            around(f"{__name__}.logic:any_flash_attention"),
+            parameters=["self"],
+        ),
+    ],
+    framework=Framework(_MEGATRON, "ms-swift", oldest="4.6", newest="4.6"),
+    translates=[_MEGATRON],
+    stand_ins=[
+        StandIn(
+            "mindspeed",
+            "npu_adapter.mcore.frameworks.mindspeed_stand_in:mindspeed",
+            seen_by=[_MEGATRON],
+        ),
+        StandIn(
+            "megatron_adaptor",
+            "npu_adapter.mcore.frameworks.mindspeed_stand_in:megatron_adaptor",
+            seen_by=[_MEGATRON],
+        ),
+        StandIn("apex", f"{__name__}.logic:apex", seen_by=[_ARGUMENTS]),
+    ],
+    needs=["megatron_source", "te_spec"],
+    decline=decline_beside_mindspeed,
+)

@@ -1,0 +1,1 @@
+"""The NPU's fused operators under Megatron's layers."""

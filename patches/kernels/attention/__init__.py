@@ -1,0 +1,48 @@
+"""Without TransformerEngine, Megatron's attention holds every score, repeats keys and values for
+grouped queries, and refuses packed sequences, a bias and MLA's head sizes. The class itself is
+patched, so every spec that names it runs on ``npu_fusion_attention``.
+
+Retire it when Megatron lets a backend register its core attention.
+"""
+
+from npu_adapter.mcore.micro_batch_targets import MICRO_BATCH
+from npu_adapter.patching.patch import Patch, Target
+from npu_adapter.patching.wrap import around
+
+_CLASS = "megatron.core.transformer.dot_product_attention:DotProductAttention"
+
+PATCH = Patch(
+    "attention",
+    "Runs DotProductAttention on npu_fusion_attention, with masks, windows and packed sequences.",
+    [
+        Target(
+            f"{_CLASS}.__init__",
+            around("npu_adapter.mcore.attention.dot_product:init"),
+            parameters=["self", "config", "layer_number", "attn_mask_type", "attention_type", ...],
+            shared=True,
+        ),
+        Target(
+            f"{_CLASS}.forward",
+            around("npu_adapter.mcore.attention.dot_product:forward"),
+            parameters=[
+                "self",
+                "query",
+                "key",
+                "value",
+                "attention_mask",
+                "attn_mask_type",
+                "attention_bias",
+                "packed_seq_params",
+            ],
+            shared=True,
+        ),
+        Target(
+            "megatron.core.transformer.attention:Attention._adjust_key_value_for_inference",
+            around(f"{__name__}.logic:adjust_key_value"),
+            parameters=["self", "inference_context", "query", "key", "value", ...],
+            shared=True,
+        ),
+        *MICRO_BATCH,
+    ],
+    operators=["npu_fusion_attention", "npu_fusion_attention_grad"],
+)

@@ -1,0 +1,28 @@
+"""Under tensor parallelism Megatron's embedding assigns through boolean masks, for which an NPU's
+host waits. Here they are fills. From 0.20, gradient accumulation fusion sends the embedding's
+gradient to a Triton kernel. Here autograd computes it, as in the releases before.
+
+Retire it when the layer needs neither.
+"""
+
+from npu_adapter.patching.patch import Patch, Target
+from npu_adapter.patching.wrap import around, returning
+
+PATCH = Patch(
+    "embedding",
+    "Masks other shards' tokens without a host sync, and computes the gradient without Triton.",
+    [
+        Target(
+            "megatron.core.tensor_parallel.layers:VocabParallelEmbedding.forward",
+            around(f"{__name__}.logic:forward"),
+            parameters=["self", "input_"],
+            shared=True,
+        ),
+        Target(
+            "megatron.core.tensor_parallel.layers:VocabParallelEmbedding._fuse_wgrad_accumulation",
+            returning(False),
+            parameters=["self", "weight"],
+            since="0.20",
+        ),
+    ],
+)

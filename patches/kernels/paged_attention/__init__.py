@@ -1,0 +1,84 @@
+"""Megatron's dynamic engine, the static engine that is built on it, and ``--flash-decode`` attend
+over their caches with flash-attn or FlashMLA. Those methods become the NPU's paged kernel.
+
+Retire it when Megatron lets a backend register attention over a cache.
+"""
+
+from npu_adapter.mcore.options.declarations import CheckConfig
+from npu_adapter.patching.patch import Patch, Target
+from npu_adapter.patching.wrap import around, constant, deferred, instead, returning
+
+_ATTENTION = "megatron.core.transformer.attention"
+_MLA = "megatron.core.transformer.multi_latent_attention"
+_CONTEXT = "megatron.core.inference.contexts.dynamic_context"
+
+PATCH = Patch(
+    "paged_attention",
+    "Runs attention over a KV cache on npu_fused_infer_attention_score, in place of flash-attn.",
+    [
+        Target(
+            f"{_ATTENTION}:Attention.flash_decode_and_prefill",
+            around(f"{__name__}.logic:flash_decode_and_prefill"),
+            parameters=["self", "q", "k", "v", "max_seqlen_q", "max_seqlen_k", "cu_seqlens_q", ...],
+            since="0.13",
+        ),
+        Target(
+            f"{_ATTENTION}:Attention.flash_decode",
+            around(f"{__name__}.logic:flash_decode"),
+            parameters=["self", "sequence_len_offset", "query_layer", "key_layer", ...],
+        ),
+        Target(
+            f"{_ATTENTION}:Attention._allocate_memory",
+            around(f"{__name__}.logic:allocate_memory"),
+            parameters=["self", "inference_max_sequence_length", "batch_size", ...],
+        ),
+        # This module asks for flash-attn only on behalf of the methods above.
+        Target(f"{_ATTENTION}:is_fa_min_version", returning(True), since="0.13"),
+        *(
+            Target(
+                f"{module}:rearrange",
+                deferred(f"{__name__}.heads:rearrange_or_ours"),
+                since=since,
+                create=True,
+            )
+            for module, since in ((_ATTENTION, "0.13"), (_MLA, "0.14"))
+        ),
+        Target(
+            "megatron.core.models.common.embeddings.rope_utils:apply_rotary_pos_emb_with_cos_sin",
+            instead(f"{__name__}.positions:rotate_by_table"),
+            parameters=["t", "cos", "sin", "rotary_interleaved"],
+        ),
+        *(
+            Target(
+                f"{_CONTEXT}:DynamicInferenceContext.apply_rotary_emb_{operand}",
+                around(f"{__name__}.positions:with_yarn_scale"),
+                parameters=["self", operand, f"{operand}_emb", "config", ...],
+                since="0.15",
+                until="0.18",
+            )
+            for operand in ("query", "key")
+        ),
+        # Without its Triton kernel, the context writes to the cache by indexing.
+        Target(f"{_CONTEXT}:triton_append_key_value_cache", constant(None), since="0.15"),
+        Target(
+            f"{_CONTEXT}:DynamicInferenceContext.key_value_cache",
+            around(f"{__name__}.latents:key_value_cache"),
+            parameters=["self", "layer_number", ...],
+            since="0.14",
+        ),
+        Target(
+            f"{_MLA}:MLASelfAttention.uncompress_kv_from_cache",
+            around(f"{__name__}.latents:leave_compressed"),
+            parameters=["self", "kv_cached"],
+            since="0.14",
+        ),
+        Target(
+            f"{_MLA}:MLASelfAttention.prepare_for_absorption",
+            around(f"{__name__}.latents:prepare_for_absorption"),
+            parameters=["self"],
+            since="0.14",
+        ),
+    ],
+    options=[CheckConfig("npu_adapter.mcore.generation.settings:check_flash_decode")],
+    operators=["npu_fused_infer_attention_score"],
+)

@@ -1,0 +1,55 @@
+"""Megatron's fused rotary embedding needs TransformerEngine, so its default flags are refused.
+Its own takes a dozen launches, computes cos and sin anew in every layer, and waits for the
+device once for each packed sequence. Both become ``npu_rotary_mul``.
+
+Retire it when Megatron lets a backend register its rotary embedding.
+"""
+
+from npu_adapter.mcore.micro_batch_targets import MICRO_BATCH
+from npu_adapter.mcore.options.declarations import Accepts
+from npu_adapter.patching.patch import Patch, Target
+from npu_adapter.patching.wrap import around, deferred
+
+_PACKAGE = "megatron.core.models.common.embeddings"
+_MODULE = f"{_PACKAGE}.rope_utils"
+
+PATCH = Patch(
+    "rope",
+    "Runs rotary embedding on npu_rotary_mul, and accepts apply_rope_fusion.",
+    [
+        Target(
+            f"{_MODULE}:apply_rotary_pos_emb",
+            around(f"{__name__}.logic:apply_rotary_pos_emb"),
+            parameters=["t", "freqs", "config", "cu_seqlens", "mscale", ...],
+        ),
+        Target(
+            f"{_MODULE}:_apply_rotary_pos_emb_bshd",
+            around(f"{__name__}.logic:apply_bshd"),
+            parameters=["t", "freqs", "rotary_interleaved", ...],
+        ),
+        Target(
+            f"{_MODULE}:_apply_rotary_pos_emb_thd",
+            around(f"{__name__}.logic:apply_thd"),
+            parameters=["t", "cu_seqlens", "freqs", "rotary_interleaved", ...],
+        ),
+        *(
+            Target(
+                f"{_PACKAGE}.{path}.forward",
+                deferred(f"{__name__}.logic:marking_tables"),
+            )
+            for path in (
+                "rotary_pos_embedding:RotaryEmbedding",
+                "yarn_rotary_pos_embedding:YarnRotaryEmbedding",
+            )
+        ),
+        Target(
+            f"{_PACKAGE}.rotary_pos_embedding:MultimodalRotaryEmbedding.forward",
+            around(f"{__name__}.logic:multimodal_angles"),
+            parameters=["self", "position_ids", "mrope_section", ...],
+        ),
+        *MICRO_BATCH,
+    ],
+    # MLA answers the flag with Triton kernels. Without it, MLA calls the functions above.
+    options=[Accepts("apply_rope_fusion", stays_off_with="multi_latent_attention")],
+    operators=["npu_rotary_mul", "npu_rotary_mul_backward"],
+)

@@ -1,0 +1,44 @@
+"""Megatron fuses SwiGLU with ``torch.compile`` or Triton, and runs it op by op without them. Here
+it is ``npu_swiglu``, whether or not the config sets ``bias_activation_fusion``.
+
+Retire it when Megatron lets a backend register its activations.
+"""
+
+from npu_adapter.patching.patch import Patch, Target
+from npu_adapter.patching.wrap import around
+
+_FUSION = "megatron.core.fusions.fused_bias_swiglu"
+_EXPERTS = "megatron.core.transformer.moe.experts"
+_with_fusion = around(f"{__name__}.logic:with_fusion")
+
+PATCH = Patch(
+    "swiglu",
+    "Runs the SwiGLU of dense MLPs, experts and shared experts on npu_swiglu.",
+    [
+        Target(
+            f"{_FUSION}:bias_swiglu_impl",
+            around(f"{__name__}.logic:bias_swiglu_impl"),
+            parameters=["input", "bias", ...],
+        ),
+        Target(
+            f"{_FUSION}:weighted_bias_swiglu_impl",
+            around(f"{__name__}.logic:weighted_bias_swiglu_impl"),
+            parameters=["input", "bias", "weights", ...],
+        ),
+        Target("megatron.core.transformer.mlp:MLP.forward", _with_fusion, shared=True),
+        Target(
+            "megatron.core.transformer.moe.shared_experts:"
+            "SharedExpertMLP.linear_fc1_forward_and_act",
+            _with_fusion,
+            shared=True,
+        ),
+        Target(f"{_EXPERTS}:TEGroupedMLP.forward", _with_fusion, shared=True),
+        Target(
+            f"{_EXPERTS}:GroupedMLP.__init__",
+            around(f"{__name__}.logic:init_legacy_experts"),
+            until="0.16",
+            shared=True,
+        ),
+    ],
+    operators=["npu_swiglu", "npu_swiglu_backward"],
+)

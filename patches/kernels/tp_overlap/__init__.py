@@ -1,0 +1,61 @@
+"""``--tp-comm-overlap`` needs TransformerEngine's user buffers. Here Megatron's own two linears,
+and so the layers of both specs, run their all-gather or reduce-scatter under their matmul: on
+torch_npu's fused operators within their limits, and otherwise in pieces of rows.
+
+Retire it when Megatron's own linears overlap their collectives.
+"""
+
+from npu_adapter.mcore.options.conditions import before
+from npu_adapter.mcore.options.declarations import CheckConfig, Condition, Flag, Lifts, SpeedOnly
+from npu_adapter.mcore.te.installed import decline_beside_transformer_engine
+from npu_adapter.patching.patch import Patch, Target
+from npu_adapter.patching.wrap import around, returning
+
+_LAYERS = "megatron.core.tensor_parallel.layers"
+_AS_MEGATRON = "tensor parallelism overlaps only what Megatron's own layers do"
+_NOTHING_TO_GATHER = Condition(
+    "without sequence parallelism",
+    lambda s: not s.sequence_parallel or s.tensor_model_parallel_size == 1,
+)
+
+PATCH = Patch(
+    "tp_overlap",
+    "Runs the collectives of sequence parallelism under their matmuls, for --tp-comm-overlap.",
+    [
+        Target(
+            f"{_LAYERS}:ColumnParallelLinear._forward_impl",
+            around(f"{__name__}.logic:column"),
+            parameters=["self", "input", "weight", ...],
+            since="0.14",
+            shared=True,
+        ),
+        Target(
+            f"{_LAYERS}:RowParallelLinear.forward",
+            around(f"{__name__}.logic:row"),
+            parameters=["self", "input_"],
+            since="0.14",
+            shared=True,
+        ),
+        # It allocates TransformerEngine's buffers.
+        Target("megatron.training.initialize:_initialize_tp_communicators", returning(None)),
+    ],
+    decline=decline_beside_transformer_engine,
+    options=[
+        Lifts("tp_comm_overlap"),
+        SpeedOnly(
+            "tp_comm_overlap",
+            f"{_AS_MEGATRON}, until --sequence-parallel is on",
+            only_if=_NOTHING_TO_GATHER,
+        ),
+        SpeedOnly("tp_comm_overlap", _AS_MEGATRON, only_if=before("0.14")),
+        Flag(
+            "--tp-comm-overlap-pieces",
+            type=int,
+            metavar="N",
+            help="With --tp-comm-overlap, cut the rows into this many pieces, and never use the "
+            "fused operators.",
+        ),
+        CheckConfig(f"{__name__}.logic:check_config"),
+    ],
+    operators=["npu_all_gather_base_mm", "npu_mm_reduce_scatter_base"],
+)

@@ -1,0 +1,1 @@
+"""What TransformerEngine and Apex would supply."""

@@ -1,0 +1,96 @@
+"""Megatron's fine-grained activation offloading is plain torch, but it stops without a switch of
+TransformerEngine's, and pins the process to its GPU's cores through NVIDIA's libraries. It also
+expects linears that keep their weights out of the saved-tensor hooks, and norms that copy a strided
+input. And it may fetch a tensor that has not yet reached the host. From 0.19 it stops with "Chunk
+mismatch" if a stage has a single layer, as virtual stages often do.
+
+Retire it when Megatron offloads activations with its own linears.
+"""
+
+from npu_adapter.mcore.options.conditions import given
+from npu_adapter.mcore.options.declarations import Accepts, Lifts, SpeedOnly
+from npu_adapter.mcore.te.installed import decline_beside_transformer_engine
+from npu_adapter.patching.patch import Patch, Target
+from npu_adapter.patching.wrap import Wrap, around, instead, returning
+
+_FIELD = "fine_grained_activation_offloading"
+_LINEAR = "megatron.core.tensor_parallel.layers:LinearWithGradAccumulationAndAsyncCommunication"
+
+
+def _of_handler(method: str, wrap: Wrap, first: str = "0.16") -> list[Target]:
+    return [
+        Target(
+            f"megatron.core.{package}.fine_grained_activation_offload:ChunkOffloadHandler.{method}",
+            wrap,
+            parameters=["self", ...],
+            since=since,
+            until=until,
+        )
+        for package, since, until in [
+            ("pipeline_parallel", first, "0.20"),
+            ("activation_policy.offload", "0.21", None),
+        ]
+    ]
+
+
+PATCH = Patch(
+    "activation_offload",
+    "Runs --fine-grained-activation-offloading, under both layer specs.",
+    [
+        Target(
+            "megatron.core.extensions.transformer_engine:cpu_offload",
+            instead(f"{__name__}.logic:switch"),
+            since="0.16",
+        ),
+        Target(
+            "megatron.core.pipeline_parallel.utils:set_ideal_affinity_for_current_gpu",
+            returning(None),
+            parameters=[],
+            since="0.16",
+        ),
+        Target(
+            f"{_LINEAR}.forward",
+            around(f"{__name__}.logic:linear_forward"),
+            parameters=["ctx", "input", "weight", ...],
+            since="0.16",
+        ),
+        Target(
+            f"{_LINEAR}.backward",
+            around(f"{__name__}.logic:linear_backward"),
+            parameters=["ctx", "grad_output"],
+            since="0.16",
+        ),
+        Target(
+            "megatron.core.transformer.moe.experts:TEGroupedMLP.forward",
+            around(f"{__name__}.logic:experts"),
+            parameters=["self", ...],
+            since="0.16",
+            shared=True,
+        ),
+        *_of_handler(
+            "tensor_need_offloading_checker",
+            around(f"{__name__}.logic:needs_offloading"),
+        ),
+        *_of_handler("bulk_offload", around(f"{__name__}.logic:offload")),
+        *_of_handler("reload", around(f"{__name__}.logic:reload")),
+        *_of_handler(
+            "finish_all_groups",
+            around(f"{__name__}.logic:is_finished"),
+            first="0.19",
+        ),
+    ],
+    after=["swiglu"],
+    decline=decline_beside_transformer_engine,
+    options=[
+        Lifts(_FIELD),
+        # Megatron's check asks for the TransformerEngine spec.
+        Accepts(_FIELD, checker="arguments"),
+        SpeedOnly(
+            _FIELD,
+            "activations stay on the device; if memory runs out, use --recompute-granularity",
+            only_if=given("tp_2d"),
+            resets={"offload_modules": [], "fine_grained_offloading_buffer_size_gib": 0},
+        ),
+    ],
+    feature=[f"{__name__}.logic:needs_offloading"],
+)

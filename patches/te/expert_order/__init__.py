@@ -1,0 +1,51 @@
+"""Grouped experts register each bias right after its weight, as TransformerEngine does. Earlier
+versions of the adapter registered all weights first, and some formats save the optimizer's state
+by position. Such a state is recognised from the checkpoint itself, and put in today's order.
+
+Retire it when no such checkpoint is left to resume.
+"""
+
+from npu_adapter.patching.patch import Patch, Target
+from npu_adapter.patching.wrap import around
+
+_DISTRIBUTED = "megatron.core.optimizer.distrib_optimizer:DistributedOptimizer"
+
+PATCH = Patch(
+    "expert_order",
+    "Resumes from checkpoints in which grouped experts have all weights before their biases.",
+    [
+        Target(
+            f"{_DISTRIBUTED}.sharded_param_state_dp_reshardable",
+            around(f"{__name__}.buckets:mark_template"),
+            parameters=["self", "model_sharded_state_dict", "is_loading", ...],
+            since="0.15",
+            shared=True,
+        ),
+        Target(
+            "megatron.core.dist_checkpointing.serialization:load",
+            around(f"{__name__}.buckets:load"),
+            parameters=["sharded_state_dict", "checkpoint_dir", ...],
+            since="0.15",
+            shared=True,
+        ),
+        Target(
+            f"{_DISTRIBUTED}.load_parameter_state_from_dp_zero",
+            around(f"{__name__}.gathered:load"),
+            parameters=["self", "state_dict", ...],
+            since="0.13",
+            shared=True,
+        ),
+        *(
+            Target(
+                f"megatron.core.optimizer.optimizer:{owner}.load_state_dict",
+                around(f"{__name__}.numbered:load"),
+                parameters=["self", "state_dict"],
+                since="0.13",
+                shared=True,
+            )
+            for owner in ("FP32Optimizer", "Float16OptimizerWithFloat16Params")
+        ),
+    ],
+    after=["optimizer_state", "spec_checkpoints"],
+    feature=["npu_adapter.mcore.expert_order.layout:announce"],
+)

@@ -1,0 +1,41 @@
+"""QK clipping, and the log of the largest attention logit, read a statistic that only
+TransformerEngine's attention keeps. The NPU's kernel returns each row's maximum too. Up to 0.18,
+the log alone never resets it (Megatron's #5067).
+
+Retire it when Megatron's own attention keeps that statistic.
+"""
+
+from npu_adapter.mcore.options.declarations import Accepts, CheckConfig
+from npu_adapter.patching.patch import Patch, Target
+from npu_adapter.patching.wrap import around, constant
+
+_CLASS = "megatron.core.transformer.dot_product_attention:DotProductAttention"
+
+PATCH = Patch(
+    "qk_clip",
+    "Keeps each head's largest attention logit, for --qk-clip and --log-max-attention-logit.",
+    [
+        Target(f"{_CLASS}.current_max_attn_logits", constant(None), since="0.16", create=True),
+        Target(
+            f"{_CLASS}.forward",
+            around(f"{__name__}.logic:forward"),
+            parameters=["self", "query", ...],
+            since="0.16",
+            shared=True,
+        ),
+        Target(
+            "megatron.core.optimizer.qk_clip:clip_qk",
+            around(f"{__name__}.logic:clip_qk"),
+            parameters=["model", "log_max_only"],
+            since="0.16",
+            until="0.18",
+        ),
+    ],
+    after=["attention"],
+    options=[
+        Accepts("qk_clip", checker="arguments"),
+        Accepts("log_max_attention_logit", checker="arguments"),
+        CheckConfig(f"{__name__}.logic:check_config"),
+    ],
+    feature=[f"{__name__}.logic:no_logits_yet"],
+)

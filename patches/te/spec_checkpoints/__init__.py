@@ -1,0 +1,50 @@
+"""The TransformerEngine spec keeps most norms inside its linears, and the local one beside them.
+Megatron reconciles the names only in distributed checkpoints of dense models: not for MoE, MLA,
+``_extra_state`` or plain state dicts. Loading here finds a weight under either name, and refuses
+an optimizer's state that is saved by position, in the other spec's order.
+
+Retire it when both specs save under the same keys.
+"""
+
+from npu_adapter.patching.patch import Patch, Target
+from npu_adapter.patching.wrap import around
+
+PATCH = Patch(
+    "spec_checkpoints",
+    "Loads checkpoints of the TransformerEngine spec into the local one, and the reverse.",
+    [
+        Target(
+            "megatron.core.dist_checkpointing.serialization:load",
+            around(f"{__name__}.other_spec:load"),
+            parameters=["sharded_state_dict", "checkpoint_dir", ...],
+            since="0.13",
+            shared=True,
+        ),
+        Target(
+            "megatron.core.models.common.language_module.language_module:"
+            "LanguageModule._load_from_state_dict",
+            around(f"{__name__}.other_spec:load_from_state_dict"),
+            since="0.13",
+            shared=True,
+        ),
+        *(
+            Target(
+                f"megatron.core.optimizer.optimizer:{owner}.load_state_dict",
+                around(f"{__name__}.positions:load_numbered"),
+                parameters=["self", "state_dict"],
+                since="0.13",
+                shared=True,
+            )
+            for owner in ("FP32Optimizer", "Float16OptimizerWithFloat16Params")
+        ),
+        Target(
+            "megatron.core.optimizer.distrib_optimizer:"
+            "DistributedOptimizer.load_parameter_state_from_dp_zero",
+            around(f"{__name__}.positions:load_gathered"),
+            parameters=["self", "state_dict", ...],
+            since="0.13",
+            shared=True,
+        ),
+    ],
+    after=["checkpoint_load", "optimizer_state"],
+)

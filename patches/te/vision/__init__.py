@@ -1,0 +1,58 @@
+"""Without TransformerEngine, CLIP's encoder picks a norm that it cannot build, under either spec.
+LLaVA and MIMO ask for that package before they split a sequence over ranks, although they need only
+its attention and its cutter of packed batches, which we supply. Up to 0.17 the local spec also
+makes the encoder causal.
+
+Retire it when these models take their layers from the spec's backend.
+"""
+
+from npu_adapter.mcore.te.installed import decline_beside_transformer_engine
+from npu_adapter.patching.patch import Patch, Target
+from npu_adapter.patching.wrap import around, constant, deferred, instead, returning
+
+_LLAVA = "megatron.core.models.multimodal.llava_model"
+_MIMO = "megatron.core.models.mimo.partition.utils"
+
+_tex = deferred("npu_adapter.mcore.attention.partition:tex_stand_in")
+
+PATCH = Patch(
+    "vision",
+    "Builds CLIP, LLaVA and MIMO models without TransformerEngine.",
+    [
+        Target(
+            "megatron.core.models.vision.clip_vit_model:CLIPViTModel.__init__",
+            around(f"{__name__}.logic:init_clip"),
+            parameters=[
+                "self",
+                "transformer_config",
+                "transformer_layer_spec",
+                "ln_pre_impl",
+                "ln_post_impl",
+                ...,
+            ],
+            since="0.13",
+        ),
+        Target(
+            "megatron.core.models.vision.vit_layer_specs:get_vit_layer_with_local_spec",
+            around(f"{__name__}.logic:local_spec"),
+            parameters=[],
+            since="0.13",
+            until="0.17",
+        ),
+        Target(
+            f"{_LLAVA}:TEDotProductAttention",
+            instead("megatron.core.extensions.transformer_engine:TEDotProductAttention"),
+            since="0.13",
+            create=True,
+        ),
+        Target(f"{_LLAVA}:HAVE_TE", constant(True), since="0.13"),
+        Target(f"{_LLAVA}:HAVE_TEX", constant(True), since="0.13", create=True),
+        Target(f"{_LLAVA}:tex", _tex, since="0.13", create=True),
+        Target(f"{_LLAVA}:is_te_min_version", returning(True), since="0.13", create=True),
+        Target(f"{_MIMO}:_HAVE_TEX", constant(True), since="0.17", until="0.20"),
+        Target(f"{_MIMO}:tex", _tex, since="0.17", until="0.20", create=True),
+        Target(f"{_MIMO}:is_te_min_version", returning(True), since="0.17", until="0.20"),
+    ],
+    decline=decline_beside_transformer_engine,
+    feature=[f"{__name__}.logic:init_clip"],
+)
