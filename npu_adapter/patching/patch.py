@@ -110,6 +110,22 @@ class StandIn:
     seen_by: Sequence[str]
 
 
+@dataclass(frozen=True, kw_only=True)
+class Fix:
+    """What is known of a fault that Megatron or a framework has on every device.
+
+    Attributes:
+        upstream: Its pull requests or issues, as ``"#5047"``, or commits. Empty if none is known.
+        differs: How results differ from the same release's on a GPU. None if the fix only
+            prevents an error, or changes no number.
+        until: The last release that has the fault, for a patch that has no targets to tell.
+    """
+
+    upstream: Sequence[str]
+    differs: str | None
+    until: str | None = None
+
+
 @dataclass(frozen=True, eq=False)
 class Patch:
     """A named set of targets, applied wholly or not at all.
@@ -133,6 +149,7 @@ class Patch:
         framework: The framework that it integrates, and waits for.
         stand_ins: Private stand-ins for packages that the framework cannot do without.
         silences: How those of Megatron's warnings begin that are untrue while the patch is on.
+        fix: The fault that it fixes, for the patches of ``fixes/``.
     """
 
     name: str
@@ -150,6 +167,7 @@ class Patch:
     framework: Framework | None = None
     stand_ins: Sequence[StandIn] = ()
     silences: Sequence[str] = ()
+    fix: Fix | None = None
 
     def __post_init__(self) -> None:
         if not self.name.isidentifier() or self.name != self.name.lower() or self.name == "all":
