@@ -1,53 +1,45 @@
 """Turns the results of ci/matrix into the tables of docs/releases.md."""
 
-import re
+from collections import defaultdict
+from itertools import groupby
 from typing import Any
 
 START, END = "<!-- Written by ci/matrix. -->", "<!-- End of ci/matrix. -->"
-_FEATURE_CELLS = {"passed": "yes", "skipped": "n/a", "deselected": "n/a", "failed": "**failed**"}
+Results = dict[str, dict[str, Any]]
 
 
-def with_tables(page: str, results: dict[str, dict[str, Any]]) -> str:
+def with_tables(page: str, results: Results) -> str:
     before, _, rest = page.partition(START)
     if END not in rest:
         raise ValueError(f"The page lacks the lines {START} and {END} around its tables.")
-    return f"{before}{START}\n\n{_tables(results)}\n\n{END}{rest.partition(END)[2]}"
+    tables = f"{_features(results)}\n\n{_stacks(results)}"
+    return f"{before}{START}\n\n{tables}\n\n{END}{rest.partition(END)[2]}"
 
 
-def _tables(results: dict[str, dict[str, Any]]) -> str:
-    columns = list(results.values())
-    reasons: list[str] = []
+def _features(results: Results) -> str:
+    """Features with the same outcomes share a row."""
+    rows = defaultdict(list)
+    for name in dict.fromkeys(n for r in reversed(results.values()) for n in r["features"]):
+        seen = {version: r["features"].get(name, "not run") for version, r in results.items()}
+        passed, failed, not_run = (_spans(seen, kind) for kind in ("passed", "failed", "not run"))
+        notes = [passed, failed and f"**failed** on {failed}", not_run and f"not run on {not_run}"]
+        rows["; ".join(filter(None, notes)) or "none"].append(name)
+    lines = [[releases, "; ".join(names)] for releases, names in sorted(rows.items())]
+    return _table(["Passes on", "Features"], lines)
 
-    def patch_cell(outcome: str) -> str:
-        if not outcome.startswith("skipped: "):
-            return "**not called**" if outcome == "not called" else outcome
-        reason = re.sub(r"Megatron \d+\.\d+\.\d+", "the release", outcome.partition(": ")[2])
-        if reason not in reasons:
-            reasons.append(reason)
-        return f"skipped ({reasons.index(reason) + 1})"
 
-    def names(part: str) -> list[str]:
-        return list(dict.fromkeys(name for column in reversed(columns) for name in column[part]))
+def _spans(seen: dict[str, str], outcome: str) -> str:
+    runs = [list(run) for kind, run in groupby(seen, seen.get) if kind == outcome]
+    ends = [dict.fromkeys(v.rpartition(".")[0] for v in (run[0], run[-1])) for run in runs]
+    return ", ".join(map(" to ".join, ends))
 
-    features = [
-        ["Commit", *(column["commit"] for column in columns)],
-        ["Python", *(column["python"] for column in columns)],
-        ["torch", *(column["torch"] for column in columns)],
-        ["Device", *(column["device"] for column in columns)],
-        *(
-            [name, *(_FEATURE_CELLS.get(c["features"].get(name), "not run") for c in columns)]
-            for name in names("features")
-        ),
-        ["Feature tests", *(summary(c["tests"]) if "tests" in c else "" for c in columns)],
-        ["Tests of `tests/parity`", *map(_parity_cell, columns)],
-    ]
-    patches = [
-        [f"`{name}`", *(patch_cell(c["patches"].get(name, "not run")) for c in columns)]
-        for name in sorted(names("patches"))
-    ]
-    notes = "\n".join(f"{number}. {reason}" for number, reason in enumerate(reasons, 1))
-    parts = _table(["Feature", *results], features), _table(["Patch", *results], patches), notes
-    return "\n\n".join(filter(None, parts))
+
+def _stacks(results: Results) -> str:
+    rows = defaultdict(list)
+    for version, r in results.items():
+        rows[r["python"], r["torch"], r["device"]].append(version)
+    lines = [[", ".join(versions), *stack] for stack, versions in rows.items()]
+    return _table(["Tested megatron-core", "Python", "torch", "Device"], lines)
 
 
 def summary(counts: dict[str, Any]) -> str:
@@ -56,13 +48,6 @@ def summary(counts: dict[str, Any]) -> str:
     return f"{counts['passed']} passed, {skipped}{failed}"
 
 
-def _parity_cell(column: dict[str, Any]) -> str:
-    if "parity" not in column:
-        return "not run"
-    commit = column["parity"]["commit"]
-    return summary(column["parity"]) + ("" if commit == column["commit"] else f" (at {commit})")
-
-
 def _table(head: list[str], rows: list[list[str]]) -> str:
-    lines = [head, ["---"] * len(head), *rows]
-    return "\n".join(f"| {' | '.join(c.replace('|', '&#124;') for c in line)} |" for line in lines)
+    lines = [f"| {' | '.join(c.replace('|', '&#124;') for c in row)} |" for row in (head, *rows)]
+    return "\n".join([lines[0], "|---" * len(head) + "|", *lines[1:]])

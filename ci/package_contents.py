@@ -30,7 +30,8 @@ def main(source: Path) -> None:
     assert (site / record / "licenses/LICENSE").is_file()
 
     extras = set(project.metadata.get_all("Provides-Extra", []))
-    assert extras == {"dev", "emulator", "fault-tolerance", "plot", "torch-npu"}, extras
+    documented = {"dev", "emulator", "fault-tolerance", "notebooks", "plot", "torch-npu"}
+    assert extras == documented, extras
     (plugin,) = project.entry_points.select(group="verl.plugins")
     assert Path(plugin.load().__file__).parent == site
     print(f"{len(installed)} files are installed, and nothing beside them.")

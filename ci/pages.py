@@ -46,11 +46,6 @@ def patch_table(patches):
     return table(("Patch", "Job"), [(f"`{patch.name}`", job(patch)) for patch in patches])
 
 
-def kernel_table(patches):
-    rows = [(f"`{p.name}`", code(p.operators), job(p)) for p in patches if p.operators]
-    return table(("Patch", "Operators", "Job"), rows)
-
-
 def declared(patch, kind):
     return [option for option in patch.options if isinstance(option, kind)]
 
@@ -115,7 +110,6 @@ def mindspeed_tables(patches):
 
 PAGES = {
     "patches.md": patch_table,
-    "kernels.md": kernel_table,
     "options.md": option_tables,
     "mindspeed.md": mindspeed_tables,
 }

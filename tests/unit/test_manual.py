@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.ranks import ROOT
 
-PAGES = [*ROOT.glob("README*.md"), *(ROOT / "docs").glob("*.md")]
+PAGES = [*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")]
 
 
 def read(path):
