@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import functools
 import pkgutil
+import re
 from collections.abc import Callable, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, Protocol
 
 from npu_adapter.patching.frameworks import Framework
+from npu_adapter.patching.moved import places
 from npu_adapter.patching.releases import Release, parse_release
 
 
@@ -17,7 +19,9 @@ class Target:
     """One attribute that a patch replaces.
 
     Attributes:
-        path: ``"package.module:name"`` or ``"package.module:Class.name"``.
+        path: ``"package.module:name"`` or ``"package.module:Class.name"``. It may end with
+            the `parameters`, as in ``"package.module:Class.name(self, x, ...)"``. That of a
+            built-in patch may begin with a ``<name>`` from `moved.MOVED`.
         wrap: Takes the original and returns its replacement. Static and class methods are
             handed over as plain functions, and stay what they were.
         parameters: The original's parameter names, without stars. Any other list is drift.
@@ -38,8 +42,12 @@ class Target:
     shared: bool = False
 
     def __post_init__(self) -> None:
+        if self.parameters is None and (call := re.fullmatch(r"(.+)\(([\w, .]*)\)", self.path)):
+            names = call[2].replace(",", " ").split()
+            vars(self).update(path=call[1], parameters=[... if n == "..." else n for n in names])
         module, _, attribute = self.path.partition(":")
-        if not all(part.isidentifier() for part in [*module.split("."), *attribute.split(".")]):
+        parts = [*module.split("."), *attribute.split(".")]
+        if not self.path.startswith("<") and not all(part.isidentifier() for part in parts):
             raise ValueError(f"Write the target {self.path!r} as 'package.module:Class.name'.")
         if isinstance(self.parameters, str):
             raise ValueError(f"Give the parameters of {self.path} as a list of names.")
@@ -54,6 +62,16 @@ class Target:
     def attribute(self) -> str:
         return self.path.partition(":")[2]
 
+    @functools.cached_property  # A hook is told by its identity.
+    def at_each_place(self) -> Sequence[Target]:
+        """The target itself, or one for each place of a symbol that has moved."""
+        if not self.path.startswith("<"):
+            return [self]
+        found = list(places(self.path, self.since, self.until))
+        if not found:
+            raise ValueError(f"{self.path} exists in none of the target's releases.")
+        return [replace(self, path=path, since=since, until=until) for path, since, until in found]
+
     def members(self) -> Sequence[Target]:
         """The attributes to replace, once the module has run."""
         return [self]
@@ -64,8 +82,11 @@ class Target:
         return not self.until or release <= parse_release(self.until)
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Hook(Target):
     """A target that many patches hold. It wraps once, innermost, while any of them is on."""
+
+    shared: bool = True
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -179,6 +200,7 @@ class Patch:
             raise ValueError(
                 f"Patch {self.name}: give 'needs', 'after' and 'translates' as lists of names."
             )
+        vars(self)["targets"] = [t for target in self.targets for t in target.at_each_place]
         if not self.all_targets and not self.rewrites:
             raise ValueError(f"Patch {self.name} does nothing: give it a target.")
 
@@ -191,4 +213,4 @@ class Patch:
     def all_targets(self) -> tuple[Target, ...]:
         """Its own targets, and the hooks that read its options."""
         hooks = dict.fromkeys(hook for option in self.options for hook in option.hooks)
-        return (*self.targets, *hooks)
+        return (*self.targets, *(t for hook in hooks for t in hook.at_each_place))
