@@ -23,11 +23,9 @@ RESULTS = ROOT / "ci" / "matrix-results.json"
 PAGE = ROOT / "docs" / "releases.md"
 PYTEST = "-m pytest -p ci.matrix_plugin -q --tb=short --show-capture=no -n auto --dist loadfile"
 # As testpaths, so that a path among the user's arguments takes their place.
-FEATURES = [
-    "-mfeature",
-    "--override-ini=testpaths=tests/releases tests/parity tests/training/test_pretrain.py",
-]
-PARITY = ["-mnot slow", "--override-ini=testpaths=tests/parity"]
+_OF_PATCHES = "--override-ini=testpaths=tests/parity tests/unit/patches"
+FEATURES = ["-mfeature", f"{_OF_PATCHES} tests/releases tests/training/test_pretrain.py"]
+PARITY = ["-mnot slow", f"{_OF_PATCHES} tests/training/test_real_sizes.py"]
 
 Result = dict[str, Any]
 
@@ -104,8 +102,8 @@ def without_untested(patches: dict[str, str], tests: dict[str, Result]) -> dict[
     """Mark the uncalled patches whose own feature tests are all bound to other releases."""
 
     def is_untested(name: str) -> bool:
-        file = f"tests/parity/test_{name}.py::"
-        seen = {t["outcome"] for test, t in tests.items() if test.startswith(file) and t["feature"]}
+        file = f"/test_{name}.py::"
+        seen = {t["outcome"] for test, t in tests.items() if file in test and t["feature"]}
         return bool(seen) and seen <= {"skipped", "deselected"}
 
     return {

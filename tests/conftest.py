@@ -12,6 +12,7 @@ def pytest_configure(config):
         "megatron(since, until, training): holds only for these releases, and is deselected on "
         "others. With training=True the bounds are on the copy that has megatron.training",
         "old_releases: given to each test that has megatron(until=...), for CI's oldest release",
+        "deterministic: its ranks sum in a fixed order, because it compares bits",
         "feature(name): its row in the table that ci/matrix writes",
     ):
         config.addinivalue_line("markers", marker)

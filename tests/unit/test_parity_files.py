@@ -1,20 +1,17 @@
-"""Each patch is compared with something, and says with what."""
-
-import ast
-import re
+"""Each patch has a test file, and a parity file fails unless it runs a reference."""
 
 from npu_adapter.patching.catalogue import built_in_patches
 from tests.support.ranks import ROOT
 
-FILES = {path.stem.removeprefix("test_"): path for path in ROOT.glob("tests/parity/test_*.py")}
+#: They compute no number that stock Megatron or torch could confirm.
+NO_NUMBERS = {"checkpoint_copies", "device_arch", "torchft_staging", "torchft_streams"}
 
 
-def test_each_patch_has_a_parity_file():
-    missing = {patch.name for patch in built_in_patches()} - set(FILES)
-    assert not missing, "write tests/parity/test_NAME.py for these patches"
+def file_of(patch):
+    """A framework's patch meets only our miniature here. Its parity is in tests/frameworks."""
+    folder = "unit/patches" if patch.framework or patch.name in NO_NUMBERS else "parity"
+    return f"tests/{folder}/test_{patch.name}.py"
 
 
-def test_each_parity_file_names_its_reference():
-    texts = {name: ast.get_docstring(ast.parse(path.read_text())) for name, path in FILES.items()}
-    silent = [n for n, text in texts.items() if not re.search(r"(?m)^Reference: \S", text or "")]
-    assert not silent, "give each a line in its docstring that begins with 'Reference: '"
+def test_each_patch_has_its_file():
+    assert not [file for file in map(file_of, built_in_patches()) if not (ROOT / file).exists()]

@@ -1,6 +1,6 @@
 """Megatron-Bridge's load, in a miniature. tests/frameworks runs the real one.
 
-Reference: the values that were loaded, and those that the model had.
+Compared with the values that were loaded, and those that the model had.
 """
 
 from types import SimpleNamespace

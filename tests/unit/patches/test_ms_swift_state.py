@@ -1,6 +1,6 @@
 """ms-swift's random state and its cast, in a miniature. tests/frameworks runs the real one.
 
-Reference: what each rank held before.
+Compared with what each rank held before.
 """
 
 from types import SimpleNamespace

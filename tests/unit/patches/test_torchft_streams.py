@@ -1,6 +1,6 @@
 """torchft's stream helpers on the NPU.
 
-Reference: torchft without the patch.
+Compared with torchft without the patch.
 """
 
 import pytest

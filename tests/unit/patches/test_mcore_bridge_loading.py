@@ -1,6 +1,6 @@
 """mcore-bridge's load, in a miniature. tests/frameworks runs the real one.
 
-Reference: the config's init_method, and the tensors of the checkpoint.
+Compared with the config's init_method, and the tensors of the checkpoint.
 """
 
 import functools

@@ -1,6 +1,6 @@
 """verl and Ray, in a miniature. tests/frameworks runs the real ones.
 
-Reference: float64 torch on the whole logits, and the model's own output layer.
+Compared with float64 torch on the whole logits, and the model's own output layer.
 """
 
 import importlib

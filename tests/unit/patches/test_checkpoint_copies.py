@@ -1,4 +1,4 @@
-"""Reference: the values that the ranks hold. More cases are in test_checkpoint_conversion.py."""
+"""Compared with the values that the ranks hold. More cases are in test_checkpoint_conversion.py."""
 
 import pytest
 import torch

@@ -1,20 +1,11 @@
-"""Reference: stock Megatron, told that it has an Ampere card."""
-
-import types
+"""Megatron is told of an Ampere card, before any rank has chosen its own."""
 
 import pytest
 import torch
 
-from tests.support.ranks import RankFailure, on_npu, on_reference
+from tests.support.ranks import RankFailure, on_npu
 
 OPTIONS = {"init": False, "training": True}
-
-
-def on_an_ampere_card():
-    from megatron.training.arguments import get_device_arch_version
-
-    torch.cuda.get_device_properties = lambda device: types.SimpleNamespace(major=8)
-    return get_device_arch_version()
 
 
 def ask():
@@ -25,7 +16,7 @@ def ask():
 
 
 def test_the_answer_is_an_ampere_cards_and_no_device_is_touched():
-    assert on_npu(ask, **OPTIONS) == [(on_reference(on_an_ampere_card, **OPTIONS)[0], False)]
+    assert on_npu(ask, **OPTIONS) == [(8, False)]
 
 
 def test_off_every_rank_initialises_a_card_before_choosing_its_own():

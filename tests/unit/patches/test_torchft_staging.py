@@ -1,6 +1,6 @@
 """What a healing replica receives.
 
-Reference: torchft without the patch.
+Compared with torchft without the patch.
 """
 
 from datetime import timedelta

@@ -1,6 +1,6 @@
 """mcore-bridge's LoRA and rotary embedding, in a miniature. tests/frameworks runs the real one.
 
-Reference: plain torch.
+Compared with plain torch.
 """
 
 import importlib

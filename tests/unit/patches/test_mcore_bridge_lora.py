@@ -1,6 +1,6 @@
 """mcore-bridge's merge and its adapters' keys, in a miniature. tests/frameworks runs the real one.
 
-Reference: the weights from before the merge.
+Compared with the weights from before the merge.
 """
 
 import pytest

@@ -1,6 +1,6 @@
 """ms-swift's way into Megatron, in a miniature. tests/frameworks runs the real one.
 
-Reference: the same miniature with the patch off.
+Compared with the same miniature with the patch off.
 """
 
 import importlib

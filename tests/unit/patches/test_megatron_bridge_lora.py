@@ -1,6 +1,6 @@
 """Megatron-Bridge's adapters, in a miniature. tests/frameworks runs the real ones.
 
-Reference: the product of the whole factors, in plain torch.
+Compared with the product of the whole factors, in plain torch.
 """
 
 import importlib

@@ -1,6 +1,6 @@
 """Megatron-Bridge, in a miniature. tests/frameworks runs the real one.
 
-Reference: plain torch.
+Compared with plain torch.
 """
 
 import importlib
