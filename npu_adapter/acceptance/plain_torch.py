@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from npu_adapter.acceptance.comparison import compare, margin, noise
+from npu_adapter.acceptance.comparison import compare, margin, noise, same
 from npu_adapter.acceptance.definition import check
 from npu_adapter.ops.hadamard import hadamard_transform
+from npu_adapter.ops.masked_writes import MaskedFills
 from npu_adapter.ops.ssm.convolution import convolve
 from npu_adapter.ops.ssm.gated_delta_rule import chunk_gated_delta_rule
 from npu_adapter.ops.ssm.mamba_scan import mamba_chunk_scan_combined
@@ -52,3 +53,12 @@ def mamba() -> str:
 @check("the Hadamard transform", "sparse_attention", group="kernels")
 def hadamard() -> str:
     return margin(compare(hadamard_transform, hadamard_transform, {"x": noise(8, 128)}, _DTYPES))
+
+
+@check("the rows of another shard's tokens are zeroed by a fill", "embedding", group="kernels")
+def masked_rows() -> None:
+    rows, mask = noise(2, 200, 96), noise(2, 200) > 0
+    on_device = rows.to("npu")
+    with MaskedFills():
+        on_device[mask.to("npu"), :] = 0.0
+    same("the masked rows", on_device, rows * ~mask[..., None])

@@ -47,6 +47,6 @@ PATCH = Patch(
             "NPU_ADAPTER_ENABLE=tp_2d",
         )
     ],
-    operators=["npu_rms_norm"],
+    operators=["npu_rms_norm", "npu_rms_norm_backward"],
     silences=["Apex is not installed. Falling back to Torch Norm"],
 )

@@ -85,7 +85,8 @@ def _run_and_trace_the_operators():
 def test_the_checks_pass_and_reach_every_module_of_ops():
     ((results, modules, checks),) = on_npu(_run_and_trace_the_operators)
     assert {name: r for name, r in results.items() if r["outcome"] != "right"} == {}
-    assert modules >= {module.name for module in pkgutil.iter_modules([str(OPS)])}
+    # A module of constants alone has nothing to enter.
+    assert modules >= {kernel_of(path) for path in OPS.rglob("*.py") if "def " in path.read_text()}
     patches = {check.patch for check in checks} - {None}
     assert set(kernels()) <= patches <= {patch.name for patch in built_in_patches()}
     timed = {check.patch for check in checks if check.name.startswith("timings.")}
@@ -153,9 +154,11 @@ def _blame_for_wrong_kernels(operators, named):
     groups = "kernels.", "attention."
     names = [c.name for c in worker.load_checks() if c.patch and c.name.startswith(groups)]
     called, users, blamed = set(), {}, {}
-    right = {kernel: getattr(torch_npu, kernel) for kernel in operators}
+    source = "".join(path.read_text() for path in OPS.rglob("*.py"))
+    homes = {op: torch.ops.npu if f"ops.npu.{op}(" in source else torch_npu for op in operators}
+    right = {kernel: getattr(home, kernel) for kernel, home in homes.items()}
 
-    def planted(kernel, factor):
+    def spoil_by(kernel, factor):
         def call(*args, **kwargs):
             called.add(kernel)
             result = right[kernel](*args, **kwargs)
@@ -164,10 +167,10 @@ def _blame_for_wrong_kernels(operators, named):
                 torch.Tensor, lambda t: spoil(t, factor) if t.is_floating_point() else t, result
             )
 
-        return call
+        setattr(homes[kernel], kernel, call)
 
     for kernel in operators:
-        setattr(torch_npu, kernel, planted(kernel, 1))
+        spoil_by(kernel, 1)
     for name in names:
         called.clear()
         worker.run(name, "unused")
@@ -177,10 +180,10 @@ def _blame_for_wrong_kernels(operators, named):
         # Other patches may use it too, as a prefill does attention's. Its own must tell.
         own = (c for c in callers if kernel in named.get(worker.CHECKS[c][0].patch, ()))
         name = next(own, callers[0])
-        setattr(torch_npu, kernel, planted(kernel, 1.04))
+        spoil_by(kernel, 1.04)
         if worker.run(name, "unused")["outcome"] == "wrong":
             blamed[kernel] = worker.CHECKS[name][0].patch
-        setattr(torch_npu, kernel, right[kernel])
+        spoil_by(kernel, 1)
     return blamed
 
 
