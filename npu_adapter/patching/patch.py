@@ -163,6 +163,7 @@ class Patch:
         after: Names of patches that this one wraps where they share a target. So does `needs`.
 
     The remaining fields are for the built-in patches, and are not public:
+        since, until: Those of each target that gives none.
         options: Its flags, checks and refusals, from `mcore.options.declarations`.
         operators: The NPU operators that it launches, such as ``"npu_swiglu"``.
         feature: ``"module:name"`` of functions that run only when its feature is in use. For a
@@ -182,6 +183,8 @@ class Patch:
     decline: Callable[[], str | None] | None = None
     translates: Sequence[str] = ()
     after: Sequence[str] = ()
+    since: str | None = None
+    until: str | None = None
     options: Sequence[Option] = ()
     operators: Sequence[str] = ()
     feature: Sequence[str] = ()
@@ -200,7 +203,13 @@ class Patch:
             raise ValueError(
                 f"Patch {self.name}: give 'needs', 'after' and 'translates' as lists of names."
             )
-        vars(self)["targets"] = [t for target in self.targets for t in target.at_each_place]
+        targets = self.targets
+        if self.since or self.until:
+            targets = [
+                replace(t, since=t.since or self.since, until=t.until or self.until)
+                for t in targets
+            ]
+        vars(self)["targets"] = [t for target in targets for t in target.at_each_place]
         if not self.all_targets and not self.rewrites:
             raise ValueError(f"Patch {self.name} does nothing: give it a target.")
 

@@ -12,16 +12,8 @@ PATCH = Patch(
     "Answers Megatron's query for the GPU architecture without touching a card.",
     [
         Target(
-            "megatron.training.utils:get_device_arch_version",
+            "<get_device_arch_version>()",
             instead("npu_adapter.mcore.devices:get_device_arch_version"),
-            parameters=[],
-            until="0.17",
-        ),
-        Target(
-            "megatron.training.utils.common_utils:get_device_arch_version",
-            instead("npu_adapter.mcore.devices:get_device_arch_version"),
-            parameters=[],
-            since="0.18",
         ),
     ],
 )

@@ -12,9 +12,8 @@ PATCH = Patch(
     "Gives the signal handler the NPU as its device under HCCL.",
     [
         Target(
-            "megatron.training.dist_signal_handler:get_device",
+            "megatron.training.dist_signal_handler:get_device(local_rank)",
             around("npu_adapter.mcore.devices:get_device"),
-            parameters=["local_rank"],
         )
     ],
 )

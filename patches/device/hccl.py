@@ -32,9 +32,8 @@ PATCH = Patch(
             around("npu_adapter.forwarding.float64:reduce_scatter_tensor"),
         ),
         Target(
-            "megatron.core.parallel_state:get_nccl_options",
+            "megatron.core.parallel_state:get_nccl_options(pg_name, nccl_comm_cfgs)",
             instead("npu_adapter.forwarding.groups:get_nccl_options"),
-            parameters=["pg_name", "nccl_comm_cfgs"],
         ),
     ],
 )

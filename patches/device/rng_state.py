@@ -20,18 +20,16 @@ PATCH = Patch(
     [
         *(
             Target(
-                f"{module}:_get_cuda_rng_state",
+                f"{module}:_get_cuda_rng_state(device, clone, graph_safe)",
                 instead("npu_adapter.forwarding.rng:get_state"),
-                parameters=["device", "clone", "graph_safe"],
                 since=since,
             )
             for module, since in _MODULES.items()
         ),
         *(
             Target(
-                f"{module}:_set_cuda_rng_state",
+                f"{module}:_set_cuda_rng_state(new_state, device, graph_safe)",
                 instead("npu_adapter.forwarding.rng:set_state"),
-                parameters=["new_state", "device", "graph_safe"],
                 since=since,
             )
             for module, since in _MODULES.items()

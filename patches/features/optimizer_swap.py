@@ -14,9 +14,9 @@ PATCH = Patch(
     "Adds --swap-optimizer: the optimizer's state rests on the host, and steps on the NPU.",
     [
         Target(
-            "megatron.core.optimizer:_get_megatron_optimizer_based_on_param_groups",
+            "megatron.core.optimizer:_get_megatron_optimizer_based_on_param_groups"
+            "(config, model_chunks, param_groups, ...)",
             around("npu_adapter.mcore.optimizer.precision:build_swapped"),
-            parameters=["config", "model_chunks", "param_groups", ...],
             shared=True,
         ),
     ],

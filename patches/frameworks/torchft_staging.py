@@ -13,9 +13,8 @@ PATCH = Patch(
     "Copies NPU tensors to the host before torchft sends them to a healing replica.",
     [
         Target(
-            "torchft.checkpointing.http_transport:_to_cpu",
+            "torchft.checkpointing.http_transport:_to_cpu(values, pin_memory)",
             around("npu_adapter.mcore.frameworks.torchft:to_cpu"),
-            parameters=["values", "pin_memory"],
         )
     ],
 )

@@ -12,19 +12,16 @@ PATCH = Patch(
     "Makes torchft switch, record and wait for NPU streams.",
     [
         Target(
-            "torchft.utils:get_stream_context",
+            "torchft.utils:get_stream_context(stream)",
             around("npu_adapter.mcore.frameworks.torchft:get_stream_context"),
-            parameters=["stream"],
         ),
         Target(
-            "torchft.utils:record_event",
+            "torchft.utils:record_event()",
             instead("npu_adapter.mcore.frameworks.torchft:record_event"),
-            parameters=[],
         ),
         Target(
-            "torchft.utils:synchronize",
+            "torchft.utils:synchronize()",
             instead("npu_adapter.mcore.frameworks.torchft:synchronize"),
-            parameters=[],
         ),
     ],
 )

@@ -28,9 +28,8 @@ PATCH = Patch(
             around("npu_adapter.mcore.main_grad:with_the_extension"),
         ),
         Target(
-            "megatron.core.transformer.moe.experts:GroupedMLP.forward",
+            "megatron.core.transformer.moe.experts:GroupedMLP.forward(self, ...)",
             around("npu_adapter.mcore.layers.grouped_matmul:legacy_forward"),
-            parameters=["self", ...],
             until="0.16",
         ),
     ],

@@ -18,16 +18,11 @@ PATCH = Patch(
             provides(gmm="npu_adapter.mcore.layers.grouped_matmul:gmm"),
             until="0.16",
         ),
+        Target(f"{_PACKAGE_SEAM}:grouped_gemm_is_available()", returning(True), until="0.16"),
         Target(
-            f"{_PACKAGE_SEAM}:grouped_gemm_is_available",
-            returning(True),
-            parameters=[],
-            until="0.16",
-        ),
-        Target(
-            "megatron.core.models.backends:LocalSpecProvider.grouped_mlp_modules",
+            "megatron.core.models.backends:"
+            "LocalSpecProvider.grouped_mlp_modules(self, moe_use_grouped_gemm)",
             around("npu_adapter.mcore.layers.grouped_matmul:grouped_mlp_modules"),
-            parameters=["self", "moe_use_grouped_gemm"],
             since="0.17",
         ),
     ],

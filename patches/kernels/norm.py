@@ -9,35 +9,21 @@ from npu_adapter.mcore.options.declarations import Refusal
 from npu_adapter.patching.patch import Patch, Target
 from npu_adapter.patching.wrap import around, deferred, instead
 
-_PARAMETERS = ["cls", "config", "hidden_size", "eps", ...]
-
-_torch_norm = instead("npu_adapter.mcore.te.norm_classes:new_torch_norm")
-_apex_norm = deferred("npu_adapter.mcore.te.norm_classes:apex_norm_class")
-
 PATCH = Patch(
     "norm",
     "Builds LayerNorm, RMSNorm on npu_rms_norm, or their 2D forms, as the config asks.",
     [
         Target(
-            "megatron.core.transformer.torch_norm:WrappedTorchNorm.__new__",
-            _torch_norm,
-            parameters=_PARAMETERS,
-            until="0.20",
+            "<WrappedTorchNorm>.__new__(cls, config, hidden_size, eps, ...)",
+            instead("npu_adapter.mcore.te.norm_classes:new_torch_norm"),
         ),
         Target(
-            "megatron.core.ops.norm.torch_norm:WrappedTorchNorm.__new__",
-            _torch_norm,
-            parameters=_PARAMETERS,
-            since="0.21",
-        ),
-        Target(
-            "megatron.core.extensions.transformer_engine:TENorm.__new__",
+            "megatron.core.extensions.transformer_engine:"
+            "TENorm.__new__(cls, config, hidden_size, eps, ...)",
             around("npu_adapter.mcore.te.norm_classes:new_te_norm"),
-            parameters=_PARAMETERS,
             since="0.13",
         ),
-        Target("megatron.core.fusions.fused_layer_norm:FusedLayerNorm", _apex_norm, until="0.20"),
-        Target("megatron.core.ops.norm.fused_layer_norm:FusedLayerNorm", _apex_norm, since="0.21"),
+        Target("<FusedLayerNorm>", deferred("npu_adapter.mcore.te.norm_classes:apex_norm_class")),
     ],
     options=[
         # The 2D norms alone would make a model whose shapes do not fit.

@@ -30,16 +30,13 @@ PATCH = Patch(
             for kind in ("Column", "Row")
             for target in (
                 Target(
-                    f"{_LAYERS}:{kind}ParallelLinear._forward_impl",
+                    f"{_LAYERS}:{kind}ParallelLinear._forward_impl(self, input, weight, ...)",
                     around("npu_adapter.mcore.layers.delayed_wgrad:linear"),
-                    parameters=["self", "input", "weight", ...],
-                    since="0.14",
                     shared=True,
                 ),
                 Target(
                     f"{_LAYERS}:{kind}ParallelLinear.backward_dw",
                     instead("npu_adapter.mcore.layers.delayed_wgrad:backward_dw"),
-                    since="0.14",
                     create=True,
                 ),
             )
@@ -47,21 +44,20 @@ PATCH = Patch(
         Target(
             f"{_PLANS}:TransformerModelChunkSchedulePlan.run",
             around("npu_adapter.mcore.layers.delayed_wgrad:run_chunk"),
-            since="0.14",
         ),
         Target(
             f"{_PLANS}:TransformerLayerSchedulePlan.run",
             around("npu_adapter.mcore.layers.delayed_wgrad:run_layer"),
-            since="0.14",
         ),
         Target(
-            "megatron.core.transformer.moe.moe_layer:MoELayer.routed_experts_compute",
+            "megatron.core.transformer.moe.moe_layer:"
+            "MoELayer.routed_experts_compute(self, hidden_states, ...)",
             around("npu_adapter.mcore.layers.delayed_wgrad:run_experts"),
-            parameters=["self", "hidden_states", ...],
             since="0.18",
             shared=True,
         ),
     ],
+    since="0.14",
     after=["tp_overlap"],
     decline=decline_beside_transformer_engine,
     options=[

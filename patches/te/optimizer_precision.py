@@ -11,6 +11,7 @@ from npu_adapter.patching.patch import Patch, Target
 from npu_adapter.patching.wrap import around
 
 _CONFIG = "megatron.core.optimizer.optimizer_config:OptimizerConfig"
+_check = around("npu_adapter.mcore.optimizer.precision:check_config")
 
 
 def _not_in_fp8(field: str) -> Refusal:
@@ -24,32 +25,20 @@ PATCH = Patch(
     "optimizer_precision",
     "Runs the precision-aware optimizer: remainders for master weights, and 16-bit moments.",
     [
-        *(
-            Target(
-                f"{_CONFIG}.{method}",
-                around("npu_adapter.mcore.optimizer.precision:check_config"),
-                parameters=["self", ...],
-                since=since,
-                until=until,
-                shared=True,
-            )
-            for method, since, until in [
-                ("__post_init__", None, "0.20"),
-                ("validate", "0.21", None),
-                ("finalize_optimizer_config", "0.21", None),
-            ]
+        Target("<validate_optimizer_config>(self, ...)", _check, shared=True),
+        Target(
+            f"{_CONFIG}.finalize_optimizer_config(self, ...)", _check, since="0.21", shared=True
         ),
         Target(
-            "megatron.core.optimizer:_get_megatron_optimizer_based_on_param_groups",
+            "megatron.core.optimizer:_get_megatron_optimizer_based_on_param_groups"
+            "(config, model_chunks, param_groups, ...)",
             around("npu_adapter.mcore.optimizer.precision:build"),
-            parameters=["config", "model_chunks", "param_groups", ...],
             shared=True,
         ),
         Target(
             "megatron.core.optimizer.distrib_optimizer:"
-            "DistributedOptimizer._copy_model_params_to_main_params",
+            "DistributedOptimizer._copy_model_params_to_main_params(self, ...)",
             around("npu_adapter.mcore.optimizer.precision:reload_weights"),
-            parameters=["self", ...],
             shared=True,
         ),
     ],

@@ -13,15 +13,9 @@ PATCH = Patch(
     "Skips nvcc at start, and make when the dataset helper is already built.",
     [
         Target(
-            "megatron.core.datasets.utils:compile_helpers",
+            "megatron.core.datasets.utils:compile_helpers()",
             around(f"{__name__}.logic:compile_helpers"),
-            parameters=[],
         ),
-        Target(
-            "megatron.legacy.fused_kernels:load",
-            returning(None),
-            parameters=["args"],
-            until="0.16",
-        ),
+        Target("megatron.legacy.fused_kernels:load(args)", returning(None), until="0.16"),
     ],
 )

@@ -10,40 +10,26 @@ from npu_adapter.patching.patch import Patch, Target
 from npu_adapter.patching.wrap import around, instead, returning
 
 _INFERENCE = "megatron.core.inference"
-_ENGINE = "DynamicInferenceEngine.__init__"
 _SPECULATION = f"{_INFERENCE}.text_generation_controllers.mtp_utils_triton"
-_CONTROLLER = "text_generation_controllers.text_generation_controller:TextGenerationController"
-_SAMPLER = "sampling.torch_sampling:TorchSampling"
 
-_scatter_as_bytes = around(f"{__name__}.logic:scatter_flags_as_bytes")
-_init_engine = around("npu_adapter.mcore.generation.settings:init_engine")
 
 PATCH = Patch(
     "generation",
     "Runs Megatron's inference engines without CUDA graphs, FlashInfer, NVLink and Triton.",
     [
         Target(
-            f"{_INFERENCE}.engines.dynamic_engine:{_ENGINE}",
+            "<DynamicInferenceEngine>.__init__",
             around("npu_adapter.mcore.generation.settings:refuse_engine"),
             until="0.12",
         ),
         Target(
-            f"{_INFERENCE}.engines.dynamic_engine:{_ENGINE}",
-            _init_engine,
-            parameters=["self", "controller", "context", ...],
+            "<DynamicInferenceEngine>.__init__(self, controller, context, ...)",
+            around("npu_adapter.mcore.generation.settings:init_engine"),
             since="0.13",
-            until="0.20",
         ),
         Target(
-            f"{_INFERENCE}.engines.dynamic.engine:{_ENGINE}",
-            _init_engine,
-            parameters=["self", "controller", "context", ...],
-            since="0.21",
-        ),
-        Target(
-            f"{_INFERENCE}.engines.dynamic_engine:DynamicInferenceEngine._add_request",
+            "<DynamicInferenceEngine>._add_request(self, request, ...)",
             around("npu_adapter.mcore.generation.settings:add_request"),
-            parameters=["self", "request", ...],
             since="0.17",
             until="0.20",
         ),
@@ -53,16 +39,16 @@ PATCH = Patch(
             since="0.14",
         ),
         Target(
-            f"{_INFERENCE}.contexts.dynamic_context:DynamicInferenceContext.from_config",
+            f"{_INFERENCE}.contexts.dynamic_context:DynamicInferenceContext.from_config"
+            "(cls, inference_config, model, ...)",
             around("npu_adapter.mcore.generation.settings:context_from_config"),
-            parameters=["cls", "inference_config", "model", ...],
             since="0.16",
             until="0.16",
         ),
         Target(
-            f"{_INFERENCE}.engines.static_engine:StaticInferenceEngine.__init__",
+            f"{_INFERENCE}.engines.static_engine:StaticInferenceEngine.__init__"
+            "(self, text_generation_controller, ...)",
             around("npu_adapter.mcore.generation.settings:init_static_engine"),
-            parameters=["self", "text_generation_controller", ...],
         ),
         Target(
             f"{_INFERENCE}.config:InferenceConfig.__post_init__",
@@ -94,16 +80,7 @@ PATCH = Patch(
             instead(f"{__name__}.logic:fill_request_seed_noise"),
             since="0.20",
         ),
-        # The innermost function that holds the top-p filter.
-        *(
-            Target(f"{_INFERENCE}.{path}", _scatter_as_bytes, since=since, until=until)
-            for path, since, until in (
-                (f"{_CONTROLLER}.sample_from_logits", None, "0.15"),
-                (f"{_CONTROLLER}._torch_sampling_func", "0.16", "0.17"),
-                (f"{_SAMPLER}.sample_from_logits", "0.18", "0.18"),
-                (f"{_SAMPLER}._modify_logits_for_top_p_filtering", "0.19", None),
-            )
-        ),
+        Target("<top_p_filter>", around(f"{__name__}.logic:scatter_flags_as_bytes")),
     ],
     feature=["npu_adapter.mcore.generation.settings:init_engine"],
 )

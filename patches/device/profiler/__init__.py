@@ -24,9 +24,8 @@ PATCH = Patch(
         ),
         # The target above has started the recording by then.
         Target(
-            "megatron.training.utils.utils:start_memory_history_recording",
+            "megatron.training.utils.utils:start_memory_history_recording(profiling)",
             returning(None),
-            parameters=["profiling"],
             since="0.19",
         ),
     ],

@@ -19,28 +19,25 @@ PATCH = Patch(
     "Saves asynchronously without nvidia-resiliency-ext.",
     [
         Target(
-            f"{_STRATEGIES}get_async_strategy",
+            f"{_STRATEGIES}get_async_strategy(async_strategy, module)",
             around(f"{__name__}.logic:get_async_strategy"),
-            parameters=["async_strategy", "module"],
-            since="0.17",
             until="0.19",
         ),
         Target(
             f"{_TRAINING}checkpointing:get_async_strategy",
             around(f"{__name__}.logic:strategy_for_dtensors"),
-            since="0.17",
             until="0.19",
         ),
         Target(
-            f"{_TRAINING}async_utils:get_save_and_finalize_callbacks",
+            f"{_TRAINING}async_utils:get_save_and_finalize_callbacks"
+            "(writer, save_state_dict_ret, ...)",
             around(f"{__name__}.logic:request_for_dtensors"),
-            parameters=["writer", "save_state_dict_ret", ...],
-            since="0.17",
             until="0.19",
         ),
-        Target(f"{_TRAINING}utils:{_HAS_WRITER}", returning(True), since="0.17"),
+        Target(f"{_TRAINING}utils:{_HAS_WRITER}", returning(True)),
         Target(f"{_STRATEGIES}HAVE_NVRX", constant(True), since="0.20"),
         Target(f"{_STRATEGIES}TorchDistSaveShardedStrategy.async_save", _ours, since="0.20"),
         Target(f"{_TRAINING}async_utils:init_persistent_async_worker", _ours, since="0.20"),
     ],
+    since="0.17",
 )

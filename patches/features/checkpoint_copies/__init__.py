@@ -13,9 +13,9 @@ PATCH = Patch(
     "Refuses to save from to_megatron a value that differs between the ranks.",
     [
         Target(
-            "megatron.core.dist_checkpointing.serialization:save",
+            "megatron.core.dist_checkpointing.serialization:"
+            "save(sharded_state_dict, checkpoint_dir, ...)",
             around(f"{__name__}.logic:save"),
-            parameters=["sharded_state_dict", "checkpoint_dir", ...],
             shared=True,
         ),
     ],

@@ -29,32 +29,23 @@ PATCH = Patch(
             shared=True,
         ),
         Target(
-            "megatron.core.transformer.transformer_layer:TransformerLayer.__init__",
+            "<TransformerLayer>.__init__(self, config, ...)",
             around(f"{__name__}.choice:init_layer"),
-            parameters=["self", "config", ...],
             until="0.16",
             shared=True,
         ),
         Target(
-            "megatron.core.utils:get_thd_batch_on_this_cp_rank",
+            "megatron.core.utils:get_thd_batch_on_this_cp_rank"
+            "(batch, cu_seqlens, cu_seqlens_padded, max_seqlen, cp_size, cp_rank)",
             around("npu_adapter.mcore.attention.partition:get_thd_batch_on_this_cp_rank"),
-            parameters=[
-                "batch",
-                "cu_seqlens",
-                "cu_seqlens_padded",
-                "max_seqlen",
-                "cp_size",
-                "cp_rank",
-            ],
             since="0.16",
             until="0.17",
         ),
         Target("megatron.core.utils:tex", _tex, since="0.18"),
         Target("megatron.core.datasets.data_schedule:tex", _tex, since="0.20"),
         Target(
-            "megatron.training.arguments:_add_distributed_args",
+            "megatron.training.arguments:_add_distributed_args(parser)",
             around(f"{__name__}.choice:without_default_algorithm"),
-            parameters=["parser"],
         ),
     ],
     # That patch hides the context-parallel size from the function that it wraps.

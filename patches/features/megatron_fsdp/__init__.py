@@ -21,48 +21,27 @@ from npu_adapter.patching.wrap import around
 _FSDP = "megatron.core.distributed.fsdp."
 _MODULE = f"{_FSDP}src.megatron_fsdp.megatron_fsdp:MegatronFSDP"
 _OPTIMIZER = "megatron.core.optimizer.distrib_optimizer:DistributedOptimizer."
-_WRAP = ["config", "ddp_config", "module", ...]
 
-_unfused = around(f"{__name__}.logic:without_fusion")
 
 PATCH = Patch(
     "megatron_fsdp",
     "Makes Megatron-FSDP train with default flags, save on several ranks and resume exactly.",
     [
         Target(
-            f"{_FSDP}mcore_fsdp_adapter:FullyShardedDataParallel.__init__",
-            _unfused,
-            parameters=["self", *_WRAP],
+            "<FullyShardedDataParallel>.__init__(self, config, ddp_config, module, ...)",
+            around(f"{__name__}.logic:without_fusion"),
             shared=True,
-            since="0.14",
-            until="0.19",
         ),
         Target(
-            f"{_FSDP}mcore_fsdp_adapter:FullyShardedDataParallelV1.__init__",
-            _unfused,
-            parameters=["self", *_WRAP],
-            shared=True,
-            since="0.20",
-            until="0.20",
-        ),
-        Target(
-            f"{_FSDP}mcore_adapter_v1:FullyShardedDataParallelV1.__init__",
-            _unfused,
-            parameters=["self", *_WRAP],
-            shared=True,
-            since="0.21",
-        ),
-        Target(
-            f"{_FSDP}src.megatron_fsdp.param_and_grad_buffer:ParamAndGradBuffer.__init__",
+            f"{_FSDP}src.megatron_fsdp.param_and_grad_buffer:ParamAndGradBuffer.__init__"
+            "(self, ddp_config, ...)",
             around(f"{__name__}.logic:scale_on_arrival"),
-            parameters=["self", "ddp_config", ...],
             since="0.16",
         ),
         Target(
-            f"{_FSDP}src.megatron_fsdp.param_and_grad_buffer:ParamAndGradBuffer.__init__",
+            f"{_FSDP}src.megatron_fsdp.param_and_grad_buffer:ParamAndGradBuffer.__init__"
+            "(self, ddp_config, ...)",
             around(f"{__name__}.logic:scale_all_on_arrival"),
-            parameters=["self", "ddp_config", ...],
-            since="0.14",
             until="0.15",
         ),
         Target(
@@ -74,16 +53,14 @@ PATCH = Patch(
             until="0.16",
         ),
         Target(
-            f"{_MODULE}.synchronize_gradient_reduce",
+            f"{_MODULE}.synchronize_gradient_reduce(self)",
             around(f"{__name__}.logic:reduce_once"),
-            parameters=["self"],
             since="0.16",
             until="0.19",
         ),
         Target(
-            f"{_MODULE}.synchronize_gradient_reduce",
+            f"{_MODULE}.synchronize_gradient_reduce(self)",
             around(f"{__name__}.logic:reduce_at_least_once"),
-            parameters=["self"],
             since="0.20",
         ),
         Target(
@@ -94,23 +71,18 @@ PATCH = Patch(
             since="0.16",
         ),
         Target(
-            f"{_MODULE}._register_fsdp_hooks",
+            f"{_MODULE}._register_fsdp_hooks(self, root_module)",
             around(f"{__name__}.logic:skip_frozen"),
-            parameters=["self", "root_module"],
             since="0.16",
             until="0.17",
         ),
         Target(
-            f"{_OPTIMIZER}_init_optimizer_states_with_dummy_values",
+            f"{_OPTIMIZER}_init_optimizer_states_with_dummy_values(self)",
             around(f"{__name__}.logic:allocate_state"),
-            parameters=["self"],
-            since="0.14",
         ),
         Target(
-            f"{_OPTIMIZER}sharded_param_state_fsdp_dtensor",
+            f"{_OPTIMIZER}sharded_param_state_fsdp_dtensor(self, is_loading)",
             around(f"{__name__}.logic:sharded_state"),
-            parameters=["self", "is_loading"],
-            since="0.14",
         ),
         Target(
             "megatron.training.checkpointing:preprocess_fsdp_dtensor_state_dict",
@@ -118,6 +90,7 @@ PATCH = Patch(
             since="0.17",
         ),
     ],
+    since="0.14",
     options=[
         SpeedOnly(
             "gradient_accumulation_fusion",

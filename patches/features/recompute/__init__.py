@@ -16,58 +16,35 @@ PATCH = Patch(
     "recompute",
     "Recomputes the dense activation and the norms, under both layer specs.",
     [
-        *(
-            Target(
-                f"megatron.core.transformer.transformer_layer:{layer}.{method}",
-                around(logic),
-                parameters=["self", *parameters, ...],
-                since=since,
-                until=until,
-                shared=True,
-            )
-            for method, logic, parameters in [
-                (
-                    "__init__",
-                    f"{__name__}.logic:init_layer",
-                    ["config", "submodules", "layer_number"],
-                ),
-                ("_forward_attention", f"{__name__}.logic:start_layer", []),
-            ]
-            for layer, since, until in [
-                ("TransformerLayer", None, "0.20"),
-                ("_TransformerLayer", "0.21", None),
-            ]
-        ),
         Target(
-            "megatron.core.transformer.mlp:MLP.forward",
-            around(f"{__name__}.logic:mlp"),
-            parameters=["self", "hidden_states", "per_token_scale", ...],
+            "<TransformerLayer>.__init__(self, config, submodules, layer_number, ...)",
+            around(f"{__name__}.logic:init_layer"),
             shared=True,
         ),
         Target(
-            "npu_adapter.mcore.te.linear:TELayerNormColumnParallelLinear.forward",
-            around(f"{__name__}.logic:norm_and_linear"),
-            parameters=["self", "x"],
+            "<TransformerLayer>._forward_attention(self, ...)",
+            around(f"{__name__}.logic:start_layer"),
+            shared=True,
         ),
         Target(
-            "megatron.core.tensor_parallel.random:CheckpointWithoutOutput.checkpoint",
+            "megatron.core.transformer.mlp:MLP.forward(self, hidden_states, per_token_scale, ...)",
+            around(f"{__name__}.logic:mlp"),
+            shared=True,
+        ),
+        Target(
+            "npu_adapter.mcore.te.linear:TELayerNormColumnParallelLinear.forward(self, x)",
+            around(f"{__name__}.logic:norm_and_linear"),
+        ),
+        Target(
+            "<recomputation>:CheckpointWithoutOutput.checkpoint(self, run_function, args)",
             around(f"{__name__}.logic:checkpoint"),
-            parameters=["self", "run_function", "args"],
             until="0.20",
             shared=True,
         ),
-        *(
-            Target(
-                f"megatron.core.{module}:_get_share_storage",
-                around(f"{__name__}.logic:refill_by_copy"),
-                parameters=[],
-                since=since,
-                until=until,
-            )
-            for module, since, until in [
-                ("tensor_parallel.random", "0.17", "0.20"),
-                ("activation_policy.recompute.checkpointing", "0.21", None),
-            ]
+        Target(
+            "<recomputation>:_get_share_storage()",
+            around(f"{__name__}.logic:refill_by_copy"),
+            since="0.17",
         ),
     ],
     after=["context_parallel", "swiglu"],

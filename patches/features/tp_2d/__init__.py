@@ -11,7 +11,6 @@ from npu_adapter.patching.patch import Patch, Target
 from npu_adapter.patching.wrap import around
 
 _P2P = "megatron.core.pipeline_parallel.p2p_communication"
-_SENT = "tensor_send_next", "tensor_send_prev", "recv_prev", "recv_next", "tensor_shape"
 
 _SPLIT_ALREADY = "the activations are already split"
 _NO_LAYERS = "these layers have no 2D form"
@@ -33,27 +32,25 @@ PATCH = Patch(
     "Trains a whole GPT with 2D tensor parallelism when config.tp_2d or --tp-2d asks for it.",
     [
         Target(
-            "megatron.training.checkpointing:_load_base_checkpoint",
+            "megatron.training.checkpointing:_load_base_checkpoint(load_dir, args, ...)",
             around(f"{__name__}.hooks:load_base_checkpoint"),
-            parameters=["load_dir", "args", ...],
             shared=True,
         ),
         Target(
-            "megatron.core.transformer.attention:SelfAttention.__init__",
+            "megatron.core.transformer.attention:"
+            "SelfAttention.__init__(self, config, submodules, ...)",
             around(f"{__name__}.hooks:init_attention"),
-            parameters=["self", "config", "submodules", ...],
             shared=True,
         ),
         Target(
-            "megatron.core.transformer.mlp:MLP.__init__",
+            "megatron.core.transformer.mlp:MLP.__init__(self, config, submodules, ...)",
             around(f"{__name__}.hooks:init_mlp"),
-            parameters=["self", "config", "submodules", ...],
             shared=True,
         ),
         Target(
-            "megatron.core.transformer.transformer_block:TransformerBlock.__init__",
+            "megatron.core.transformer.transformer_block:"
+            "TransformerBlock.__init__(self, config, ...)",
             around(f"{__name__}.hooks:init_block"),
-            parameters=["self", "config", ...],
             shared=True,
         ),
         Target(
@@ -72,35 +69,32 @@ PATCH = Patch(
             shared=True,
         ),
         Target(
-            f"{_P2P}:_communicate",
+            f"{_P2P}:_communicate"
+            "(tensor_send_next, tensor_send_prev, recv_prev, recv_next, tensor_shape, config, ...)",
             around(f"{__name__}.hooks:communicate"),
-            parameters=[*_SENT, "config", ...],
             until="0.13",
             shared=True,
         ),
         Target(
-            f"{_P2P}:P2PCommunicator._communicate",
+            f"{_P2P}:P2PCommunicator._communicate"
+            "(self, tensor_send_next, tensor_send_prev, recv_prev, recv_next, tensor_shape, ...)",
             around(f"{__name__}.hooks:communicate"),
-            parameters=["self", *_SENT, ...],
             since="0.14",
             shared=True,
         ),
         Target(
-            "megatron.core.distributed.finalize_model_grads:finalize_model_grads",
+            "megatron.core.distributed.finalize_model_grads:finalize_model_grads(model, ...)",
             around(f"{__name__}.hooks:finalize_model_grads"),
-            parameters=["model", ...],
             shared=True,
         ),
         Target(
-            "megatron.core.optimizer:get_megatron_optimizer",
+            "megatron.core.optimizer:get_megatron_optimizer(config, model_chunks, ...)",
             around(f"{__name__}.hooks:get_optimizer"),
-            parameters=["config", "model_chunks", ...],
             shared=True,
         ),
         Target(
-            "megatron.core.transformer.mlp:apply_swiglu_sharded_factory",
+            "megatron.core.transformer.mlp:apply_swiglu_sharded_factory(original_sh_ten, ...)",
             around(f"{__name__}.hooks:apply_swiglu_sharded_factory"),
-            parameters=["original_sh_ten", ...],
             shared=True,
         ),
     ],

@@ -13,9 +13,9 @@ PATCH = Patch(
     "Refuses flat optimizer state that another 2D grid saved, in any training loop.",
     [
         Target(
-            "megatron.core.dist_checkpointing.serialization:load",
+            "megatron.core.dist_checkpointing.serialization:"
+            "load(sharded_state_dict, checkpoint_dir, ...)",
             around(f"{__name__}.logic:load"),
-            parameters=["sharded_state_dict", "checkpoint_dir", ...],
             shared=True,
         ),
     ],

@@ -17,55 +17,46 @@ PATCH = Patch(
     "Runs mcore-bridge's models and LoRA without MindSpeed or TransformerEngine.",
     [
         Target(
-            "mcore_bridge.patcher:_patch_transformer_engine",
+            "mcore_bridge.patcher:_patch_transformer_engine()",
             around(f"{__name__}.logic:only_with_transformer_engine"),
-            parameters=[],
         ),
         # MindSpeed's own options, and its limit of 128 experts on a rank.
-        Target(f"{_CONFIG}._augment_mindspeed_defaults", returning(None), parameters=["self"]),
-        Target(f"{_CONFIG}._check_npu", returning(None), parameters=["self"]),
+        Target(f"{_CONFIG}._augment_mindspeed_defaults(self)", returning(None)),
+        Target(f"{_CONFIG}._check_npu(self)", returning(None)),
         Target(
-            "mcore_bridge.model.register:get_mcore_model",
+            "mcore_bridge.model.register:get_mcore_model(config)",
             around(f"{__name__}.logic:with_split_weights_marked"),
-            parameters=["config"],
         ),
         Target(
-            f"{_LAYER}._patch_apply_rotary_pos_emb",
+            f"{_LAYER}._patch_apply_rotary_pos_emb(self)",
             around(f"{__name__}.logic:rope_on_the_kernel"),
-            parameters=["self"],
         ),
         Target(
-            "mcore_bridge.model.modules.gated_delta_net:GatedDeltaNet.forward",
+            "mcore_bridge.model.modules.gated_delta_net:"
+            "GatedDeltaNet.forward(self, hidden_states, ...)",
             around(f"{__name__}.logic:with_sequence_parallel_linears"),
-            parameters=["self", "hidden_states", ...],
         ),
         Target(
-            "mcore_bridge.model.mm_gpts.qwen3_5:Qwen3_5MoeGatedDeltaNet.forward",
+            "mcore_bridge.model.mm_gpts.qwen3_5:"
+            "Qwen3_5MoeGatedDeltaNet.forward(self, hidden_states, kwargs)",
             around(f"{__name__}.logic:one_document_at_a_time"),
-            parameters=["self", "hidden_states", "kwargs"],
         ),
+        Target("mcore_bridge.tuners.lora:_use_legacy_npu_local_linear()", returning(False)),
         Target(
-            "mcore_bridge.tuners.lora:_use_legacy_npu_local_linear", returning(False), parameters=[]
-        ),
-        Target(
-            "mcore_bridge.tuners.lora:LoraParallelLinear.update_layer",
+            "mcore_bridge.tuners.lora:LoraParallelLinear.update_layer(self, adapter_name, ...)",
             around(f"{__name__}.logic:with_adapters_like_the_layer"),
-            parameters=["self", "adapter_name", ...],
         ),
         Target(
-            "mcore_bridge.tuners.lora:LoraParallelLinear.forward",
+            "mcore_bridge.tuners.lora:LoraParallelLinear.forward(self, x, ...)",
             around(f"{__name__}.logic:with_the_layers_norm_output"),
-            parameters=["self", "x", ...],
         ),
         Target(
-            "mcore_bridge.tuners.npu_lora:NpuGroupedLoraLinear.__init__",
+            "mcore_bridge.tuners.npu_lora:NpuGroupedLoraLinear.__init__(self, num_gemms, ...)",
             around(f"{__name__}.logic:counted_in_the_gradient_norm"),
-            parameters=["self", "num_gemms", ...],
         ),
         Target(
-            "mcore_bridge.tuners.npu_lora:NpuGroupedLoraLinear.forward",
+            "mcore_bridge.tuners.npu_lora:NpuGroupedLoraLinear.forward(self, x, m_splits)",
             around(f"{__name__}.logic:grouped_lora"),
-            parameters=["self", "x", "m_splits"],
         ),
     ],
     framework=Framework("mcore_bridge", "mcore-bridge", oldest="1.6", newest="1.6"),

@@ -17,32 +17,30 @@ PATCH = Patch(
     "Runs Megatron-Bridge's conversions and LoRA without TransformerEngine.",
     [
         Target(
-            f"{_PER_EXPERT}._can_use_grouped_mm",
+            f"{_PER_EXPERT}._can_use_grouped_mm(self, x)",
             around(f"{__name__}.logic:can_use_grouped_matmul"),
-            parameters=["self", "x"],
         ),
         Target(
-            f"{_PER_EXPERT}._forward_grouped_projection",
+            f"{_PER_EXPERT}._forward_grouped_projection(self, x, weight, m_splits, ...)",
             around(f"{__name__}.logic:grouped_projection"),
-            parameters=["self", "x", "weight", "m_splits", ...],
         ),
         Target(
-            f"{_BRIDGE}.peft.utils:ParallelLinearAdapter._register_shared_expert_grad_sync_hooks",
+            f"{_BRIDGE}.peft.utils:ParallelLinearAdapter._register_shared_expert_grad_sync_hooks"
+            "(self)",
             around(f"{__name__}.logic:with_visible_gradients"),
-            parameters=["self"],
         ),
         Target(
-            f"{_BRIDGE}.models.conversion.param_mapping:AutoMapping._detect_parallelism_type",
+            f"{_BRIDGE}.models.conversion.param_mapping:AutoMapping._detect_parallelism_type"
+            "(self, module)",
             around(f"{__name__}.logic:refuse_2d"),
-            parameters=["self", "module"],
         ),
         # Guards only the cutting of packed batches for context parallelism, which we supply.
         Target(f"{_BRIDGE}.training.gpt_step:is_te_min_version", returning(True), create=True),
         # Allocates TransformerEngine's buffers for tp_comm_overlap, which our layers do not use.
         Target(
-            f"{_BRIDGE}.training.initialize:_initialize_tp_communicators",
+            f"{_BRIDGE}.training.initialize:_initialize_tp_communicators"
+            "(model_config, micro_batch_size)",
             returning(None),
-            parameters=["model_config", "micro_batch_size"],
         ),
     ],
     framework=Framework(_BRIDGE, "megatron-bridge", oldest="0.5", newest="0.5"),

@@ -17,32 +17,18 @@ PATCH = Patch(
     "Runs ms-swift's Megatron commands without MindSpeed or Apex.",
     [
         # Would put a module of its own into sys.modules, under MindSpeed's name.
-        Target(
-            "swift.model.npu_patch.mindspeed:prepare_mindspeed_gdn_import",
-            returning(None),
-            parameters=[],
-        ),
-        Target(
-            "swift.model.npu_patcher:patch_mindspeed_fla_gdn_implementation",
-            returning(None),
-            parameters=[],
-        ),
+        Target("swift.model.npu_patch.mindspeed:prepare_mindspeed_gdn_import()", returning(None)),
+        Target("swift.model.npu_patcher:patch_mindspeed_fla_gdn_implementation()", returning(None)),
         # Hands the job's options to MindSpeed. Our patches read them from Megatron's config.
-        Target(
-            "swift.model.npu_patcher:apply_mindspeed_patches",
-            returning(None),
-            parameters=["megatron_args"],
-        ),
+        Target("swift.model.npu_patcher:apply_mindspeed_patches(megatron_args)", returning(None)),
         # Allocates TransformerEngine's buffers for tp_comm_overlap, which our layers do not use.
         Target(
-            f"{_MEGATRON}.utils.megatron_lm_utils:initialize_tp_communicators",
+            f"{_MEGATRON}.utils.megatron_lm_utils:initialize_tp_communicators(args, config)",
             returning(None),
-            parameters=["args", "config"],
         ),
         Target(
-            f"{_ARGUMENTS}:MegatronArguments._init_attention_backend",
+            f"{_ARGUMENTS}:MegatronArguments._init_attention_backend(self)",
             around(f"{__name__}.logic:any_flash_attention"),
-            parameters=["self"],
         ),
     ],
     framework=Framework(_MEGATRON, "ms-swift", oldest="4.6", newest="4.6"),

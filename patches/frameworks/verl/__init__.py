@@ -17,28 +17,22 @@ PATCH = Patch(
     [
         # Our attention reads the lengths from Megatron's PackedSeqParams.
         Target(
-            "verl.models.mcore.util:preprocess_for_mindspeed",
+            "verl.models.mcore.util:preprocess_for_mindspeed(input_ids, cu_seqlens_padded, ...)",
             returning(None),
-            parameters=["input_ids", "cu_seqlens_padded", ...],
         ),
         Target(
             "verl.utils.kernel.linear_cross_entropy:linear_cross_entropy",
             around(f"{__name__}.linear_cross_entropy:linear_cross_entropy"),
         ),
         Target(
-            "verl.models.mcore.model_forward_fused:patch_fused_forward",
+            "verl.models.mcore.model_forward_fused:patch_fused_forward(model)",
             around(f"{__name__}.fused_forward:with_summed_gradient"),
-            parameters=["model"],
         ),
         Target(
-            f"{_RAY}.get_current_node_num_accelerators",
-            around(f"{__name__}.emulated_ray:count"),
-            parameters=[],
+            f"{_RAY}.get_current_node_num_accelerators()", around(f"{__name__}.emulated_ray:count")
         ),
         Target(
-            f"{_RAY}.get_current_node_accelerator_type",
-            around(f"{__name__}.emulated_ray:chip"),
-            parameters=[],
+            f"{_RAY}.get_current_node_accelerator_type()", around(f"{__name__}.emulated_ray:chip")
         ),
     ],
     framework=Framework("verl", "verl", oldest="0.8", newest="0.10"),

@@ -16,30 +16,20 @@ PATCH = Patch(
     "Runs DotProductAttention on npu_fusion_attention, with masks, windows and packed sequences.",
     [
         Target(
-            f"{_CLASS}.__init__",
+            f"{_CLASS}.__init__(self, config, layer_number, attn_mask_type, attention_type, ...)",
             around("npu_adapter.mcore.attention.dot_product:init"),
-            parameters=["self", "config", "layer_number", "attn_mask_type", "attention_type", ...],
             shared=True,
         ),
         Target(
-            f"{_CLASS}.forward",
+            f"{_CLASS}.forward(self, query, key, value, attention_mask, attn_mask_type, "
+            "attention_bias, packed_seq_params)",
             around("npu_adapter.mcore.attention.dot_product:forward"),
-            parameters=[
-                "self",
-                "query",
-                "key",
-                "value",
-                "attention_mask",
-                "attn_mask_type",
-                "attention_bias",
-                "packed_seq_params",
-            ],
             shared=True,
         ),
         Target(
-            "megatron.core.transformer.attention:Attention._adjust_key_value_for_inference",
+            "megatron.core.transformer.attention:Attention._adjust_key_value_for_inference"
+            "(self, inference_context, query, key, value, ...)",
             around(f"{__name__}.logic:adjust_key_value"),
-            parameters=["self", "inference_context", "query", "key", "value", ...],
             shared=True,
         ),
         *MICRO_BATCH,

@@ -13,15 +13,14 @@ PATCH = Patch(
     "Masks other shards' tokens without a host sync, and computes the gradient without Triton.",
     [
         Target(
-            "megatron.core.tensor_parallel.layers:VocabParallelEmbedding.forward",
+            "megatron.core.tensor_parallel.layers:VocabParallelEmbedding.forward(self, input_)",
             around(f"{__name__}.logic:forward"),
-            parameters=["self", "input_"],
             shared=True,
         ),
         Target(
-            "megatron.core.tensor_parallel.layers:VocabParallelEmbedding._fuse_wgrad_accumulation",
+            "megatron.core.tensor_parallel.layers:"
+            "VocabParallelEmbedding._fuse_wgrad_accumulation(self, weight)",
             returning(False),
-            parameters=["self", "weight"],
             since="0.20",
         ),
     ],

@@ -11,8 +11,7 @@ from npu_adapter.mcore.options.declarations import Refusal, SpeedOnly
 from npu_adapter.patching.patch import Patch, Target
 from npu_adapter.patching.wrap import around, constant, instead
 
-_MODULE = "megatron.core.ssm.gated_delta_net"
-_COMMON, _GDN = f"{_MODULE}.common", f"{_MODULE}.gdn"  # It is a package since 0.19.
+_GDN = "megatron.core.ssm.gated_delta_net.gdn"
 
 _RULE = instead("npu_adapter.ops.ssm.gated_delta_rule:chunk_gated_delta_rule")
 _CONVOLUTION = instead("npu_adapter.ops.ssm.convolution:causal_conv1d")
@@ -33,35 +32,27 @@ _GENERATION_SINCE_0_21 = [
 ]
 
 _norm = around(f"{__name__}.logic:apply_gated_norm")
-_forward = around(f"{__name__}.logic:forward")
-_FORWARD = ["self", "hidden_states", "attention_mask", ...]
 
 PATCH = Patch(
     "gated_delta_net",
     "Trains and runs the gated delta net of Qwen3-Next and Qwen3.5 in chunks, on matmuls.",
     [
         *(
-            Target(f"{_MODULE}:{name}", wrap, since="0.16", until="0.18", create=True)
+            Target(f"<gdn_kernels>:{name}", wrap, until="0.18", create=True)
             for name, wrap in _KERNELS.items()
         ),
-        *(Target(f"{_COMMON}:{name}", wrap, since="0.19") for name, wrap in _KERNELS.items()),
+        *(Target(f"<gdn_kernels>:{name}", wrap, since="0.19") for name, wrap in _KERNELS.items()),
         *(
-            Target(f"{_MODULE}:{name}", instead(path), since="0.16", until="0.17", create=True)
+            Target(f"<gdn_kernels>:{name}", instead(path), until="0.17", create=True)
             for name, path in _BEFORE_0_18.items()
         ),
-        Target(f"{_MODULE}:causal_conv1d", _CONVOLUTION, since="0.18", until="0.18"),
-        Target(f"{_COMMON}:causal_conv1d", _CONVOLUTION, since="0.19"),
-        Target(f"{_MODULE}:GatedDeltaNet._apply_gated_norm", _norm, since="0.16", until="0.18"),
-        Target(f"{_COMMON}:_GDNBase._apply_gated_norm", _norm, since="0.19", until="0.20"),
-        Target(f"{_GDN}:GatedDeltaNet._apply_gated_norm", _norm, since="0.20", until="0.20"),
+        Target("<gdn_kernels>:causal_conv1d", _CONVOLUTION, since="0.18"),
+        Target("<apply_gated_norm>", _norm, until="0.20"),
+        Target("<GatedDeltaNet>._apply_gated_norm", _norm, since="0.20", until="0.20"),
         Target(
-            f"{_MODULE}:GatedDeltaNet.forward",
-            _forward,
-            parameters=_FORWARD,
-            since="0.16",
-            until="0.18",
+            "<GatedDeltaNet>.forward(self, hidden_states, attention_mask, ...)",
+            around(f"{__name__}.logic:forward"),
         ),
-        Target(f"{_GDN}:GatedDeltaNet.forward", _forward, parameters=_FORWARD, since="0.19"),
         Target(f"{_GDN}:fused_recurrent_gated_delta_rule", _RULE, since="0.20", until="0.20"),
         Target(
             f"{_GDN}:causal_conv1d_update",

@@ -14,7 +14,6 @@ _MIXER = f"{_SSM}.mamba_mixer"
 _ROWS = "megatron.core.inference.contexts.attention_context.triton.tensor_ops"
 
 _CONVOLVE = "npu_adapter.ops.ssm.convolution:causal_conv1d_varlen_fn"
-_decode = around(f"{__name__}.logic:decode")
 
 # The module that holds a kernel, ours of the same name, and the first and last release.
 _KERNELS = [
@@ -32,8 +31,7 @@ _KERNELS = [
     (_MIXER, f"{__name__}.logic:scatter_intermediate_ssm", "0.19", None),
     (_MIXER, f"{__name__}.logic:scatter_intermediate_conv", "0.19", None),
     (_MIXER, "npu_adapter.ops.ssm.convolution:causal_conv1d_varlen_carry_states", "0.20", None),
-    (f"{_SSM}.ops.causal_conv1d_varlen", _CONVOLVE, "0.17", "0.19"),
-    (f"{_SSM}.ops.common.causal_conv1d_varlen", _CONVOLVE, "0.20", None),
+    ("<causal_conv1d_varlen>", _CONVOLVE, None, None),
 ]
 
 PATCH = Patch(
@@ -53,26 +51,22 @@ PATCH = Patch(
         Target(f"{_MIXER}:HAVE_MAMBA_SSM", constant(True), since="0.13"),
         Target(f"{_MIXER}:MAMBA_HAS_STATE_DTYPE", constant(True), since="0.19"),
         Target(
-            f"{_MIXER}:_check_mamba_sequence_packing_support",
-            returning((True, None)),
-            since="0.16",
+            f"{_MIXER}:_check_mamba_sequence_packing_support", returning((True, None)), since="0.16"
         ),
         Target(
-            f"{_MIXER}:MambaMixer._ssm_training",
+            f"{_MIXER}:MambaMixer._ssm_training(self, zxBCdt, packed_seq_params)",
             around(f"{__name__}.logic:train_packed"),
-            parameters=["self", "zxBCdt", "packed_seq_params"],
             since="0.17",
             until="0.19",
         ),
         Target(
-            f"{_MIXER}:MambaMixer._ssm_prefill",
+            f"{_MIXER}:MambaMixer._ssm_prefill"
+            "(self, zxBCdt, conv_state, ssm_state, seq_idx, cu_seqlens, ...)",
             around(f"{__name__}.logic:prefill"),
-            parameters=["self", "zxBCdt", "conv_state", "ssm_state", "seq_idx", "cu_seqlens", ...],
             since="0.16",
             until="0.19",
         ),
-        Target(f"{_MIXER}:MambaMixer._ssm_decode", _decode, since="0.17", until="0.19"),
-        Target(f"{_MIXER}:MambaMixer.ssm_decode", _decode, since="0.20"),
+        Target("<ssm_decode>", around(f"{__name__}.logic:decode")),
         # It asks for TransformerEngine only to order the tokens of packed sequences.
         Target(
             f"{_SSM}.mamba_context_parallel:tex",

@@ -14,9 +14,9 @@ PATCH = Patch(
     "Runs masked_softmax_fusion on npu_scaled_masked_softmax.",
     [
         Target(
-            "megatron.core.fusions.fused_softmax:FusedScaleMaskSoftmax.forward",
+            "megatron.core.fusions.fused_softmax:"
+            "FusedScaleMaskSoftmax.forward(self, input, mask, ...)",
             around(f"{__name__}.logic:forward"),
-            parameters=["self", "input", "mask", ...],
         )
     ],
     operators=["npu_scaled_masked_softmax"],

@@ -13,24 +13,24 @@ PATCH = Patch(
     "Steps AdamW on the fused kernel, and takes the norm and clips on foreach kernels.",
     [
         Target(
-            "megatron.core.utils:local_multi_tensor_l2_norm",
+            "megatron.core.utils:"
+            "local_multi_tensor_l2_norm(chunk_size, noop_flag, tensor_lists, per_tensor, args)",
             instead(f"{__name__}.logic:l2_norm"),
-            parameters=["chunk_size", "noop_flag", "tensor_lists", "per_tensor", "args"],
         ),
         Target(
-            "megatron.core.utils:local_multi_tensor_scale",
+            "megatron.core.utils:"
+            "local_multi_tensor_scale(chunk_size, noop_flag, tensor_lists, scale)",
             instead(f"{__name__}.logic:scale"),
-            parameters=["chunk_size", "noop_flag", "tensor_lists", "scale"],
         ),
         Target(
-            "megatron.core.optimizer.optimizer:_multi_tensor_copy_this_to_that",
+            "megatron.core.optimizer.optimizer:"
+            "_multi_tensor_copy_this_to_that(this, that, overflow_buf)",
             instead(f"{__name__}.logic:copy"),
-            parameters=["this", "that", "overflow_buf"],
         ),
         Target(
-            "megatron.core.optimizer:_get_megatron_optimizer_based_on_param_groups",
+            "megatron.core.optimizer:_get_megatron_optimizer_based_on_param_groups"
+            "(config, model_chunks, param_groups, ...)",
             around("npu_adapter.mcore.optimizer.fused_adam:with_fused_adam"),
-            parameters=["config", "model_chunks", "param_groups", ...],
             shared=True,
         ),
     ],

@@ -17,20 +17,20 @@ PATCH = Patch(
     "Runs attention over a KV cache on npu_fused_infer_attention_score, in place of flash-attn.",
     [
         Target(
-            f"{_ATTENTION}:Attention.flash_decode_and_prefill",
+            f"{_ATTENTION}:Attention.flash_decode_and_prefill"
+            "(self, q, k, v, max_seqlen_q, max_seqlen_k, cu_seqlens_q, ...)",
             around(f"{__name__}.logic:flash_decode_and_prefill"),
-            parameters=["self", "q", "k", "v", "max_seqlen_q", "max_seqlen_k", "cu_seqlens_q", ...],
             since="0.13",
         ),
         Target(
-            f"{_ATTENTION}:Attention.flash_decode",
+            f"{_ATTENTION}:Attention.flash_decode"
+            "(self, sequence_len_offset, query_layer, key_layer, ...)",
             around(f"{__name__}.logic:flash_decode"),
-            parameters=["self", "sequence_len_offset", "query_layer", "key_layer", ...],
         ),
         Target(
-            f"{_ATTENTION}:Attention._allocate_memory",
+            f"{_ATTENTION}:Attention._allocate_memory"
+            "(self, inference_max_sequence_length, batch_size, ...)",
             around(f"{__name__}.logic:allocate_memory"),
-            parameters=["self", "inference_max_sequence_length", "batch_size", ...],
         ),
         # This module asks for flash-attn only on behalf of the methods above.
         Target(f"{_ATTENTION}:is_fa_min_version", returning(True), since="0.13"),
@@ -44,9 +44,9 @@ PATCH = Patch(
             for module, since in ((_ATTENTION, "0.13"), (_MLA, "0.14"))
         ),
         Target(
-            "megatron.core.models.common.embeddings.rope_utils:apply_rotary_pos_emb_with_cos_sin",
+            "megatron.core.models.common.embeddings.rope_utils:"
+            "apply_rotary_pos_emb_with_cos_sin(t, cos, sin, rotary_interleaved)",
             instead(f"{__name__}.positions:rotate_by_table"),
-            parameters=["t", "cos", "sin", "rotary_interleaved"],
         ),
         *(
             Target(
@@ -61,21 +61,18 @@ PATCH = Patch(
         # Without its Triton kernel, the context writes to the cache by indexing.
         Target(f"{_CONTEXT}:triton_append_key_value_cache", constant(None), since="0.15"),
         Target(
-            f"{_CONTEXT}:DynamicInferenceContext.key_value_cache",
+            f"{_CONTEXT}:DynamicInferenceContext.key_value_cache(self, layer_number, ...)",
             around(f"{__name__}.latents:key_value_cache"),
-            parameters=["self", "layer_number", ...],
             since="0.14",
         ),
         Target(
-            f"{_MLA}:MLASelfAttention.uncompress_kv_from_cache",
+            f"{_MLA}:MLASelfAttention.uncompress_kv_from_cache(self, kv_cached)",
             around(f"{__name__}.latents:leave_compressed"),
-            parameters=["self", "kv_cached"],
             since="0.14",
         ),
         Target(
-            f"{_MLA}:MLASelfAttention.prepare_for_absorption",
+            f"{_MLA}:MLASelfAttention.prepare_for_absorption(self)",
             around(f"{__name__}.latents:prepare_for_absorption"),
-            parameters=["self"],
             since="0.14",
         ),
     ],

@@ -18,34 +18,28 @@ PATCH = Patch(
     "Runs rotary embedding on npu_rotary_mul, and accepts apply_rope_fusion.",
     [
         Target(
-            f"{_MODULE}:apply_rotary_pos_emb",
+            f"{_MODULE}:apply_rotary_pos_emb(t, freqs, config, cu_seqlens, mscale, ...)",
             around(f"{__name__}.logic:apply_rotary_pos_emb"),
-            parameters=["t", "freqs", "config", "cu_seqlens", "mscale", ...],
         ),
         Target(
-            f"{_MODULE}:_apply_rotary_pos_emb_bshd",
+            f"{_MODULE}:_apply_rotary_pos_emb_bshd(t, freqs, rotary_interleaved, ...)",
             around(f"{__name__}.logic:apply_bshd"),
-            parameters=["t", "freqs", "rotary_interleaved", ...],
         ),
         Target(
-            f"{_MODULE}:_apply_rotary_pos_emb_thd",
+            f"{_MODULE}:_apply_rotary_pos_emb_thd(t, cu_seqlens, freqs, rotary_interleaved, ...)",
             around(f"{__name__}.logic:apply_thd"),
-            parameters=["t", "cu_seqlens", "freqs", "rotary_interleaved", ...],
         ),
         *(
-            Target(
-                f"{_PACKAGE}.{path}.forward",
-                deferred(f"{__name__}.logic:marking_tables"),
-            )
+            Target(f"{_PACKAGE}.{path}.forward", deferred(f"{__name__}.logic:marking_tables"))
             for path in (
                 "rotary_pos_embedding:RotaryEmbedding",
                 "yarn_rotary_pos_embedding:YarnRotaryEmbedding",
             )
         ),
         Target(
-            f"{_PACKAGE}.rotary_pos_embedding:MultimodalRotaryEmbedding.forward",
+            f"{_PACKAGE}.rotary_pos_embedding:MultimodalRotaryEmbedding.forward"
+            "(self, position_ids, mrope_section, ...)",
             around(f"{__name__}.logic:multimodal_angles"),
-            parameters=["self", "position_ids", "mrope_section", ...],
         ),
         *MICRO_BATCH,
     ],

@@ -16,14 +16,12 @@ PATCH = Patch(
     "Runs the SwiGLU of dense MLPs, experts and shared experts on npu_swiglu.",
     [
         Target(
-            f"{_FUSION}:bias_swiglu_impl",
+            f"{_FUSION}:bias_swiglu_impl(input, bias, ...)",
             around(f"{__name__}.logic:bias_swiglu_impl"),
-            parameters=["input", "bias", ...],
         ),
         Target(
-            f"{_FUSION}:weighted_bias_swiglu_impl",
+            f"{_FUSION}:weighted_bias_swiglu_impl(input, bias, weights, ...)",
             around(f"{__name__}.logic:weighted_bias_swiglu_impl"),
-            parameters=["input", "bias", "weights", ...],
         ),
         Target("megatron.core.transformer.mlp:MLP.forward", _with_fusion, shared=True),
         Target(

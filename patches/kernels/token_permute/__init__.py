@@ -18,47 +18,39 @@ PATCH = Patch(
     "Sorts tokens by expert and back on the NPU's kernels, with one wait for the host.",
     [
         Target(
-            f"{_MODULE}:permute",
+            f"{_MODULE}:permute(tokens, routing_map, probs, num_out_tokens, fused, ...)",
             around(f"{__name__}.logic:permute"),
-            parameters=["tokens", "routing_map", "probs", "num_out_tokens", "fused", ...],
         ),
         Target(
-            f"{_MODULE}:unpermute",
+            f"{_MODULE}:unpermute(permuted_tokens, sorted_indices, restore_shape, probs, ...)",
             around(f"{__name__}.logic:unpermute"),
-            parameters=["permuted_tokens", "sorted_indices", "restore_shape", "probs", ...],
         ),
         Target(
-            f"{_MODULE}:sort_chunks_by_idxs",
+            f"{_MODULE}:sort_chunks_by_idxs(input, split_sizes, sorted_idxs, probs, fused, ...)",
             around(f"{__name__}.logic:sort_chunks_by_idxs"),
-            parameters=["input", "split_sizes", "sorted_idxs", "probs", "fused", ...],
         ),
         Target(
-            f"{_MODULE}:apply_router_token_dropping",
+            f"{_MODULE}:apply_router_token_dropping(routing_probs, routing_map, ...)",
             around(f"{__name__}.logic:apply_router_token_dropping"),
-            parameters=["routing_probs", "routing_map", ...],
             since="0.14",
         ),
         # Rows that are in order are not copied, and a hook may change them in place.
         Target(
-            "megatron.core.tensor_parallel.mappings:_AllToAll.forward",
+            "megatron.core.tensor_parallel.mappings:_AllToAll.forward(ctx, group, input, ...)",
             around("npu_adapter.mcore.layers.linear_fixes:not_a_view"),
-            parameters=["ctx", "group", "input", ...],
             shared=True,
         ),
         Target(
-            f"{_ALL_TO_ALL}.__init__",
+            f"{_ALL_TO_ALL}.__init__(self, num_local_experts, local_expert_indices, config, ...)",
             around(f"{__name__}.token_dispatch:init_all_to_all"),
-            parameters=["self", "num_local_experts", "local_expert_indices", "config", ...],
         ),
         Target(
-            f"{_ALL_TO_ALL}._maybe_dtoh_and_synchronize",
+            f"{_ALL_TO_ALL}._maybe_dtoh_and_synchronize(self, point, ...)",
             around(f"{__name__}.token_dispatch:copy_sizes_and_wait"),
-            parameters=["self", "point", ...],
         ),
         Target(
-            f"{_ALL_GATHER}.dispatch_postprocess",
+            f"{_ALL_GATHER}.dispatch_postprocess(self, hidden_states, probs)",
             around(f"{__name__}.token_dispatch:sort_gathered"),
-            parameters=["self", "hidden_states", "probs"],
             since="0.13",
         ),
     ],

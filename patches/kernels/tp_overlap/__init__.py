@@ -23,16 +23,14 @@ PATCH = Patch(
     "Runs the collectives of sequence parallelism under their matmuls, for --tp-comm-overlap.",
     [
         Target(
-            f"{_LAYERS}:ColumnParallelLinear._forward_impl",
+            f"{_LAYERS}:ColumnParallelLinear._forward_impl(self, input, weight, ...)",
             around(f"{__name__}.logic:column"),
-            parameters=["self", "input", "weight", ...],
             since="0.14",
             shared=True,
         ),
         Target(
-            f"{_LAYERS}:RowParallelLinear.forward",
+            f"{_LAYERS}:RowParallelLinear.forward(self, input_)",
             around(f"{__name__}.logic:row"),
-            parameters=["self", "input_"],
             since="0.14",
             shared=True,
         ),

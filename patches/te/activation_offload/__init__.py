@@ -11,27 +11,10 @@ from npu_adapter.mcore.options.conditions import given
 from npu_adapter.mcore.options.declarations import Accepts, Lifts, SpeedOnly
 from npu_adapter.mcore.te.installed import decline_beside_transformer_engine
 from npu_adapter.patching.patch import Patch, Target
-from npu_adapter.patching.wrap import Wrap, around, instead, returning
+from npu_adapter.patching.wrap import around, instead, returning
 
 _FIELD = "fine_grained_activation_offloading"
 _LINEAR = "megatron.core.tensor_parallel.layers:LinearWithGradAccumulationAndAsyncCommunication"
-
-
-def _of_handler(method: str, wrap: Wrap, first: str = "0.16") -> list[Target]:
-    return [
-        Target(
-            f"megatron.core.{package}.fine_grained_activation_offload:ChunkOffloadHandler.{method}",
-            wrap,
-            parameters=["self", ...],
-            since=since,
-            until=until,
-        )
-        for package, since, until in [
-            ("pipeline_parallel", first, "0.20"),
-            ("activation_policy.offload", "0.21", None),
-        ]
-    ]
-
 
 PATCH = Patch(
     "activation_offload",
@@ -40,45 +23,38 @@ PATCH = Patch(
         Target(
             "megatron.core.extensions.transformer_engine:cpu_offload",
             instead(f"{__name__}.logic:switch"),
-            since="0.16",
         ),
         Target(
-            "megatron.core.pipeline_parallel.utils:set_ideal_affinity_for_current_gpu",
+            "megatron.core.pipeline_parallel.utils:set_ideal_affinity_for_current_gpu()",
             returning(None),
-            parameters=[],
-            since="0.16",
         ),
         Target(
-            f"{_LINEAR}.forward",
+            f"{_LINEAR}.forward(ctx, input, weight, ...)",
             around(f"{__name__}.logic:linear_forward"),
-            parameters=["ctx", "input", "weight", ...],
-            since="0.16",
         ),
         Target(
-            f"{_LINEAR}.backward",
-            around(f"{__name__}.logic:linear_backward"),
-            parameters=["ctx", "grad_output"],
-            since="0.16",
+            f"{_LINEAR}.backward(ctx, grad_output)", around(f"{__name__}.logic:linear_backward")
         ),
         Target(
-            "megatron.core.transformer.moe.experts:TEGroupedMLP.forward",
+            "megatron.core.transformer.moe.experts:TEGroupedMLP.forward(self, ...)",
             around(f"{__name__}.logic:experts"),
-            parameters=["self", ...],
-            since="0.16",
             shared=True,
         ),
-        *_of_handler(
-            "tensor_need_offloading_checker",
+        Target(
+            "<ChunkOffloadHandler>.tensor_need_offloading_checker(self, ...)",
             around(f"{__name__}.logic:needs_offloading"),
         ),
-        *_of_handler("bulk_offload", around(f"{__name__}.logic:offload")),
-        *_of_handler("reload", around(f"{__name__}.logic:reload")),
-        *_of_handler(
-            "finish_all_groups",
+        Target(
+            "<ChunkOffloadHandler>.bulk_offload(self, ...)", around(f"{__name__}.logic:offload")
+        ),
+        Target("<ChunkOffloadHandler>.reload(self, ...)", around(f"{__name__}.logic:reload")),
+        Target(
+            "<ChunkOffloadHandler>.finish_all_groups(self, ...)",
             around(f"{__name__}.logic:is_finished"),
-            first="0.19",
+            since="0.19",
         ),
     ],
+    since="0.16",
     after=["swiglu"],
     decline=decline_beside_transformer_engine,
     options=[

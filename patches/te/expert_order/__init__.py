@@ -15,31 +15,29 @@ PATCH = Patch(
     "Resumes from checkpoints in which grouped experts have all weights before their biases.",
     [
         Target(
-            f"{_DISTRIBUTED}.sharded_param_state_dp_reshardable",
+            f"{_DISTRIBUTED}.sharded_param_state_dp_reshardable"
+            "(self, model_sharded_state_dict, is_loading, ...)",
             around(f"{__name__}.buckets:mark_template"),
-            parameters=["self", "model_sharded_state_dict", "is_loading", ...],
             since="0.15",
             shared=True,
         ),
         Target(
-            "megatron.core.dist_checkpointing.serialization:load",
+            "megatron.core.dist_checkpointing.serialization:"
+            "load(sharded_state_dict, checkpoint_dir, ...)",
             around(f"{__name__}.buckets:load"),
-            parameters=["sharded_state_dict", "checkpoint_dir", ...],
             since="0.15",
             shared=True,
         ),
         Target(
-            f"{_DISTRIBUTED}.load_parameter_state_from_dp_zero",
+            f"{_DISTRIBUTED}.load_parameter_state_from_dp_zero(self, state_dict, ...)",
             around(f"{__name__}.gathered:load"),
-            parameters=["self", "state_dict", ...],
             since="0.13",
             shared=True,
         ),
         *(
             Target(
-                f"megatron.core.optimizer.optimizer:{owner}.load_state_dict",
+                f"megatron.core.optimizer.optimizer:{owner}.load_state_dict(self, state_dict)",
                 around(f"{__name__}.numbered:load"),
-                parameters=["self", "state_dict"],
                 since="0.13",
                 shared=True,
             )

@@ -14,15 +14,13 @@ PATCH = Patch(
     "Fixes the paths of Megatron that fail only because TransformerEngine is absent.",
     [
         Target(
-            "megatron.core.utils:is_te_min_version",
+            "megatron.core.utils:is_te_min_version(version, check_equality)",
             around(f"{__name__}.logic:is_te_min_version"),
-            parameters=["version", "check_equality"],
             until="0.16",
         ),
         Target(
-            "megatron.core.fp8_utils:quantize_param_shard",
+            "megatron.core.fp8_utils:quantize_param_shard(model_params, ...)",
             around(f"{__name__}.logic:quantize_if_any"),
-            parameters=["model_params", ...],
             until="0.12",
         ),
         Target(
@@ -33,22 +31,20 @@ PATCH = Patch(
             until="0.16",
         ),
         Target(
-            "megatron.core.tensor_parallel.random:CheckpointWithoutOutput.__init__",
+            "<recomputation>:CheckpointWithoutOutput.__init__(self, fp8, ...)",
             around(f"{__name__}.logic:checkpoint_without_fp8"),
-            parameters=["self", "fp8", ...],
             since="0.13",
             until="0.19",
         ),
         Target(
-            "megatron.core.extensions.transformer_engine:_get_extra_te_kwargs",
+            "megatron.core.extensions.transformer_engine:_get_extra_te_kwargs(config)",
             around(f"{__name__}.logic:with_a_device"),
-            parameters=["config"],
             since="0.16",
         ),
         Target(
-            "megatron.core.tensor_parallel.layers:_linear_forward",
+            "megatron.core.tensor_parallel.layers:"
+            "_linear_forward(input, weight, bias, output_dtype)",
             around(f"{__name__}.logic:linear_in_output_dtype"),
-            parameters=["input", "weight", "bias", "output_dtype"],
             since="0.20",
         ),
     ],

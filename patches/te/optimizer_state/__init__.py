@@ -14,112 +14,92 @@ _BASE = "megatron.core.optimizer.optimizer:"
 _DISTRIBUTED = "megatron.core.optimizer.distrib_optimizer:DistributedOptimizer"
 _OFFLOADING = "megatron.core.optimizer.cpu_offloading.hybrid_optimizer:HybridDeviceOptimizer"
 
-_LOAD = ["self", "state_dict"]
-_SHARD = ["self", "model_sharded_state_dict", "is_loading", ...]
-_LOAD_FILE = ["self", "filename", "update_legacy_format"]
 
 PATCH = Patch(
     "optimizer_state",
     "Makes Megatron's optimizers resume exactly with torch's Adam, in every checkpoint format.",
     [
+        Target(f"{_DISTRIBUTED}.state_dict(self)", around(f"{__name__}.logic:state_dict")),
         Target(
-            f"{_DISTRIBUTED}.state_dict",
-            around(f"{__name__}.logic:state_dict"),
-            parameters=["self"],
-        ),
-        Target(
-            f"{_DISTRIBUTED}.sharded_state_dict",
+            f"{_DISTRIBUTED}.sharded_state_dict(self, model_sharded_state_dict, is_loading, ...)",
             around(f"{__name__}.logic:sharded_state_dict"),
-            parameters=_SHARD,
         ),
         Target(
-            f"{_DISTRIBUTED}.load_state_dict",
+            f"{_DISTRIBUTED}.load_state_dict(self, state_dict)",
             around(f"{__name__}.logic:load_state_dict"),
-            parameters=_LOAD,
         ),
         Target(
-            f"{_DISTRIBUTED}._get_main_param_and_optimizer_states",
+            f"{_DISTRIBUTED}._get_main_param_and_optimizer_states(self, model_param)",
             around(f"{__name__}.logic:get_shard"),
-            parameters=["self", "model_param"],
         ),
         Target(
-            f"{_DISTRIBUTED}._set_main_param_and_optimizer_states",
+            f"{_DISTRIBUTED}._set_main_param_and_optimizer_states(self, model_param, ...)",
             around(f"{__name__}.logic:set_shard"),
-            parameters=["self", "model_param", ...],
         ),
         Target(
-            f"{_DISTRIBUTED}.get_parameter_state_dp_zero",
+            f"{_DISTRIBUTED}.get_parameter_state_dp_zero(self, ...)",
             around(f"{__name__}.logic:gather_parameter_state"),
-            parameters=["self", ...],
         ),
         Target(
-            f"{_DISTRIBUTED}.load_parameter_state_from_dp_zero",
+            f"{_DISTRIBUTED}.load_parameter_state_from_dp_zero(self, state_dict, ...)",
             around(f"{__name__}.logic:scatter_parameter_state"),
-            parameters=[*_LOAD, ...],
             shared=True,
         ),
         Target(
-            f"{_DISTRIBUTED}.load_parameter_state",
+            f"{_DISTRIBUTED}.load_parameter_state(self, filename, update_legacy_format)",
             around(f"{__name__}.logic:load_parameter_state"),
-            parameters=_LOAD_FILE,
         ),
         *(
             Target(
-                f"{_BASE}{owner}.sharded_state_dict",
+                f"{_BASE}{owner}.sharded_state_dict"
+                "(self, model_sharded_state_dict, is_loading, ...)",
                 around("npu_adapter.mcore.optimizer.replicated:sharded_state_dict"),
-                parameters=_SHARD,
             )
             for owner in ("FP32Optimizer", "Float16OptimizerWithFloat16Params")
         ),
         *(
             Target(
-                f"{_BASE}{owner}.load_state_dict",
+                f"{_BASE}{owner}.load_state_dict(self, state_dict)",
                 around("npu_adapter.mcore.optimizer.replicated:load_state_dict"),
-                parameters=_LOAD,
                 shared=True,
             )
             for owner in ("FP32Optimizer", "Float16OptimizerWithFloat16Params")
         ),
         Target(
-            f"{_BASE}ChainedOptimizer.load_state_dict",
+            f"{_BASE}ChainedOptimizer.load_state_dict(self, state_dict)",
             around("npu_adapter.mcore.optimizer.replicated:load_chain"),
-            parameters=_LOAD,
         ),
         Target(
-            f"{_BASE}ChainedOptimizer.load_parameter_state",
+            f"{_BASE}ChainedOptimizer.load_parameter_state(self, filename, update_legacy_format)",
             around(f"{__name__}.logic:load_parameter_state"),
-            parameters=_LOAD_FILE,
         ),
         Target(
-            f"{_BASE}MegatronOptimizer._filter_and_reorder_param_groups",
+            f"{_BASE}MegatronOptimizer._filter_and_reorder_param_groups"
+            "(current_groups, state_dict_groups)",
             around("npu_adapter.mcore.optimizer.replicated:reorder_groups"),
-            parameters=["current_groups", "state_dict_groups"],
             since="0.13",
         ),
         Target(
-            f"{_OFFLOADING}._move_new_state_to_right_device",
+            f"{_OFFLOADING}._move_new_state_to_right_device(self)",
             instead("npu_adapter.mcore.optimizer.torch_state:place_offloaded_state"),
-            parameters=["self"],
         ),
         Target(
-            f"{_OFFLOADING}._update_fp32_params_by_new_state",
+            f"{_OFFLOADING}._update_fp32_params_by_new_state(self)",
             instead("npu_adapter.mcore.optimizer.torch_state:adopt_master_weights"),
-            parameters=["self"],
         ),
         Target(
-            "megatron.core.optimizer.grad_scaler:DynamicGradScaler.state_dict",
+            "megatron.core.optimizer.grad_scaler:DynamicGradScaler.state_dict(self)",
             around("npu_adapter.mcore.optimizer.replicated:loss_scale_state"),
-            parameters=["self"],
         ),
         Target(
-            "torch.distributed.checkpoint.default_planner:DefaultLoadPlanner.set_up_planner",
+            "torch.distributed.checkpoint.default_planner:"
+            "DefaultLoadPlanner.set_up_planner(self, state_dict, metadata, ...)",
             around("npu_adapter.mcore.optimizer.loss_scale:set_up_planner"),
-            parameters=["self", "state_dict", "metadata", ...],
         ),
         Target(
-            "megatron.core.dist_checkpointing.serialization:load",
+            "megatron.core.dist_checkpointing.serialization:"
+            "load(sharded_state_dict, checkpoint_dir, ...)",
             around("npu_adapter.mcore.optimizer.precheck:load"),
-            parameters=["sharded_state_dict", "checkpoint_dir", ...],
             shared=True,
         ),
         Target(

@@ -15,22 +15,17 @@ PATCH = Patch(
     "qk_clip",
     "Keeps each head's largest attention logit, for --qk-clip and --log-max-attention-logit.",
     [
-        Target(f"{_CLASS}.current_max_attn_logits", constant(None), since="0.16", create=True),
+        Target(f"{_CLASS}.current_max_attn_logits", constant(None), create=True),
         Target(
-            f"{_CLASS}.forward",
-            around(f"{__name__}.logic:forward"),
-            parameters=["self", "query", ...],
-            since="0.16",
-            shared=True,
+            f"{_CLASS}.forward(self, query, ...)", around(f"{__name__}.logic:forward"), shared=True
         ),
         Target(
-            "megatron.core.optimizer.qk_clip:clip_qk",
+            "megatron.core.optimizer.qk_clip:clip_qk(model, log_max_only)",
             around(f"{__name__}.logic:clip_qk"),
-            parameters=["model", "log_max_only"],
-            since="0.16",
             until="0.18",
         ),
     ],
+    since="0.16",
     after=["attention"],
     options=[
         Accepts("qk_clip", checker="arguments"),

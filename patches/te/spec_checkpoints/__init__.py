@@ -14,37 +14,32 @@ PATCH = Patch(
     "Loads checkpoints of the TransformerEngine spec into the local one, and the reverse.",
     [
         Target(
-            "megatron.core.dist_checkpointing.serialization:load",
+            "megatron.core.dist_checkpointing.serialization:"
+            "load(sharded_state_dict, checkpoint_dir, ...)",
             around(f"{__name__}.other_spec:load"),
-            parameters=["sharded_state_dict", "checkpoint_dir", ...],
-            since="0.13",
             shared=True,
         ),
         Target(
             "megatron.core.models.common.language_module.language_module:"
             "LanguageModule._load_from_state_dict",
             around(f"{__name__}.other_spec:load_from_state_dict"),
-            since="0.13",
             shared=True,
         ),
         *(
             Target(
-                f"megatron.core.optimizer.optimizer:{owner}.load_state_dict",
+                f"megatron.core.optimizer.optimizer:{owner}.load_state_dict(self, state_dict)",
                 around(f"{__name__}.positions:load_numbered"),
-                parameters=["self", "state_dict"],
-                since="0.13",
                 shared=True,
             )
             for owner in ("FP32Optimizer", "Float16OptimizerWithFloat16Params")
         ),
         Target(
             "megatron.core.optimizer.distrib_optimizer:"
-            "DistributedOptimizer.load_parameter_state_from_dp_zero",
+            "DistributedOptimizer.load_parameter_state_from_dp_zero(self, state_dict, ...)",
             around(f"{__name__}.positions:load_gathered"),
-            parameters=["self", "state_dict", ...],
-            since="0.13",
             shared=True,
         ),
     ],
+    since="0.13",
     after=["checkpoint_load", "optimizer_state"],
 )

@@ -49,15 +49,8 @@ PATCH = Patch(
     "te_spec",
     "Builds Megatron's TransformerEngine spec on our layers, with TransformerEngine's names.",
     [
-        *(
-            Target(f"{_EXTENSION}:{path.partition(':')[2]}", instead(path), since="0.13")
-            for path in _LAYERS
-        ),
-        Target(
-            f"{_EXTENSION}:TENorm",
-            deferred("npu_adapter.mcore.te.norm_classes:te_norm_class"),
-            since="0.13",
-        ),
+        *(Target(f"{_EXTENSION}:{path.partition(':')[2]}", instead(path)) for path in _LAYERS),
+        Target(f"{_EXTENSION}:TENorm", deferred("npu_adapter.mcore.te.norm_classes:te_norm_class")),
         *(
             Target(
                 f"{_CORE}.{module}:{name}",
@@ -70,15 +63,13 @@ PATCH = Patch(
             for name in names
         ),
         Target(
-            f"{_CORE}.transformer.transformer_block:_get_block_submodules",
+            f"{_CORE}.transformer.transformer_block:_get_block_submodules(config, spec, ...)",
             around(f"{__name__}.logic:final_norm_follows_layers"),
-            parameters=["config", "spec", ...],
-            since="0.13",
         ),
         Target(
-            f"{_CORE}.transformer.multi_latent_attention:FusedMLASelfAttention.sharded_state_dict",
+            f"{_CORE}.transformer.multi_latent_attention:FusedMLASelfAttention.sharded_state_dict"
+            "(self, prefix, sharded_offsets, metadata)",
             around(f"{__name__}.logic:with_fused_norm"),
-            parameters=["self", "prefix", "sharded_offsets", "metadata"],
             since="0.17",
             until="0.18",
         ),
@@ -91,7 +82,6 @@ PATCH = Patch(
             Target(
                 f"{_CORE}.{module}:{_NORM_COLUMN}Gathered",
                 instead(f"{__name__}.heterogeneous:TELayerNormColumnParallelLinearGathered"),
-                since="0.13",
                 until=until,
                 create=True,
             )
@@ -101,45 +91,26 @@ PATCH = Patch(
             ]
         ),
         *(
-            Target(
-                path,
-                around(f"{__name__}.logic:without_op_fuser"),
-                since=since,
-                until=until,
-            )
+            Target(path, around(f"{__name__}.logic:without_op_fuser"), since=since, until=until)
             for path, since, until in [
                 (f"{_SPECS}:get_mlp_module_spec", "0.13", None),
                 (f"{_SPECS}:get_mlp_module_spec_for_backend", "0.13", "0.19"),
                 (f"{_PROVIDER}:TESpecProvider.__init__", "0.20", None),
             ]
         ),
-        *(
-            Target(
-                f"{_SPECS}:get_gpt_layer_with_inference_{part}",
-                around(f"{__name__}.logic:layer_for_inference"),
-                since=since,
-                until=until,
-            )
-            for part, since, until in [("spec", "0.16", "0.16"), ("submodules", "0.17", None)]
-        ),
+        Target("<inference_layer_spec>", around(f"{__name__}.logic:layer_for_inference")),
         # Each of these modules asks for TransformerEngine only on behalf of the layers above.
-        Target(f"{_PROVIDER}:is_te_min_version", returning(True), since="0.13"),
+        Target(f"{_PROVIDER}:is_te_min_version", returning(True)),
         Target(f"{_CORE}.transformer.moe.moe_layer:HAVE_TE", constant(True), since="0.16"),
-        Target(
-            f"{_CORE}.models.bert.bert_layer_specs:HAVE_TE",
-            constant(True),
-            since="0.13",
-            until="0.19",
-        ),
+        Target(f"{_CORE}.models.bert.bert_layer_specs:HAVE_TE", constant(True), until="0.19"),
         Target(f"{_CORE}.models.bert.bert_layer_specs:require", returning(True), since="0.20"),
         Target(f"{_CORE}.models.T5.t5_spec:require", returning(True), since="0.20"),
         Target(f"{_CORE}.{_HETEROGENEOUS}:require", returning(True), since="0.20"),
-        Target(f"{_CORE}.{_HETEROGENEOUS}:is_te_min_version", returning(True), since="0.13"),
-        Target(f"{_CORE}.models.bert.bert_model:is_te_min_version", returning(True), since="0.13"),
+        Target(f"{_CORE}.{_HETEROGENEOUS}:is_te_min_version", returning(True)),
+        Target(f"{_CORE}.models.bert.bert_model:is_te_min_version", returning(True)),
         Target(
             f"{_CORE}.datasets.t5_dataset:get_te_version",
             instead(f"{__name__}.logic:version_of_masks"),
-            since="0.13",
         ),
         # For the packing scheduler. Its other questions concern options that are off by then.
         Target(
@@ -148,6 +119,7 @@ PATCH = Patch(
             since="0.20",
         ),
     ],
+    since="0.13",
     decline=decline_beside_transformer_engine,
     feature=["npu_adapter.mcore.te.linear:TELayerNormColumnParallelLinear.forward"],
 )
