@@ -23,7 +23,7 @@ MEGABYTE = 2**20
 
 def held_bytes() -> int:
     """Resident memory, and in-memory files, whose pages count nowhere until they are read."""
-    from npu_adapter.mcore.saving.writer import resident_bytes
+    from npu_adapter.patches.features.checkpoint_preload.logic import resident_bytes
 
     files = {}
     for link in Path("/proc/self/fd").iterdir():
@@ -62,7 +62,7 @@ def seconds(work: Callable[[], Any]) -> float:
 
 
 def compare(name: str, tensors: list[Any], rounds: int) -> bool:
-    from npu_adapter.mcore.saving.staging import SharedSnapshot, snapshot
+    from npu_adapter.checkpoint.snapshot import SharedSnapshot, snapshot
 
     buckets: list[Any] = [("", "", ([], list(enumerate(tensors))))]
 

@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor
 
 from npu_adapter import torch_compat
 from npu_adapter.checkpoint import copies, names
+from npu_adapter.checkpoint.agreement import gather
 from npu_adapter.checkpoint.pieces import Piece, pieces_of, summed, with_local, without_partial
 from npu_adapter.errors import AdapterError, UnsupportedError
 
@@ -119,16 +120,12 @@ class _Layout:
     """What all ranks hold, from which follow the copies, the grids and the number of layers."""
 
     def __init__(self, own: dict[str, _Holding], problem: str | None, fold_layers: bool) -> None:
-        reports: list[Any] = [(own, problem)]
         self._rank = dist.get_rank() if dist.is_initialized() else 0
-        if dist.is_initialized():
-            reports *= dist.get_world_size()
-            dist.all_gather_object(reports, (own, problem))
         self._kinds: dict[str, Any] = {}
         self._holders: dict[str, dict[Box, list[int]]] = {}
         self.unequal: str | None = None
         digests: dict[str, bytes | None] = {}
-        for rank, (holdings, refusal) in enumerate(reports):
+        for rank, (holdings, refusal) in enumerate(gather((own, problem))):
             if refusal:
                 raise UnsupportedError(f"on rank {rank}, {refusal}")
             for name, (kind, boxes, digest) in holdings.items():

@@ -34,3 +34,13 @@ def swapped(owner: Any, **values: Any) -> Iterator[None]:
                 store.pop(name, None)
             else:
                 store[name] = value
+
+
+class Overlay:
+    """An object as one reader sees it: with some attributes replaced. The object is left alone."""
+
+    def __init__(self, base: Any, /, **replaced: Any) -> None:
+        vars(self).update(replaced, _base=base)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._base, name)

@@ -9,6 +9,7 @@ import multiprocessing.util
 import os
 import resource
 import signal
+import subprocess
 import sys
 import time
 from multiprocessing.reduction import ForkingPickler
@@ -129,7 +130,7 @@ def copies_in_a_save(folder):
 
 def hand_over(file_size_limit):
     """What the persistent worker would receive. The snapshot is of several pieces."""
-    from npu_adapter.mcore.saving.staging import SharedSnapshot, snapshot
+    from npu_adapter.checkpoint.snapshot import SharedSnapshot, snapshot
 
     tensors = [*awkward_tensors().items(), ("large", torch.arange(5e6))]
     parcel = SharedSnapshot(snapshot([("a", "b", ([], tensors))]))
@@ -149,6 +150,30 @@ def change_during_a_save(folder):
     saves.close()
     written = read(folder)
     return {k for k, v in awkward_tensors().items() if not torch.equal(written[k], v.cpu())}
+
+
+def save_through_the_adapters_queue(folder):
+    from npu_adapter.checkpoint import AsyncCallsQueue
+    from npu_adapter.mcore.saving import async_calls
+
+    assert async_calls.AsyncCallsQueue is AsyncCallsQueue  # The manual of 0.1.0 shows this path.
+    saves = AsyncCallsQueue(persistent=False)
+    saves.schedule_async_request(begin_save(folder, awkward_tensors()))
+    saves.close()
+    return read(folder), awkward_tensors()
+
+
+def priorities_of_a_warmed_up_worker(folder):
+    saves = async_queue(persistent=True)
+    saves.warmup_persistent_caller(0, "forkserver", cpu_priority=19, io_priority=3)
+    (worker,) = multiprocessing.active_children()
+    saves.schedule_async_request(begin_save(folder, awkward_tensors()))
+    saves.maybe_finalize_async_calls(blocking=True)
+    io_class = subprocess.check_output(["ionice", "-p", str(worker.pid)], text=True).strip()
+    niceness = os.getpriority(os.PRIO_PROCESS, worker.pid)
+    saves.close()
+    assert_same(read(folder), awkward_tensors())
+    return niceness, io_class
 
 
 def without_psutil(function, *args):
@@ -278,6 +303,14 @@ class TestTheWriter:
             without, "checkpoint_preload", with_psutil, change_during_a_save, tmp_path
         )
         assert {"device", "host", "parameter"} <= changed
+
+    def test_the_adapters_queue_takes_megatrons_requests(self, tmp_path):
+        assert_same(*on_npu(save_through_the_adapters_queue, tmp_path)[0])
+
+    @pytest.mark.slow
+    @pytest.mark.megatron(since="0.17", until="0.19")
+    def test_the_worker_starts_ahead_with_its_priorities(self, tmp_path):
+        assert on_npu(priorities_of_a_warmed_up_worker, tmp_path) == [(19, "idle")]
 
     def test_it_needs_no_psutil_and_no_process_for_results(self, tmp_path):
         ((written, children),) = on_npu(without_psutil, save_and_list_children, tmp_path)

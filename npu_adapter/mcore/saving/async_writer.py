@@ -15,11 +15,11 @@ import torch.distributed as dist
 from torch.distributed import checkpoint
 from torch.distributed.checkpoint import FileSystemWriter, SavePlan
 
+from npu_adapter.checkpoint.agreement import failing_together, on_first_rank
+from npu_adapter.checkpoint.snapshot import Bucket, Snapshot, snapshot
 from npu_adapter.errors import CheckpointError, UnsupportedError
 from npu_adapter.mcore.saving import origin
-from npu_adapter.mcore.saving.agreement import failing_together, on_first_rank
-from npu_adapter.mcore.saving.staging import Bucket, Snapshot, snapshot
-from npu_adapter.mcore.saving.writer import Report, cause_of, report_on
+from npu_adapter.mcore.saving.report import Report, cause_of, report_on
 
 
 class FileSystemWriterAsync(FileSystemWriter):

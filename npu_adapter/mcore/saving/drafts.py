@@ -24,9 +24,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
+from npu_adapter.checkpoint.agreement import failing_together, on_first_rank
 from npu_adapter.errors import CheckpointError
 from npu_adapter.mcore.saving import origin
-from npu_adapter.mcore.saving.agreement import failing_together, on_first_rank
 
 # A folder loads only while it has these, so they leave first and arrive last.
 _INDEX = ("metadata.json", ".metadata")

@@ -17,8 +17,8 @@ from typing import Any
 
 import torch
 
+from npu_adapter.checkpoint.agreement import gather
 from npu_adapter.mcore.saving import integrity
-from npu_adapter.mcore.saving.agreement import gather
 
 _COMMON = "common.pt"
 _END_OF_ARCHIVE = b"PK\x05\x06"

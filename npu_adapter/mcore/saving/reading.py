@@ -18,9 +18,9 @@ import torch
 from torch.distributed.checkpoint import CheckpointException, FileSystemReader
 from torch.distributed.checkpoint.planner import LoadItemType
 
+from npu_adapter.checkpoint.agreement import failing_together
 from npu_adapter.errors import CheckpointError
 from npu_adapter.mcore.saving import drafts, integrity, origin
-from npu_adapter.mcore.saving.agreement import failing_together
 from npu_adapter.patching.in_call import bind
 
 Method = Callable[..., Any]

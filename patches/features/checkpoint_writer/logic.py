@@ -27,7 +27,8 @@ class _UncachedReader(FileSystemReader):
 def build() -> ModuleType:
     if importlib.util.find_spec("megatron.core.dist_checkpointing.strategies.filesystem_async"):
         raise ModuleNotFoundError(f"No module named {_NVIDIA!r}", name=_NVIDIA)
-    from npu_adapter.mcore.saving import async_calls, async_writer
+    from npu_adapter.checkpoint import async_calls
+    from npu_adapter.mcore.saving import async_writer
 
     parts: dict[str, dict[str, Any]] = {
         "core": {

@@ -5,17 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from npu_adapter.patching.in_call import signature_of
+from npu_adapter.patching.in_call import Overlay, signature_of
 
 
-class NumPyWithProduct:
-    """NumPy as one module of Megatron sees it. NumPy itself is left alone."""
-
-    def __init__(self, numpy: Any) -> None:
-        self._numpy = numpy
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._numpy, "prod" if name == "product" else name)
+def with_product(numpy: Any) -> Overlay:
+    return Overlay(numpy, product=numpy.prod)
 
 
 def write_item(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

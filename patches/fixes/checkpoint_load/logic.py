@@ -10,9 +10,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from npu_adapter.checkpoint.agreement import failing_together
 from npu_adapter.errors import CheckpointError
 from npu_adapter.mcore.saving import drafts, integrity, origin, reading
-from npu_adapter.mcore.saving.agreement import failing_together
 from npu_adapter.patching.in_call import bind, swapped
 
 Method = Callable[..., Any]

@@ -10,9 +10,9 @@ from typing import Any
 
 from torch.distributed.checkpoint import FileSystemWriter
 
+from npu_adapter.checkpoint.agreement import on_first_rank
 from npu_adapter.errors import CheckpointError
 from npu_adapter.mcore.saving import drafts, integrity, origin
-from npu_adapter.mcore.saving.agreement import on_first_rank
 
 Method = Callable[..., Any]
 

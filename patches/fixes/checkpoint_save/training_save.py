@@ -18,22 +18,12 @@ import torch.distributed as dist
 from npu_adapter.patches.fixes.checkpoint_save import replacing
 
 from npu_adapter.mcore.saving.drafts import Draft
-from npu_adapter.patching.in_call import bind, swapped
+from npu_adapter.patching.in_call import Overlay, bind, swapped
 
 Method = Callable[..., Any]
 
 _TRACKER = "latest_checkpointed_iteration.txt"
 _SHARD = ("tensor_rank", "pipeline_rank", "expert_rank")
-
-
-class _Overlay:
-    """An object with some attributes replaced."""
-
-    def __init__(self, base: Any, **replaced: Any) -> None:
-        vars(self).update(replaced, _base=base)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._base, name)
 
 
 class _Save:
@@ -59,10 +49,10 @@ class _Save:
                 replaced[name] = functools.partial(logic, getattr(module, name))
         if storage := getattr(module, "maybe_msc", None):
             opener = functools.partial(self._open, storage.open)
-            replaced["maybe_msc"] = _Overlay(storage, open=opener)
+            replaced["maybe_msc"] = Overlay(storage, open=opener)
         if wandb := getattr(module, "wandb_utils", None):
             report = functools.partial(self._report, wandb.on_save_checkpoint_success)
-            replaced["wandb_utils"] = _Overlay(wandb, on_save_checkpoint_success=report)
+            replaced["wandb_utils"] = Overlay(wandb, on_save_checkpoint_success=report)
         with swapped(module, **replaced):
             yield
 

@@ -5,24 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from npu_adapter.patching.in_call import swapped
-
-
-class _Ranks:
-    """Megatron's ``parallel_state``, in which the first rank of either kind counts as first."""
-
-    def __init__(self, ranks: Any) -> None:
-        self._ranks = ranks
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._ranks, name)
-
-    def get_expert_data_parallel_rank(self) -> int:
-        return self._ranks.get_expert_data_parallel_rank() and self._ranks.get_data_parallel_rank()
+from npu_adapter.patching.in_call import Overlay, swapped
 
 
 def save_checkpoint(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     from megatron.training import checkpointing
 
-    with swapped(checkpointing, mpu=_Ranks(checkpointing.mpu)):
+    ranks = checkpointing.mpu
+
+    def unless_first() -> int:
+        """The first rank of either kind counts as first."""
+        return ranks.get_expert_data_parallel_rank() and ranks.get_data_parallel_rank()
+
+    with swapped(checkpointing, mpu=Overlay(ranks, get_expert_data_parallel_rank=unless_first)):
         return original(*args, **kwargs)

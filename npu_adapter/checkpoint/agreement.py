@@ -48,7 +48,7 @@ def _describe(error: BaseException) -> str:
     return f"Rank {dist.get_rank()} failed with {type(error).__name__}: {error}"
 
 
-def gather(value: T, group: Any) -> list[T]:
+def gather(value: T, group: Any = None) -> list[T]:
     values = [value] * (dist.get_world_size(group) if dist.is_initialized() else 1)
     if len(values) > 1:
         dist.all_gather_object(values, value, group)

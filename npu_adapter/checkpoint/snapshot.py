@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import mmap
+import os
+import weakref
 from collections.abc import Callable, Iterable
+from multiprocessing.reduction import DupFd
 from typing import Any, NamedTuple, NoReturn
 
 import torch
 
 from npu_adapter.errors import CheckpointError
-from npu_adapter.mcore.saving.shared_file import SharedFile
 
 # Megatron's WriteBucket: path, storage key, and lists of (item, bytes) and (item, tensor).
 Bucket = tuple[Any, str, tuple[list[Any], list[Any]]]
@@ -18,6 +21,7 @@ Bucket = tuple[Any, str, tuple[list[Any], list[Any]]]
 _ALIGNMENT = 64
 _PIECE_BYTES = 2**24
 _MADV_HUGEPAGE, _MADV_POPULATE_WRITE = 14, 23
+_MFD_CLOEXEC = 1
 
 
 class _Place(NamedTuple):
@@ -26,7 +30,7 @@ class _Place(NamedTuple):
     dtype: torch.dtype
 
 
-def _map_tensors(buckets: Iterable[Bucket], convert: Callable[[Any, Any], Any]) -> list[Bucket]:
+def map_tensors(buckets: Iterable[Bucket], convert: Callable[[Any, Any], Any]) -> list[Bucket]:
     return [
         (path, key, (blobs, [(item, convert(item, tensor)) for item, tensor in tensors]))
         for path, key, (blobs, tensors) in buckets
@@ -47,7 +51,7 @@ class Snapshot(list[Bucket]):
             flat = torch.frombuffer(memory, dtype=dtype, count=shape.numel(), offset=offset)
             return flat.view(shape)
 
-        super().__init__(_map_tensors(layout, view))
+        super().__init__(map_tensors(layout, view))
 
     def take(self) -> tuple[mmap.mmap, list[Bucket]]:
         """Empty it. The memory is freed when the caller lets go."""
@@ -65,7 +69,7 @@ def snapshot(buckets: list[Bucket]) -> Snapshot:
         size += -(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT
         return place
 
-    layout = _map_tensors(buckets, reserve)
+    layout = map_tensors(buckets, reserve)
     memory = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE)
     # Page faults cost more than the copy, so ask for few, and all at once. A kernel may decline.
     for advice in (_MADV_HUGEPAGE, _MADV_POPULATE_WRITE):
@@ -76,6 +80,34 @@ def snapshot(buckets: list[Bucket]) -> Snapshot:
         for (_, source), (_, copy) in zip(sources, copies, strict=True):
             copy.copy_(source.detach())
     return staged
+
+
+class SharedFile:
+    """An anonymous file in RAM. It pickles as a handle, and vanishes with its last user.
+
+    Torch's own shared tensors take a descriptor each, and room in /dev/shm, which a container
+    caps at 64 MB unless told otherwise.
+    """
+
+    def __init__(self, descriptor: int | None = None) -> None:
+        self.descriptor = _create() if descriptor is None else descriptor
+        weakref.finalize(self, os.close, self.descriptor)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _attach, (DupFd(self.descriptor),)
+
+
+def _attach(handle: Any) -> SharedFile:
+    return SharedFile(handle.detach())
+
+
+def _create() -> int:
+    # Not os.memfd_create, which conda's builds of Python leave out.
+    libc = ctypes.CDLL(None, use_errno=True)
+    descriptor: int = libc.memfd_create(b"checkpoint", _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
 
 
 class SharedSnapshot:
@@ -111,47 +143,3 @@ def _undeliverable(cause: str) -> NoReturn:
         f"The checkpoint could not be handed to its worker: {cause}. Free some host memory, or "
         "save synchronously."
     )
-
-
-class _PlannerWithoutData:
-    """A planner that shows Megatron no data, or it would clone host views before we copy them."""
-
-    def __init__(self, planner: Any) -> None:
-        self._planner = planner
-        self.tensors: dict[int, torch.Tensor] = {}
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._planner, name)
-
-    def resolve_data(self, item: Any) -> Any:
-        data = self._planner.resolve_data(item)
-        if not isinstance(data, torch.Tensor):
-            return data
-        self.tensors[id(item)] = data
-        return torch.empty(0, device="meta")
-
-
-def preload_tensors(
-    original: Callable[..., Any], write_buckets: list[Bucket], non_blocking: bool = True
-) -> Snapshot:
-    return snapshot(write_buckets)
-
-
-def prepare_write_data(original: Callable[..., None], self: Any, plan: Any, planner: Any) -> None:
-    without_data = _PlannerWithoutData(planner)
-    original(self, plan, without_data)
-    self.write_buckets = _map_tensors(
-        self.write_buckets, lambda item, _: without_data.tensors[id(item)]
-    )
-
-
-def get_save_function_and_args(original: Callable[..., Any], self: Any) -> tuple[Any, Any, Any]:
-    """Stage now. The request that Megatron builds from this then holds no live tensor."""
-    save, preload, args = original(self)
-    if preload is None:
-        return save, preload, args
-    rank, _, results = args
-    staged = preload()
-    # From here on the writer only counts its buckets.
-    self.write_buckets = [(path, key, ([], [])) for path, key, _ in self.write_buckets]
-    return save, None, [rank, staged, results]
