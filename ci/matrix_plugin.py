@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import pytest
+from packaging.version import Version
 
 from tests.support import ranks
 
@@ -46,7 +47,7 @@ def pytest_runtest_logreport(report: pytest.TestReport) -> None:
 def pytest_sessionfinish() -> None:
     result = {
         "python": ".".join(platform.python_version_tuple()[:2]),
-        "torch": ".".join(metadata.version("torch").split(".")[:2]),
+        "torch": "{0.major}.{0.minor}".format(Version(metadata.version("torch"))),
         "device": "NPU" if ranks.has_npu() else "emulator",
         "tests": _tests,
     }

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import importlib.util
-import re
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 
 from npu_adapter.errors import DriftError
 from npu_adapter.log import warn_once
-from npu_adapter.patching.releases import parse_release
+from npu_adapter.patching.releases import installed_version, parse_release, release_of
 from npu_adapter.settings import DISABLE
 
 
@@ -40,28 +39,23 @@ class Framework:
         return f"{self.distribution} {span}"
 
     def installed_version(self) -> str | None:
-        from importlib import metadata
-
-        try:
-            return metadata.version(self.distribution)
-        except metadata.PackageNotFoundError:
-            return None
+        return installed_version(self.distribution)
 
     def check_version(self, patch: str) -> None:
         version = self.installed_version()
-        numbers = re.match(r"\d+\.\d+", version or "")
+        release = release_of(version)
         known = f"the patch {patch} supports {self.releases}"
-        if not numbers:
+        if not release:
             warn_once(
                 f"cannot tell the version of {self.distribution}, since pip has not installed it; "
                 f"{known}. It will run if the patch still fits."
             )
-        elif parse_release(numbers[0]) < parse_release(self.oldest):
+        elif release < parse_release(self.oldest):
             raise DriftError(
                 f"{self.distribution} {version} is too old: {known}. Install such a release, or "
                 f"run without the patch: {DISABLE}={patch}."
             )
-        elif parse_release(numbers[0]) > parse_release(self.newest):
+        elif release > parse_release(self.newest):
             warn_once(
                 f"{self.distribution} {version} is newer than npu_adapter knows: {known}. "
                 "It will run if the patch still fits."

@@ -1,12 +1,16 @@
-"""Megatron's releases, and which one a given copy of it is."""
+"""Versions, Megatron's releases, and which one a given copy of it is."""
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import importlib.util
 import re
 import sys
 from pathlib import Path
 from typing import NamedTuple
+
+from packaging.version import InvalidVersion, Version
 
 from npu_adapter.errors import DriftError, UnsupportedError
 from npu_adapter.log import warn_once
@@ -17,11 +21,30 @@ OLDEST: Release = (0, 12)
 NEWEST: Release = (0, 21)
 
 
+def release_of(version: str | None) -> Release | None:
+    """The major and minor number, or None if that is no version."""
+    with contextlib.suppress(InvalidVersion):
+        # What follows need not be Python's way to write one: CANN has 8.2.RC1.alpha001.
+        parsed = Version(".".join((version or "").split(".")[:2]))
+        return parsed.major, parsed.minor
+    return None
+
+
+@functools.cache
 def parse_release(text: str) -> Release:
-    match = re.fullmatch(r"(\d+)\.(\d+)", text)
-    if not match:
+    release = release_of(text)
+    if not release or format_release(release) != text:
         raise ValueError(f"Write the Megatron release {text!r} as major.minor, such as '0.16'.")
-    return int(match[1]), int(match[2])
+    return release
+
+
+def installed_version(distribution: str) -> str | None:
+    from importlib import metadata  # Slow to import, and most jobs never ask.
+
+    try:
+        return metadata.version(distribution)
+    except metadata.PackageNotFoundError:
+        return None
 
 
 def format_release(release: Release) -> str:

@@ -4,13 +4,14 @@ import importlib.util
 import re
 from pathlib import Path
 
+from packaging.version import Version
+
 from tests.support import ranks
 
 
 def release_of(version):
     """(0, 16) for "0.16" or "0.16.1"."""
-    major, minor, *_ = version.split(".")
-    return int(major), int(minor)
+    return Version(version).release[:2]
 
 
 def installed_version(training=False):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import sys
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
@@ -12,6 +11,7 @@ from npu_adapter.errors import UnsupportedError
 from npu_adapter.log import is_rank_zero, warn_once
 from npu_adapter.mcore.options.speed_only import replace_speed_only
 from npu_adapter.patching.in_call import bind
+from npu_adapter.patching.releases import find_megatron
 
 _LATENT_BLOCK = 64
 
@@ -129,7 +129,7 @@ def check_flash_decode(config: Any) -> None:
     if not config.flash_decode:
         return
     skipped = ["attention_output_gate", "no_rope_freq"]
-    if sys.modules["megatron.core"].__version__.startswith("0.12."):
+    if find_megatron().release == (0, 12):
         skipped.append("rotary_interleaved")
     for field in skipped:
         if getattr(config, field, None):
