@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from npu_adapter.acceptance.job import Job, transformer_config
+
 
 @dataclass(frozen=True)
 class Size:
@@ -38,24 +40,17 @@ class Layers:
     def __init__(self, size: Size) -> None:
         from megatron.core.models.common.embeddings import RotaryEmbedding
         from megatron.core.models.gpt import gpt_layer_specs as specs
-        from megatron.core.transformer import MegatronModule, TransformerConfig, build_module
+        from megatron.core.transformer import MegatronModule, build_module
 
         self.size = size
-        config = TransformerConfig(
-            num_layers=size.layers,
-            hidden_size=size.hidden,
-            num_attention_heads=size.heads,
-            num_query_groups=size.key_heads,
-            ffn_hidden_size=size.feed_forward,
-            normalization="RMSNorm",
-            gated_linear_unit=True,
-            activation_func=torch.nn.functional.silu,
-            add_bias_linear=False,
-            hidden_dropout=0.0,
-            attention_dropout=0.0,
-            bf16=True,
-            params_dtype=torch.bfloat16,
-        )
+        sizes = {
+            "num_layers": size.layers,
+            "hidden_size": size.hidden,
+            "num_attention_heads": size.heads,
+            "num_query_groups": size.key_heads,
+            "ffn_hidden_size": size.feed_forward,
+        }
+        config = transformer_config(Job(dtype=torch.bfloat16, config=sizes))
         layer = specs.get_gpt_layer_local_spec(normalization="RMSNorm")
         self.modules = torch.nn.ModuleList(
             build_module(layer, config=config, layer_number=n + 1) for n in range(size.layers)

@@ -14,7 +14,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from benchmarks._qwen import MODELS, Job
+from benchmarks._qwen import MODELS
 
 FLOPS, BANDWIDTH = 315e12, 1.4e12
 #: What each model's sizes are divided by. It also runs at half of that size.
@@ -37,10 +37,12 @@ Figures = dict[str, float]
 
 def count(name: str, shrink: int, spec: str = "te", **options: Any) -> Figures:
     """A layer's counts are those of a model with two layers, less those of a model with one."""
+    from benchmarks._qwen_step import Step
+
     model = MODELS[name]
     # The larger first, since Megatron sizes its record of auxiliary losses only once.
     (two, one), (small_two, small_one) = (
-        [Job(model, layers, by, spec, **options).counts() for layers in (2, 1)]
+        [Step(model, layers, by, spec, **options).counts() for layers in (2, 1)]
         for by in (shrink, 2 * shrink)
     )
 
@@ -55,7 +57,7 @@ def count(name: str, shrink: int, spec: str = "te", **options: Any) -> Figures:
     peak = 0.0
     if name == "dense":
         # A peak cannot be extrapolated. With few heads, nearly all of it grows with the square.
-        peak = Job(model, 2, shrink, spec, model.key_heads // 2, **options).counts()["peak"]
+        peak = Step(model, 2, shrink, spec, model.key_heads // 2, **options).counts()["peak"]
     return {
         **two,
         **{key: two[key] - one[key] for key in ("launches", "waits")},
@@ -75,7 +77,7 @@ def work(name: str, rank: int, ranks: int, folder: Path, checkout: str | None) -
     from datetime import timedelta
 
     import torch
-    from megatron.core import parallel_state, tensor_parallel
+    from megatron.core import parallel_state
 
     torch.get_device_module("npu").set_device(rank)
     store = torch.distributed.FileStore(str(folder / "store"), ranks)
@@ -83,7 +85,6 @@ def work(name: str, rank: int, ranks: int, folder: Path, checkout: str | None) -
         "hccl", store=store, rank=rank, world_size=ranks, timeout=timedelta(minutes=5)
     )
     parallel_state.initialize_model_parallel(expert_model_parallel_size=ranks)
-    tensor_parallel.model_parallel_cuda_manual_seed(0)
     (folder / f"{rank}.json").write_text(json.dumps(count(name, SHRINK[name], spec, **options)))
     torch.distributed.destroy_process_group()
 

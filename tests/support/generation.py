@@ -7,7 +7,7 @@ import warnings
 
 import torch
 
-from tests.support.gpt import Job, fill_weights, start_megatron, transformer_config
+from tests.support.gpt import Job, fill_weights, gpt_model, start_megatron, transformer_config
 from tests.support.rank import device, megatron_release
 from tests.support.releases import installed_version, release_of
 
@@ -65,7 +65,7 @@ class Digits:
 
 def build(case):
     from megatron.core import parallel_state
-    from megatron.core.models.gpt import GPTModel, gpt_layer_specs
+    from megatron.core.models.gpt import gpt_layer_specs
     from megatron.core.transformer.module import Float16Module
 
     config = transformer_config(case.job)
@@ -74,21 +74,10 @@ def build(case):
         experts = config.expert_model_parallel_size
         groups = {"expert_model_parallel_size": experts, "expert_tensor_parallel_size": 1}
         start_megatron(case.job.tp, case.job.pp, **groups)
-    has_te = case.job.spec == "te" and megatron_release() >= (0, 13)
+    job = case.job if megatron_release() >= (0, 13) else case.job.but(spec="local")
+    has_te = job.spec == "te"
     spec = gpt_layer_specs.get_gpt_decoder_block_spec(config, has_te, config.normalization)
-    extra = {}
-    if config.mtp_num_layers:
-        extra["mtp_block_spec"] = gpt_layer_specs.get_gpt_mtp_block_spec(config, spec, has_te)
-    model = GPTModel(
-        config,
-        spec,
-        case.job.vocabulary,
-        LONGEST,
-        pre_process=parallel_state.is_pipeline_first_stage(),
-        post_process=parallel_state.is_pipeline_last_stage(),
-        position_embedding_type=case.positions,
-        **extra,
-    ).to(device())
+    model = gpt_model(job, config, spec, position_embedding_type=case.positions).to(device())
     fill_weights(model)
     return (model if case.job.dtype == torch.float32 else Float16Module(config, model)).eval()
 

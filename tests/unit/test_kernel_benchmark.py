@@ -24,10 +24,11 @@ def test_a_layer_keeps_its_counts_and_the_timed_part_runs():
 
 def count_small_steps():
     from benchmarks._llama import start
-    from benchmarks._qwen import MODELS, Job
+    from benchmarks._qwen import MODELS
+    from benchmarks._qwen_step import Step
 
     start()
-    return [[Job(m, layers, 64, "te").counts() for layers in (2, 1)] for m in MODELS.values()]
+    return [[Step(m, layers, 64, "te").counts() for layers in (2, 1)] for m in MODELS.values()]
 
 
 @needs_emulator

@@ -322,12 +322,17 @@ def test_a_probe_that_hangs_is_no_failure_and_a_signal_leaves_the_report(tmp_pat
 
 def _train_with_faults(folder):
     import torch_npu
-
-    from npu_adapter.forwarding import rng
+    from megatron.core import dist_checkpointing
 
     os.chdir(folder)
     good = outcomes("training.")
-    rng.set_state = lambda state: None
+    load = dist_checkpointing.load
+
+    def without_the_default_generator(*arguments):
+        state = load(*arguments)
+        return {**state, "rng": (torch_npu.npu.get_rng_state(), state["rng"][1])}
+
+    dist_checkpointing.load = without_the_default_generator
     forgetful = outcomes("training.resume")
     right = torch_npu.npu_swiglu_backward
     torch_npu.npu_swiglu_backward = lambda *arguments: right(*arguments) * 1.2
