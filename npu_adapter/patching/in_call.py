@@ -6,6 +6,7 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterator, MutableMapping
+from contextvars import ContextVar
 from typing import Any
 
 _ABSENT: Any = object()
@@ -34,6 +35,15 @@ def swapped(owner: Any, **values: Any) -> Iterator[None]:
                 store.pop(name, None)
             else:
                 store[name] = value
+
+
+@contextlib.contextmanager
+def holding(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
 
 
 class Overlay:

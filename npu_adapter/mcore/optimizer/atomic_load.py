@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 
 from npu_adapter.errors import CheckpointError
+from npu_adapter.patching.in_call import holding
 
 Change = Callable[[], object]
 
@@ -28,13 +29,11 @@ def all_or_nothing() -> Iterator[list[Change]]:
         yield outer
         return
     changes: list[Change] = []
-    token = _pending.set(changes)
     try:
-        yield changes
+        with holding(_pending, changes):
+            yield changes
     except (LookupError, AssertionError) as error:
         # How Megatron's loaders, and ours, meet a state that lacks a part.
         raise refuse(f"it is incomplete or of another layout ({error!r})") from error
-    finally:
-        _pending.reset(token)
     for change in changes:
         change()

@@ -118,17 +118,12 @@ def adopt_master_weights(optimizer: Any) -> None:
             state["master_param"] = stepped
 
 
-def detach_template(template: Any, optimizer: Any) -> None:
-    """Point a sharded state dict that is about to be filled at host copies of the live tensors.
-
-    Megatron would read straight into the optimizer, and only then see whether the checkpoint fits.
-    """
-    from megatron.core.dist_checkpointing.dict_utils import nested_values
-
-    tensors = [param for group in optimizer.param_groups for param in group["params"]]
-    tensors += [value for state in optimizer.state.values() for value in state.values()]
-    live = {t.untyped_storage().data_ptr() for t in tensors if isinstance(t, torch.Tensor)}
-    for entry in nested_values(template):
-        data = None if isinstance(entry, torch.Tensor) else getattr(entry, "data", None)
-        if isinstance(data, torch.Tensor) and data.untyped_storage().data_ptr() in live:
-            entry.data = data.detach().to("cpu", copy=True)
+def model_parameters(optimizer: Any) -> list[list[torch.Tensor]]:
+    """Those of each group, where the group itself may hold their master weights."""
+    masters = getattr(optimizer, "fp32_from_float16_groups", [])
+    in_model = {
+        master: param
+        for group in zip(masters, getattr(optimizer, "float16_groups", []), strict=True)
+        for master, param in zip(*group, strict=True)
+    }
+    return [[in_model.get(p, p) for p in g["params"]] for g in optimizer.optimizer.param_groups]

@@ -2,31 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 from npu_adapter.errors import UnsupportedError
 from npu_adapter.mcore.saving import reading
 
 
-def load(
-    original: Callable[..., Any],
-    sharded_state_dict: Any,
-    checkpoint_dir: Any,
-    *args: Any,
-    **kwargs: Any,
-) -> Any:
+@reading.before_load
+def load(template: Any, folder: Any) -> Any:
     from megatron.core.dist_checkpointing.dict_utils import nested_values
 
-    with reading.before_load(original, sharded_state_dict, checkpoint_dir, *args, **kwargs):
-        wanted = {v.key: v for v in nested_values(sharded_state_dict) if hasattr(v, "replica_id")}
-        if any(".dp_group_idx_" in key for key in wanted):
-            saved = reading.saved_entries(checkpoint_dir) or {}
-            for key in wanted.keys() & saved.keys():
-                if key.endswith("linear_qkv.weight") and hasattr(wanted[key], "local_shape"):
-                    before = saved[key].size[-1] // saved[key].chunks[0].sizes[-1]
-                    _compare(before, wanted[key].global_shape[-1] // wanted[key].local_shape[-1])
-    return original(sharded_state_dict, checkpoint_dir, *args, **kwargs)
+    wanted = {v.key: v for v in nested_values(template) if hasattr(v, "replica_id")}
+    if any(".dp_group_idx_" in key for key in wanted):
+        saved = reading.saved_entries(folder) or {}
+        for key in wanted.keys() & saved.keys():
+            if key.endswith("linear_qkv.weight") and hasattr(wanted[key], "local_shape"):
+                before = saved[key].size[-1] // saved[key].chunks[0].sizes[-1]
+                _compare(before, wanted[key].global_shape[-1] // wanted[key].local_shape[-1])
+    return template
 
 
 def _compare(before: int, now: int) -> None:

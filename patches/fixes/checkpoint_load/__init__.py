@@ -13,7 +13,7 @@ _PACKAGE = "megatron.core.dist_checkpointing"
 _READER = "torch.distributed.checkpoint.filesystem:FileSystemReader."
 _TRAINING = "megatron.training.checkpointing:"
 
-_common = around("npu_adapter.mcore.saving.reading:load_common")
+_common = around(f"{__name__}.distributed:load_common")
 
 PATCH = Patch(
     "checkpoint_load",
@@ -21,13 +21,13 @@ PATCH = Patch(
     [
         Target(
             f"{_PACKAGE}.strategies.torch:TorchDistLoadShardedStrategy.load",
-            around("npu_adapter.mcore.saving.reading:load"),
+            around(f"{__name__}.distributed:load"),
             parameters=["self", "sharded_state_dict", "checkpoint_dir", ...],
         ),
         # Where each rank reads on its own.
         Target(
             f"{_PACKAGE}.serialization:load",
-            around("npu_adapter.mcore.saving.reading:load_without_exchange"),
+            around(f"{__name__}.distributed:load_without_exchange"),
             parameters=["sharded_state_dict", "checkpoint_dir", ...],
             since="0.18",
             shared=True,
@@ -35,7 +35,7 @@ PATCH = Patch(
         # Where the common state is one more object among the others.
         Target(
             f"{_PACKAGE}.serialization:load_common_state_dict",
-            around("npu_adapter.mcore.saving.reading:load_common_state_dict"),
+            around(f"{__name__}.distributed:load_common_state_dict"),
             parameters=["checkpoint_dir", ...],
             since="0.19",
         ),
@@ -53,39 +53,39 @@ PATCH = Patch(
         ),
         Target(
             f"{_PACKAGE}.core:maybe_load_config",
-            around("npu_adapter.mcore.saving.reading:maybe_load_config"),
+            around(f"{__name__}.distributed:maybe_load_config"),
             parameters=["checkpoint_dir"],
         ),
         Target(
             f"{_READER}read_metadata",
-            around("npu_adapter.mcore.saving.reading:read_metadata"),
+            around(f"{__name__}.distributed:read_metadata"),
             parameters=["self", ...],
         ),
         Target(
             f"{_READER}prepare_local_plan",
-            around("npu_adapter.mcore.saving.reading:prepare_local_plan"),
+            around(f"{__name__}.distributed:prepare_local_plan"),
             parameters=["self", "plan"],
         ),
         Target(
             f"{_TRAINING}_load_base_checkpoint",
-            around(f"{__name__}.logic:load_base_checkpoint"),
+            around(f"{__name__}.training_load:load_base_checkpoint"),
             parameters=["load_dir", "args", "rank0", ...],
             shared=True,
         ),
         Target(
             f"{_TRAINING}read_metadata",
-            around(f"{__name__}.logic:read_metadata"),
+            around(f"{__name__}.training_load:read_metadata"),
             parameters=["tracker_filename"],
         ),
         Target(
             f"{_TRAINING}load_checkpoint",
-            around(f"{__name__}.logic:load_checkpoint"),
+            around(f"{__name__}.training_load:load_checkpoint"),
             until="0.20",
             shared=True,
         ),
         Target(
             f"{_TRAINING}_resolve_load_iteration",
-            around(f"{__name__}.logic:resolve_load_iteration"),
+            around(f"{__name__}.training_load:resolve_load_iteration"),
             parameters=["load_dir", "ckpt_step"],
             since="0.21",
         ),

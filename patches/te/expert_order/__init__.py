@@ -45,5 +45,5 @@ PATCH = Patch(
         ),
     ],
     after=["optimizer_state", "spec_checkpoints"],
-    feature=["npu_adapter.mcore.expert_order.layout:announce"],
+    feature=["npu_adapter.mcore.optimizer.expert_order:announce"],
 )

@@ -7,30 +7,23 @@ from __future__ import annotations
 
 import dataclasses
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
-from megatron.core.dist_checkpointing.dict_utils import dict_list_map_outplace, nested_values
 from megatron.core.dist_checkpointing.mapping import (
     LocalNonpersistentObject,
     ShardedTensor,
     ShardedTensorFactory,
 )
 
-from npu_adapter.mcore.expert_order.layout import Layout, announce, earlier_layout, live_layout
+from npu_adapter.mcore.optimizer import expert_order
 from npu_adapter.mcore.optimizer.atomic_load import refuse
+from npu_adapter.mcore.optimizer.expert_order import Layout, earlier_layout, live_layout
+from npu_adapter.mcore.optimizer.templates import Mark, unmarked
 from npu_adapter.mcore.saving import reading
 
 _MARK = "expert_order"
 _SIZES = "per_bucket_numel_unpadded"
-
-
-class _Mark(LocalNonpersistentObject):
-    """Leads from a template to its optimizer. It is loaded as None."""
-
-    def __init__(self, optimizer: Any) -> None:
-        super().__init__(None)
-        self.optimizer = optimizer
 
 
 def mark_template(
@@ -43,37 +36,20 @@ def mark_template(
 ) -> Any:
     template = original(self, model_sharded_state_dict, is_loading, *args, **kwargs)
     if is_loading and any(earlier_layout(self, buffer) for buffer in self.buffers):
-        template[_MARK] = _Mark(self)
+        template[_MARK] = Mark(self)
     return template
 
 
-def load(
-    original: Callable[..., Any],
-    sharded_state_dict: Any,
-    checkpoint_dir: Any,
-    *args: Any,
-    **kw: Any,
-) -> Any:
-    template = sharded_state_dict
-    with reading.before_load(original, template, checkpoint_dir, *args, **kw):
-        is_marked = any(isinstance(value, _Mark) for value in nested_values(template))
-        if is_marked and (saved := reading.saved_entries(checkpoint_dir)) is not None:
-            template = dict_list_map_outplace(lambda value: value, template)
-            for part in list(_marked(template)):
-                _follow_checkpoint(part, saved)
-    return original(template, checkpoint_dir, *args, **kw)
+@reading.before_load
+def load(template: Any, folder: Any) -> Any:
+    template, marked = unmarked(_MARK, template)
+    if marked and (saved := reading.saved_entries(folder)) is not None:
+        for _, part, optimizer in marked:
+            _follow_checkpoint(part, optimizer, saved)
+    return template
 
 
-def _marked(node: Any) -> Iterator[dict[Any, Any]]:
-    if isinstance(node, dict) and _MARK in node:
-        yield node
-    elif isinstance(node, dict | list):
-        for child in node.values() if isinstance(node, dict) else node:
-            yield from _marked(child)
-
-
-def _follow_checkpoint(template: dict[Any, Any], saved: dict[str, Any]) -> None:
-    optimizer = template.pop(_MARK).optimizer
+def _follow_checkpoint(template: dict[Any, Any], optimizer: Any, saved: dict[str, Any]) -> None:
     has_moved = False
     for index, buffer in enumerate(optimizer.buffers):
         (buckets,) = template[index].values()
@@ -94,7 +70,7 @@ def _follow_checkpoint(template: dict[Any, Any], saved: dict[str, Any]) -> None:
         # Megatron compares the saved sizes with its own. They have been checked above.
         template[f"saved_{_SIZES}"] = template[_SIZES]
         template[_SIZES] = LocalNonpersistentObject(template[_SIZES].data)
-        announce()
+        expert_order.announce()
 
 
 def _in_bucket(key: str, bucket: int) -> str:

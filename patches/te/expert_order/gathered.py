@@ -10,17 +10,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from npu_adapter.mcore.expert_order.layout import (
-    Layout,
-    announce,
-    earlier_layout,
-    grouped_index,
-    live_layout,
-)
+from npu_adapter.checkpoint.agreement import failing_together
+from npu_adapter.mcore.optimizer import expert_order
 from npu_adapter.mcore.optimizer.atomic_load import refuse
+from npu_adapter.mcore.optimizer.expert_order import Layout, earlier_layout, live_layout
 
 _SAMPLE = 256
 
@@ -31,24 +26,15 @@ def load(original: Callable[..., Any], self: Any, state_dict: Any, **kwargs: Any
     if not any(layouts) or group is None or kwargs.get("update_legacy_format"):
         return original(self, state_dict, **kwargs)
     # Only the first rank has the state, and the others would wait for it.
-    is_unknown = [False]
-    if group.rank() == 0 and isinstance(state_dict, dict):
-        state_dict = _in_live_order(state_dict, self.buffers, layouts)
-        is_unknown = [state_dict is None]
-    first = dist.get_global_rank(group, 0)
-    dist.broadcast_object_list(is_unknown, first, group, device=torch.device("cpu"))
-    if is_unknown[0]:
-        raise refuse(
-            "only the model's weights tell in which order it holds the grouped experts' weights "
-            "and biases, and they do not settle it. Load the same checkpoint's weights first"
-        )
+    with failing_together(group):
+        if group.rank() == 0 and isinstance(state_dict, dict):
+            state_dict = _in_live_order(state_dict, self.buffers, layouts)
     return original(self, state_dict, **kwargs)
 
 
 def _in_live_order(
     state: dict[Any, Any], buffers: list[Any], layouts: list[Layout | None]
-) -> dict[Any, Any] | None:
-    """None if the order cannot be told."""
+) -> dict[Any, Any]:
     state = dict(state)
     for index, (buffer, earlier) in enumerate(zip(buffers, layouts, strict=True)):
         # One entry, under a dtype key whose spelling changes with the release.
@@ -59,7 +45,11 @@ def _in_live_order(
             continue  # A state of another size is refused further in.
         is_earlier = _holds_the_weights(masters, earlier)
         if is_earlier == _holds_the_weights(masters, live):
-            return None
+            raise refuse(
+                "only the model's weights tell in which order it holds the grouped experts' "
+                "weights and biases, and they do not settle it. Load the same checkpoint's weights "
+                "first"
+            )
         if is_earlier:
             moved = {
                 name: _moved(value, earlier, live)
@@ -67,7 +57,7 @@ def _in_live_order(
                 if isinstance(value, Tensor) and value.shape == masters.shape
             }
             state[index] = {dtype: {**tensors, **moved, "numel_unpadded": sum(live.sizes)}}
-            announce()
+            expert_order.announce()
     return state
 
 
@@ -75,7 +65,7 @@ def _holds_the_weights(masters: Tensor, layout: Layout) -> bool:
     if len(masters) != sum(layout.sizes):
         return False
     for param, start in layout.offsets().items():
-        if grouped_index(param) is not None:
+        if expert_order.grouped_index(param) is not None:
             weights = param.detach().view(-1)[:_SAMPLE].cpu()
             if not torch.equal(masters[start : start + len(weights)].to(weights), weights):
                 return False

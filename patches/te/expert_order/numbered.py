@@ -10,20 +10,13 @@ from typing import Any
 
 from torch import Tensor
 
-from npu_adapter.mcore.expert_order.layout import announce, earlier_order
+from npu_adapter.mcore.optimizer.expert_order import announce, earlier_order
+from npu_adapter.mcore.optimizer.torch_state import model_parameters
 
 
 def load(original: Callable[..., Any], self: Any, state_dict: Any) -> Any:
-    halves = getattr(self, "float16_groups", [])
-    masters = getattr(self, "fp32_from_float16_groups", [])
-    in_model = {
-        master: param
-        for group in zip(masters, halves, strict=True)
-        for master, param in zip(*group, strict=True)
-    }
     # A rank without parameters has no optimizer.
-    groups = self.optimizer.param_groups if self.optimizer else []
-    live = [[in_model.get(param, param) for param in group["params"]] for group in groups]
+    live = model_parameters(self) if self.optimizer else []
     if not any(map(earlier_order, live)):
         return original(self, state_dict)
 
@@ -37,6 +30,7 @@ def load(original: Callable[..., Any], self: Any, state_dict: Any) -> Any:
         inner["param_groups"] = [
             _renumbered(g, inner["state"], live) for g in inner["param_groups"]
         ]
+    halves = getattr(self, "float16_groups", [])
     for name in {"fp32_from_fp16", "fp32_from_fp16_params"} & set(state_dict):
         state_dict[name] = [
             _in_live_order(group, [master.shape for master in group], halves)

@@ -53,21 +53,21 @@ PATCH = Patch(
             Target(
                 f"{_BASE}{owner}.sharded_state_dict"
                 "(self, model_sharded_state_dict, is_loading, ...)",
-                around("npu_adapter.mcore.optimizer.replicated:sharded_state_dict"),
+                around(f"{__name__}.replicated:sharded_state_dict"),
             )
             for owner in ("FP32Optimizer", "Float16OptimizerWithFloat16Params")
         ),
         *(
             Target(
                 f"{_BASE}{owner}.load_state_dict(self, state_dict)",
-                around("npu_adapter.mcore.optimizer.replicated:load_state_dict"),
+                around(f"{__name__}.replicated:load_state_dict"),
                 shared=True,
             )
             for owner in ("FP32Optimizer", "Float16OptimizerWithFloat16Params")
         ),
         Target(
             f"{_BASE}ChainedOptimizer.load_state_dict(self, state_dict)",
-            around("npu_adapter.mcore.optimizer.replicated:load_chain"),
+            around(f"{__name__}.replicated:load_chain"),
         ),
         Target(
             f"{_BASE}ChainedOptimizer.load_parameter_state(self, filename, update_legacy_format)",
@@ -76,7 +76,7 @@ PATCH = Patch(
         Target(
             f"{_BASE}MegatronOptimizer._filter_and_reorder_param_groups"
             "(current_groups, state_dict_groups)",
-            around("npu_adapter.mcore.optimizer.replicated:reorder_groups"),
+            around(f"{__name__}.replicated:reorder_groups"),
             since="0.13",
         ),
         Target(
@@ -89,22 +89,22 @@ PATCH = Patch(
         ),
         Target(
             "megatron.core.optimizer.grad_scaler:DynamicGradScaler.state_dict(self)",
-            around("npu_adapter.mcore.optimizer.replicated:loss_scale_state"),
+            around(f"{__name__}.replicated:loss_scale_state"),
         ),
         Target(
             "torch.distributed.checkpoint.default_planner:"
             "DefaultLoadPlanner.set_up_planner(self, state_dict, metadata, ...)",
-            around("npu_adapter.mcore.optimizer.loss_scale:set_up_planner"),
+            around(f"{__name__}.loss_scale:set_up_planner"),
         ),
         Target(
             "megatron.core.dist_checkpointing.serialization:"
             "load(sharded_state_dict, checkpoint_dir, ...)",
-            around("npu_adapter.mcore.optimizer.precheck:load"),
+            around(f"{__name__}.precheck:load"),
             shared=True,
         ),
         Target(
             "megatron.training.checkpointing:load_checkpoint",
-            around("npu_adapter.mcore.optimizer.precheck:load_checkpoint"),
+            around(f"{__name__}.precheck:load_checkpoint"),
             shared=True,
         ),
     ],

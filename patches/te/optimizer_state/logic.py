@@ -10,12 +10,14 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
+from npu_adapter.patches.te.optimizer_state import loss_scale, precheck
+from npu_adapter.patches.te.optimizer_state.earlier_places import shards_to_their_owners
 
+from npu_adapter.checkpoint.agreement import failing_together
 from npu_adapter.errors import CheckpointError
-from npu_adapter.mcore.expert_order.layout import is_in_another_order
-from npu_adapter.mcore.optimizer import groups, loss_scale, precheck, torch_state
+from npu_adapter.mcore.optimizer import groups, templates, torch_state
 from npu_adapter.mcore.optimizer.atomic_load import all_or_nothing, refuse
-from npu_adapter.mcore.optimizer.earlier_places import shards_to_their_owners
+from npu_adapter.mcore.optimizer.expert_order import is_in_another_order
 from npu_adapter.mcore.optimizer.sliced_adam import MASTER, SlicedAdam
 from npu_adapter.mcore.saving import integrity
 from npu_adapter.patching.in_call import swapped
@@ -63,8 +65,8 @@ def sharded_state_dict(original: Method, self: Any, *args: Any, **kwargs: Any) -
     sharded = original(self, *args, **kwargs)
     is_loading = args[1] if len(args) > 1 else kwargs.get("is_loading", False)
     if is_loading and _is_ours(self):
-        torch_state.detach_template(sharded, self.optimizer)
-        precheck.mark(sharded, self)
+        templates.detach(sharded, self.optimizer)
+        sharded[precheck.MARK] = templates.Mark(self)
     elif "param_to_group_meta" in sharded and self.grad_scaler:
         sharded.setdefault(loss_scale.KEY, loss_scale.IfSaved(self.grad_scaler.state_dict()))
     return sharded
@@ -245,14 +247,10 @@ def load_parameter_state(original: Method, self: Any, filename: Any, **kwargs: A
 
 def _refuse_on_all_ranks(optimizer: Any, find_fault: Callable[[], str | None]) -> None:
     """Only the first data-parallel rank reads gathered state. The others would wait for it."""
-    group = optimizer.data_parallel_group_gloo
-    if group is None:
-        return
-    fault = [find_fault() if group.rank() == 0 else None]
-    first = torch.distributed.get_global_rank(group, 0)
-    torch.distributed.broadcast_object_list(fault, first, group, device=torch.device("cpu"))
-    if fault[0]:
-        raise refuse(fault[0])
+    if (group := optimizer.data_parallel_group_gloo) is not None:
+        with failing_together(group):
+            if group.rank() == 0 and (fault := find_fault()):
+                raise refuse(fault)
 
 
 def _file_fault(filename: Any) -> str | None:

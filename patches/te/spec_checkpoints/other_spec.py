@@ -51,21 +51,18 @@ def _other_name(key: str, saved: Container[str], wanted: Container[str]) -> str 
     return next((name for name in names if name in saved and name not in wanted), None)
 
 
-def load(
-    original: Method, sharded_state_dict: Any, checkpoint_dir: Any, *args: Any, **kwargs: Any
-) -> Any:
-    """Around ``dist_checkpointing.load``. An optimizer's keys end in the model's, and follow."""
+@reading.before_load
+def load(template: Any, folder: Any) -> Any:
+    """An optimizer's keys end in the model's, and follow."""
     from megatron.core.dist_checkpointing import dict_utils, mapping
 
-    values = dict_utils.nested_values(sharded_state_dict)
+    if (saved := reading.saved_entries(folder)) is None:
+        return template
+    values = dict_utils.nested_values(template)
     tensors = [value for value in values if isinstance(value, mapping.ShardedTensor)]
     wanted = {tensor.key for tensor in tensors}
-    with reading.before_load(original, sharded_state_dict, checkpoint_dir, *args, **kwargs):
-        if (saved := reading.saved_entries(checkpoint_dir)) is not None:
-            _check_buffer_order(tensors, saved)
-            _check_latent_norms(wanted, saved)
-    if saved is None:
-        return original(sharded_state_dict, checkpoint_dir, *args, **kwargs)
+    _check_buffer_order(tensors, saved)
+    _check_latent_norms(wanted, saved)
 
     def adapt(value: Any) -> Any:
         if isinstance(value, mapping.ShardedObject):
@@ -78,8 +75,7 @@ def load(
             value.key = name
         return value
 
-    adapted = dict_utils.dict_list_map_outplace(adapt, sharded_state_dict)
-    return original(adapted, checkpoint_dir, *args, **kwargs)
+    return dict_utils.dict_list_map_outplace(adapt, template)
 
 
 def _is_empty_extra_state(value: Any) -> bool:

@@ -16,7 +16,8 @@ from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from npu_adapter.errors import CheckpointError
-from npu_adapter.mcore.optimizer.replicated import is_by_name
+from npu_adapter.mcore.optimizer.templates import BY_NAME
+from npu_adapter.mcore.optimizer.torch_state import model_parameters
 
 Method = Callable[..., Any]
 
@@ -70,16 +71,9 @@ def _load(optimizer: Any, rows: list[list[int]], load: Callable[[], Any]) -> Any
 
 def load_numbered(original: Method, self: Any, state_dict: Any) -> Any:
     """Around ``load_state_dict`` of the optimizers that hold whole parameters."""
-    if not self.optimizer or is_by_name(state_dict):
+    if not self.optimizer or state_dict.get("optimizer", state_dict).get(BY_NAME):
         return original(self, state_dict)
-    masters = getattr(self, "fp32_from_float16_groups", [])
-    in_model = {
-        id(master): id(param)
-        for group in zip(masters, getattr(self, "float16_groups", []), strict=True)
-        for master, param in zip(*group, strict=True)
-    }
-    groups = self.optimizer.param_groups
-    rows = [[in_model.get(id(param), id(param)) for param in group["params"]] for group in groups]
+    rows = [list(map(id, group)) for group in model_parameters(self)]
     return _load(self, rows, functools.partial(original, self, state_dict))
 
 

@@ -8,18 +8,16 @@ from functools import partial
 from typing import Any
 
 import torch
+from megatron.core.dist_checkpointing.mapping import LocalNonpersistentObject
+from npu_adapter.patches.te.optimizer_state import precheck
+from npu_adapter.patches.te.optimizer_state.earlier_places import with_table_in_its_group
+from npu_adapter.patches.te.optimizer_state.loss_scale import check_scaler
 
-from npu_adapter.mcore.optimizer import groups, precheck, torch_state
+from npu_adapter.mcore.optimizer import groups, templates, torch_state
 from npu_adapter.mcore.optimizer.atomic_load import all_or_nothing, refuse
-from npu_adapter.mcore.optimizer.earlier_places import with_table_in_its_group
 from npu_adapter.mcore.optimizer.groups import Group
-from npu_adapter.mcore.optimizer.loss_scale import check_scaler
 
 Method = Callable[..., Any]
-
-# Never saved. A sharded load takes the groups' settings from the checkpoint, in its order, but
-# their parameters from the running job, in this one's.
-_SHARDED = "parameters_in_live_order"
 
 
 def _is_ours(optimizer: Any) -> bool:
@@ -38,13 +36,11 @@ def sharded_state_dict(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    from megatron.core.dist_checkpointing.mapping import LocalNonpersistentObject
-
     # Under FSDP2, Megatron relies on loading in place.
     if not _is_ours(self) or _holds_dtensors(self.optimizer):
         sharded = original(self, model_sharded_state_dict, is_loading, *args, **kwargs)
         if is_loading and _is_ours(self):
-            precheck.mark(sharded, self)
+            sharded[precheck.MARK] = templates.Mark(self)
         return sharded
     torch_state.allocate(self.optimizer)
     # Upstream's is_loading only allocates too, through a function that SGD and offloading lack.
@@ -55,15 +51,10 @@ def sharded_state_dict(
     elif torch_state.is_adam(self.optimizer) and self.optimizer.state and not is_loading:
         inner["state"]["common_step"] = torch.zeros(())
     if is_loading:
-        inner[_SHARDED] = LocalNonpersistentObject(True)
-        torch_state.detach_template(sharded, self.optimizer)
-        precheck.mark(sharded, self)
+        inner[templates.BY_NAME] = LocalNonpersistentObject(True)
+        templates.detach(sharded, self.optimizer)
+        sharded[precheck.MARK] = templates.Mark(self)
     return sharded
-
-
-def is_by_name(state_dict: dict[str, Any]) -> bool:
-    """Whether a sharded load has put each parameter's state in its place."""
-    return bool(state_dict.get("optimizer", state_dict).get(_SHARDED))
 
 
 def reorder_groups(
@@ -86,7 +77,7 @@ def load_state_dict(original: Method, self: Any, state_dict: dict[str, Any]) -> 
             changes.append(partial(original, self, state_dict))
             return None
         matched = groups.match(live, saved["param_groups"])
-        sources = range(len(live)) if saved.get(_SHARDED) else matched
+        sources = range(len(live)) if saved.get(templates.BY_NAME) else matched
         checked = _torch_state_dict(self, saved, matched, sources)
         if hasattr(self, "fp32_from_float16_groups"):
             masters = state_dict.get("fp32_from_fp16") or state_dict["fp32_from_fp16_params"]
@@ -116,7 +107,7 @@ def _torch_state_dict(
     common_step = states.pop("common_step", None)
     checked: dict[str, Any] = {"state": {}, "param_groups": []}
     numbers: Any = [group["params"] for group in saved["param_groups"]]
-    numbers = with_table_in_its_group(numbers, model_parameters(optimizer), sources)
+    numbers = with_table_in_its_group(numbers, torch_state.model_parameters(optimizer), sources)
     for live, j, source in zip(inner.param_groups, matched, sources, strict=True):
         ids = numbers[source]
         if len(ids) != len(live["params"]):
@@ -138,17 +129,6 @@ def _torch_state_dict(
                 _check_shapes(state, ["momentum_buffer"], index, param)
             checked["state"][index] = state
     return checked
-
-
-def model_parameters(optimizer: Any) -> list[list[torch.Tensor]]:
-    """Those of each group, where the group itself may hold their master weights."""
-    masters = getattr(optimizer, "fp32_from_float16_groups", [])
-    in_model = {
-        master: param
-        for group in zip(masters, getattr(optimizer, "float16_groups", []), strict=True)
-        for master, param in zip(*group, strict=True)
-    }
-    return [[in_model.get(p, p) for p in g["params"]] for g in optimizer.optimizer.param_groups]
 
 
 def _steps_every_parameter(optimizer: Any) -> bool:
