@@ -11,7 +11,6 @@ os.environ["NPU_ADAPTER"] = "0"
 
 from npu_adapter.mcore.options.declarations import (
     Flag,
-    Lifts,
     MindSpeedFlag,
     Refusal,
     Replacement,
@@ -57,26 +56,16 @@ def use_of(option):
     return f"{text} other than {code(option.allowed, ' or ')}" if option.allowed else text
 
 
-def condition_of(option, lifted_by):
-    words = [getattr(option.only_if, "words", "in some jobs")] if option.only_if else []
-    words += [f"while the patch `{patch.name}` is off" for patch in lifted_by]
-    return ", ".join(words) or "always"
+def condition_of(option):
+    return getattr(option.only_if, "words", "in some jobs") if option.only_if else "always"
 
 
 def class_table(patches, kind, head, text_of):
-    lifts = defaultdict(list)
-    for patch in patches:
-        for lift in declared(patch, Lifts):
-            lifts[lift.of, lift.field].append(patch)
     uses = defaultdict(list)
     # The others' entries concern only those who use their feature.
     for patch in sorted(patches, key=lambda patch: patch.name != "unsupported"):
         for option in declared(patch, kind):
-            lifted_by = lifts[patch.name, option.field]
-            if not any(other.default for other in lifted_by):
-                uses[condition_of(option, lifted_by), flags_as_code(text_of(option))].append(
-                    use_of(option)
-                )
+            uses[condition_of(option), flags_as_code(text_of(option))].append(use_of(option))
     rows = [(", ".join(dict.fromkeys(found)), *words) for words, found in uses.items()]
     return table(("Option", "When", head), rows)
 

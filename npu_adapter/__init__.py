@@ -15,8 +15,8 @@ from npu_adapter.errors import (
 )
 from npu_adapter.patching.activation import activate as _activate
 from npu_adapter.patching.activation import started_as_command as _started_as_command
+from npu_adapter.patching.entries import PatchStatus
 from npu_adapter.patching.patch import Patch, Target
-from npu_adapter.patching.registry import PatchStatus
 from npu_adapter.version import __version__
 
 __all__ = [
@@ -49,12 +49,12 @@ def original(target: str) -> Any:
 
 
 def undo(name: str) -> None:
-    """Put back the attributes that a patch replaced, and keep it off."""
+    """Put back the attributes that a patch replaced, and keep it and those that need it off."""
     _activate().undo(name)
 
 
 def apply(name: str) -> None:
-    """Turn on a patch that was undone or disabled."""
+    """Turn on a patch that was undone or disabled, and those that were off for want of it."""
     _activate().apply(name)
 
 

@@ -30,6 +30,9 @@ VARIABLES = (
     TRANSLATE,
 )
 
+#: The operators of the patches that are disabled. The registry keeps it, and `ops` obeys it.
+disabled_operators: set[str] = set()
+
 _YES = ("1", "true", "on", "yes", "y")
 _NO = ("0", "false", "off", "no", "n")
 _LEVELS = {

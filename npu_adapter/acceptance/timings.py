@@ -118,7 +118,7 @@ def paged_attention_() -> Any:
     return partial(attend, options), partial(attend, replace(options, fused=False))
 
 
-@timing("the masked softmax", "masked_softmax", cure="Pass --no-masked-softmax-fusion too.")
+@timing("the masked softmax", "masked_softmax")
 def masked_softmax_() -> Any:
     hidden = _causal(size(2048))
     return _trained(
@@ -128,7 +128,7 @@ def masked_softmax_() -> Any:
     )
 
 
-@timing("RMSNorm", "norm", cure="Pass --transformer-impl local too.")
+@timing("RMSNorm", "norm")
 def rms_norm() -> Any:
     def plain(x: Tensor, weight: Tensor) -> Tensor:
         wide = x.float()
@@ -138,7 +138,7 @@ def rms_norm() -> Any:
     return _trained(partial(norm.rms_norm, eps=1e-6), plain, *inputs)
 
 
-@timing("rotary embedding", "rope", cure="Pass --no-rope-fusion too.")
+@timing("rotary embedding", "rope")
 def rotary() -> Any:
     angles = _noise(size(4096), 1, 1, 128)
     cos, sin = angles.cos(), angles.sin()
@@ -173,7 +173,7 @@ def weighted_swiglu() -> Any:
     return _trained(lambda x, weights: swiglu(x, None, weights), _plain_swiglu, *inputs)
 
 
-@timing("the experts' matmuls", "grouped_matmul", cure="Leave out --moe-grouped-gemm too.")
+@timing("the experts' matmuls", "grouped_matmul")
 def grouped_matmul_() -> Any:
     counts = [size(2048)] * _EXPERTS
 
@@ -188,9 +188,6 @@ def grouped_matmul_() -> Any:
     )
 
 
-_UNFUSED = "Pass --no-gradient-accumulation-fusion too."
-
-
 def _accumulation(rows: int, inputs: int, outputs: int) -> Any:
     operands = _noise(rows, inputs), _noise(rows, outputs)
     main_grad = torch.zeros(outputs, inputs, device="npu")
@@ -200,17 +197,17 @@ def _accumulation(rows: int, inputs: int, outputs: int) -> Any:
     )
 
 
-@timing("an MLP's weight gradient, added in the matmul", "grad_accumulation", cure=_UNFUSED)
+@timing("an MLP's weight gradient, added in the matmul", "grad_accumulation")
 def dense_accumulation() -> Any:
     return _accumulation(size(4096), size(4096), size(24576))
 
 
-@timing("the same for the output layer", "grad_accumulation", cure=_UNFUSED)
+@timing("the same for the output layer", "grad_accumulation")
 def wide_accumulation() -> Any:
     return _accumulation(size(4096), size(2048), size(151936))
 
 
-@timing("the same for the experts", "grad_accumulation", cure=_UNFUSED)
+@timing("the same for the experts", "grad_accumulation")
 def expert_accumulation() -> Any:
     counts = [size(2048)] * _EXPERTS
     x, dy = _noise(sum(counts), size(2048)), _noise(sum(counts), size(1536))

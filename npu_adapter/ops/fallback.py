@@ -1,4 +1,4 @@
-"""Records each time that an input lies outside a kernel's limits."""
+"""Chooses between a kernel and plain torch, and records each input outside a kernel's limits."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from collections import Counter
 import torch
 
 from npu_adapter.log import warn_once
+from npu_adapter.settings import disabled_operators
 
 KERNEL_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
@@ -17,7 +18,9 @@ missing: set[str] = set()
 
 
 def falls_back(operator: str, reason: str | None) -> bool:
-    """Note why `operator` cannot be used, if there is a reason, and return whether there is."""
+    """Whether to take the plain route: the operator's patch is off, or there is a `reason`."""
+    if operator in disabled_operators:
+        return True
     if reason is not None:
         fallbacks[operator, reason] += 1
         warn_once(f"using plain torch instead of {operator}: {reason}")

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from npu_adapter.ops.fallback import falls_back
 from npu_adapter.torch_compat import fused_adamw
 
 #: The most elements that are widened to fp32 at once.
@@ -49,8 +50,20 @@ def adamw(rows: Sequence[Sequence[Tensor]], count: Tensor, **settings: float) ->
 
     The kernel ignores a loss scale and an overflow flag, so the caller unscales and skips.
     """
+    if falls_back("_fused_adamw_", None):
+        return _plain_adamw(rows, int(count), **settings)
     for weights, *others in _alike(*zip(*rows, strict=True)):
         fused_adamw(weights, *others, count=count, **settings)
+
+
+def _plain_adamw(rows: Sequence[Sequence[Tensor]], count: int, **settings: float) -> None:
+    lr, beta1, beta2 = settings["lr"], settings["beta1"], settings["beta2"]
+    for weight, gradient, mean, squares in rows:
+        mean.lerp_(gradient, 1 - beta1)
+        squares.mul_(beta2).addcmul_(gradient, gradient, value=1 - beta2)
+        spread = squares.sqrt().div_((1 - beta2**count) ** 0.5).add_(settings["eps"])
+        weight.mul_(1 - lr * settings["weight_decay"])
+        weight.addcdiv_(mean, spread, value=-lr / (1 - beta1**count))
 
 
 def _alike(*lists: Sequence[Tensor]) -> list[list[list[Tensor]]]:

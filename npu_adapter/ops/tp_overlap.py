@@ -24,10 +24,12 @@ from torch import Tensor
 
 from npu_adapter.log import is_rank_zero, warn_once
 from npu_adapter.ops.chips import A2, A3
+from npu_adapter.settings import disabled_operators
 from npu_adapter.torch_compat import backend_of
 
 DEFAULT_PIECES = 4
 
+_OPERATORS = ("npu_all_gather_base_mm", "npu_mm_reduce_scatter_base")
 # The sizes of group that fit one host.
 _SIZES = {A2: (2, 4, 8), A3: (2, 4, 8, 16)}
 _INNER = range(256, 65535)
@@ -118,6 +120,8 @@ def why_not_fused(x: Tensor, w: Tensor, group: Any, sent: int = 0) -> str | None
 
 
 def _on_kernel(launch: Callable[[str], Any], x: Tensor, w: Tensor, group: Any, sent: int) -> Any:
+    if not disabled_operators.isdisjoint(_OPERATORS):
+        return None
     if reason := why_not_fused(x, w, group, sent):
         if is_rank_zero():
             warn_once(f"a matmul overlaps its collective in pieces, not fused: {reason}")

@@ -90,15 +90,20 @@ class Attributes:
         patch, target = layer
         return -1 if isinstance(target, Hook) else self.order.index(patch)
 
-    def restore(self, patch: str) -> None:
-        slots = [s for s in self._slots.values() if any(name == patch for name, _ in s.layers)]
-        for slot in slots:
+    def _slots_of(self, patch: str) -> list[_Slot]:
+        return [s for s in self._slots.values() if any(name == patch for name, _ in s.layers)]
+
+    def check_intact(self, patch: str) -> None:
+        for slot in self._slots_of(patch):
             if not slot.is_intact():
                 raise ConflictError(
                     f"Cannot undo {patch}: other code has replaced {slot.layers[-1][1].path} "
                     "since, and would be undone with it. Restore that first."
                 )
-        for slot in slots:
+
+    def restore(self, patch: str) -> None:
+        self.check_intact(patch)
+        for slot in self._slots_of(patch):
             slot.install([layer for layer in slot.layers if layer[0] != patch])
 
     def original(self, target: Target) -> Any:

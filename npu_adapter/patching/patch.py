@@ -155,7 +155,7 @@ class Patch:
         name: The user's switch, in lower case with underscores.
         reason: One line on why the patch exists.
         targets: What it replaces. Each is applied right after its module has run.
-        needs: Names of patches that must be on as well.
+        needs: Names of patches without which this one is off.
         default: Whether it is on unless the user says otherwise.
         decline: Asked once, before the first target is applied. A text that it returns is the
             reason why the patch is skipped.
@@ -165,7 +165,9 @@ class Patch:
     The remaining fields are for the built-in patches, and are not public:
         since, until: Those of each target that gives none.
         options: Its flags, checks and refusals, from `mcore.options.declarations`.
-        operators: The NPU operators that it launches, such as ``"npu_swiglu"``.
+        when_off: The `Refusal` and `SpeedOnly` options that hold in their place while it is off.
+        gives_way: Where it declines, another package does its job. Those that need it stay on.
+        operators: The operators, such as ``"npu_swiglu"``, that nobody launches while it is off.
         feature: ``"module:name"`` of functions that run only when its feature is in use. For a
             patch whose targets other jobs pass through, and that has no operator to show for it.
         framework: The framework that it integrates, and waits for.
@@ -186,6 +188,8 @@ class Patch:
     since: str | None = None
     until: str | None = None
     options: Sequence[Option] = ()
+    when_off: Sequence[Option] = ()
+    gives_way: bool = False
     operators: Sequence[str] = ()
     feature: Sequence[str] = ()
     framework: Framework | None = None

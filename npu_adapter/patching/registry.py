@@ -6,44 +6,17 @@ import re
 import sys
 import warnings
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 from types import ModuleType
-from typing import Any, Literal
+from typing import Any
 
 from npu_adapter.errors import AdapterError, ConflictError, DriftError, SettingsError
 from npu_adapter.log import logger, warn_once
 from npu_adapter.patching import neighbours, releases
 from npu_adapter.patching.attributes import Attributes, MisfitError, conflict
+from npu_adapter.patching.entries import Entries, Entry, PatchStatus, State
 from npu_adapter.patching.frameworks import Framework
 from npu_adapter.patching.patch import Option, Patch, Target
-from npu_adapter.settings import DISABLE, USER_PREFIX, Settings, normalise_name, suggestion
-
-State = Literal["pending", "applied", "disabled", "skipped"]
-
-
-@dataclass(frozen=True)
-class PatchStatus:
-    name: str
-    state: State
-    reason: str
-
-
-@dataclass
-class _Entry:
-    patch: Patch
-    state: State
-    reason: str = ""
-    targets: list[Target] = field(default_factory=list)
-    #: The framework that is yet to be imported. Until then the patch takes no part in anything.
-    awaits: Framework | None = None
-
-    @classmethod
-    def pending(cls, patch: Patch) -> _Entry:
-        return cls(patch, "pending", targets=list(patch.all_targets), awaits=patch.framework)
-
-    @property
-    def is_on(self) -> bool:
-        return self.state in ("pending", "applied")
+from npu_adapter.settings import DISABLE, USER_PREFIX, Settings, disabled_operators
 
 
 def is_within(module: str, package: str) -> bool:
@@ -59,16 +32,19 @@ class Registry:
         self._attributes = Attributes()
         self._failure: AdapterError | None = None
         self._adapted_by: neighbours.Neighbour | None = None
-        self._entries = {patch.name: self._new_entry(patch) for patch in patches}
+        self._entries = Entries({patch.name: self._new_entry(patch) for patch in patches})
         for entry in self._entries.values():
             self._take_place(entry.patch)
-        for entry in self._on():
+        for name in self._attributes.order:  # What a patch needs comes before it.
+            self._entries.follow_needs(self._entries[name])
+        for entry in self._entries.on():
             self._check_can_join(entry.patch)
 
     def start(self) -> None:
         """Apply what targets modules that are already loaded, such as torch."""
+        self._switch_operators()
         try:
-            for entry in self._on() + self._waiting():
+            for entry in self._entries.on() + self._entries.waiting():
                 self._catch_up(entry)
         except AdapterError:
             for name in self._entries:
@@ -81,7 +57,7 @@ class Registry:
             return
         if neighbour.replaces is None and self.megatron:
             raise neighbour.too_late()
-        for entry in self._on() + self._waiting():
+        for entry in self._entries.on() + self._entries.waiting():
             if neighbour.replaces is None or entry.patch.name in neighbour.replaces:
                 try:
                     self._attributes.restore(entry.patch.name)
@@ -95,7 +71,7 @@ class Registry:
     # The public interface.
 
     def status(self) -> list[PatchStatus]:
-        return [PatchStatus(n, e.state, self._reason(e)) for n, e in self._entries.items()]
+        return [entry.status() for entry in self._entries.values()]
 
     def original(self, path: str) -> Any:
         try:
@@ -109,6 +85,7 @@ class Registry:
                 return
             raise ConflictError(f"A patch named {patch.name} exists. Give yours another name.")
         entry = self._new_entry(patch)
+        self._entries.follow_needs(entry)
         if entry.is_on:
             self._check_can_join(patch)
         self._take_place(patch)
@@ -128,41 +105,45 @@ class Registry:
                 )
 
     def undo(self, name: str) -> None:
-        entry = self._find(name)
-        if not entry.is_on:
+        entry = self._entries.find(name)
+        if not entry.is_on and not entry.follows:
             return
-        name = entry.patch.name
-        self._refuse_translation_switch(entry.patch)
-        if dependants := [e.patch.name for e in self._on() if name in e.patch.needs]:
-            raise SettingsError(f"Cannot undo {name}: undo {', '.join(dependants)} first.")
-        self._attributes.restore(name)
-        entry.state, entry.reason = "disabled", "undone by npu_adapter.undo"
+        for each in (entry, *self._entries.dependants(entry.patch.name)):
+            if each.is_on:
+                self._refuse_translation_switch(each.patch)
+        self._turn_off(entry, "disabled", "undone by npu_adapter.undo")
 
     def apply(self, name: str) -> None:
-        entry = self._find(name)
+        entry = self._entries.find(name)
         if entry.state != "disabled" or self.idle:
             return
         self._refuse_translation_switch(entry.patch)
         for neighbour in neighbours.present():
             if entry.patch.name in (neighbour.replaces or ()):
                 raise ConflictError(f"Cannot apply {name}: {neighbour.reason}. Leave it off.")
-        self._check_can_join(entry.patch)
-        fresh = _Entry.pending(entry.patch)
-        self._catch_up(fresh)
-        self._entries[entry.patch.name] = fresh
+        if needed := self._entries.missed_by(entry.patch):
+            raise SettingsError(f"{entry.patch.name} {needed.why_needed}. Apply that first.")
+        self._turn_on(entry.patch)
+        for follower in self._entries.dependants(entry.patch.name):
+            patch = follower.patch
+            if self._entries[patch.name].follows and not self._entries.missed_by(patch):
+                self._turn_on(patch)
 
     def target_modules(self, name: str) -> list[str]:
         """The modules that a patch is to be applied to, in the Megatron that was imported."""
-        entry = self._find(name)
+        entry = self._entries.find(name)
         framework = entry.patch.framework
         if not entry.is_on or (framework and not framework.installed_version()):
             return []
         first = [framework.module] if framework else []
         return list(dict.fromkeys([*first, *(target.module for target in entry.targets)]))
 
-    def options(self) -> list[tuple[str, Option]]:
-        """The options of the patches that are on, each with its patch's name."""
-        return [(e.patch.name, option) for e in self._on() for option in e.patch.options]
+    def options(self) -> list[Option]:
+        """The options of the patches that are on."""
+        return [option for entry in self._entries.on() for option in entry.patch.options]
+
+    def off(self) -> list[Entry]:
+        return [entry for entry in self._entries.values() if not entry.is_on]
 
     # What the import hook asks.
 
@@ -172,12 +153,14 @@ class Registry:
             or module in neighbours.NEIGHBOURS
             or self.translates(module)
             or bool(self.stand_ins(module))
-            or any(entry.awaits and entry.awaits.module == module for entry in self._waiting())
-            or any(target.module == module for entry in self._on() for target in entry.targets)
+            or bool(self._awaiting(module))
+            or any(
+                target.module == module for entry in self._entries.on() for target in entry.targets
+            )
         )
 
     def translates(self, module: str) -> bool:
-        packages = [package for entry in self._on() for package in entry.patch.translates]
+        packages = [package for entry in self._entries.on() for package in entry.patch.translates]
         if "megatron" in packages:
             packages += self.settings.translate
         return any(is_within(module, package) for package in packages)
@@ -186,7 +169,7 @@ class Registry:
         """The providers of the stand-ins that a module sees, by package."""
         return {
             stand_in.package: stand_in.provider
-            for entry in self._on()
+            for entry in self._entries.on()
             for stand_in in entry.patch.stand_ins
             if any(is_within(module, package) for package in stand_in.seen_by)
         }
@@ -196,9 +179,8 @@ class Registry:
             self.defer_to(neighbours.NEIGHBOURS[module])
         if module.startswith("megatron."):
             self._before_megatron_module()
-        for entry in self._waiting():
-            if entry.awaits and entry.awaits.module == module:
-                self._catch_up(entry)
+        for entry in self._awaiting(module):
+            self._catch_up(entry)
 
     def _before_megatron_module(self) -> None:
         # Megatron guards many imports with a broad except, which must not swallow a failure.
@@ -220,7 +202,7 @@ class Registry:
 
     def after_module(self, module: ModuleType, name: str) -> None:
         try:
-            for entry in self._on():
+            for entry in self._entries.on():
                 self._apply_to(entry, module, name)
         except AdapterError as error:
             self._failure = error
@@ -229,17 +211,42 @@ class Registry:
 
     # Internals.
 
-    def _on(self) -> list[_Entry]:
-        return [entry for entry in self._entries.values() if entry.is_on and not entry.awaits]
+    def _awaiting(self, module: str) -> list[Entry]:
+        entries = (e for e in self._entries.values() if e.is_on or (e.follows and not self.idle))
+        return [entry for entry in entries if entry.awaits and entry.awaits.module == module]
 
-    def _waiting(self) -> list[_Entry]:
-        return [entry for entry in self._entries.values() if entry.awaits and entry.is_on]
+    def _turn_on(self, patch: Patch) -> None:
+        self._check_can_join(patch)
+        fresh = Entry.pending(patch)
+        self._catch_up(fresh)
+        self._entries[patch.name] = fresh
+        self._switch_operators()
 
-    def _find(self, name: str) -> _Entry:
-        name = normalise_name(name)
-        if name not in self._entries:
-            raise SettingsError(f"{name!r} is not a patch. {suggestion(name, self._entries)}")
-        return self._entries[name]
+    def _turn_off(self, entry: Entry, state: State, reason: str) -> None:
+        """Take those that need the patch along."""
+        dependants = self._entries.dependants(entry.patch.name)
+        for each in (entry, *dependants):
+            self._attributes.check_intact(each.patch.name)
+        entry.state, entry.reason, entry.is_missed, entry.follows = state, reason, True, False
+        for each in (entry, *dependants):
+            self._attributes.restore(each.patch.name)
+            self._entries.follow_needs(each)
+        self._switch_operators()
+
+    def _switch_operators(self) -> None:
+        disabled_operators.clear()
+        disabled_operators.update(*(e.patch.operators for e in self.off() if e.state == "disabled"))
+
+    def _declines(self, entry: Entry) -> bool:
+        patch = entry.patch
+        if not patch.decline or not (reason := patch.decline()):
+            return False
+        logger.debug("skipped %s: %s", patch.name, reason)
+        if patch.gives_way:
+            entry.state, entry.reason = "skipped", reason
+        else:
+            self._turn_off(entry, "skipped", reason)
+        return True
 
     def _take_place(self, patch: Patch, outer: tuple[str, ...] = ()) -> None:
         """Fix a patch's depth among the wrappers of a target, whenever it is applied."""
@@ -249,36 +256,19 @@ class Registry:
             )
         if patch.name not in self._attributes.order:
             for inner in (*patch.needs, *patch.after):
-                self._take_place(self._find(inner).patch, (*outer, patch.name))
+                self._take_place(self._entries.find(inner).patch, (*outer, patch.name))
             self._attributes.order.append(patch.name)
 
-    def _new_entry(self, patch: Patch) -> _Entry:
+    def _new_entry(self, patch: Patch) -> Entry:
         if why_off := self.settings.why_off(patch.name, patch.default):
-            return _Entry(patch, "disabled", why_off)
+            return Entry(patch, "disabled", why_off, is_missed=True)
         if self.idle:
-            return _Entry(patch, "skipped", self.idle)
-        return _Entry.pending(patch)
-
-    def _reason(self, entry: _Entry) -> str:
-        if entry.state == "pending" and entry.awaits:
-            return f"waiting for the import of {entry.awaits.distribution}"
-        if entry.state == "pending":
-            modules = {*entry.patch.rewrites, *(target.module for target in entry.targets)}
-            return f"waiting for the import of {' or '.join(sorted(modules))}"
-        return entry.patch.reason if entry.state == "applied" else entry.reason
+            return Entry(patch, "skipped", self.idle)
+        return Entry.pending(patch)
 
     def _check_can_join(self, patch: Patch) -> None:
-        for needed in map(self._find, patch.needs):
-            if needed.state == "disabled":
-                name = needed.patch.name
-                users = {patch.name, *(e.patch.name for e in self._on() if name in e.patch.needs)}
-                raise SettingsError(
-                    f"The patch {name} is off ({needed.reason}), but is needed by "
-                    f"{', '.join(sorted(users))}. Turn it on, or add {','.join(sorted(users))} "
-                    f"to {DISABLE}."
-                )
         claims = {target.path: target for target in patch.all_targets}
-        for entry in self._on():
+        for entry in self._entries.on():
             for theirs in entry.targets if entry.patch is not patch else ():
                 ours = claims.get(theirs.path)
                 # Targets that are bound to releases may never meet; they clash when applied.
@@ -300,12 +290,12 @@ class Registry:
         for name in sorted((self.settings.enable | self.settings.disable) - set(self._entries)):
             if name.startswith(USER_PREFIX):
                 warn_once(f"a switch names {name}, but no patch of that name has been registered.")
-        for entry in self._on():
+        for entry in self._entries.on():
             self._narrow_to_release(entry)
             for text in entry.patch.silences:
                 warnings.filterwarnings("ignore", re.escape(text), module=r"megatron\.")
 
-    def _narrow_to_release(self, entry: _Entry) -> None:
+    def _narrow_to_release(self, entry: Entry) -> None:
         """Drop targets that this Megatron is known to lack, and notice modules that have moved."""
         assert self.megatron is not None
         kept = []
@@ -323,12 +313,16 @@ class Registry:
             entry.state = "skipped"
             entry.reason = f"Megatron {self.megatron.version} as installed has nothing for it to do"
 
-    def _meet_framework(self, entry: _Entry, framework: Framework) -> None:
+    def _meet_framework(self, entry: Entry, framework: Framework) -> None:
         patch = entry.patch
         # Asked now, since the framework's source is rewritten before any target is applied.
-        if patch.decline and (reason := patch.decline()):
-            entry.state, entry.reason = "skipped", reason
+        if self._declines(entry):
             return
+        if entry.follows:
+            if not patch.rewrites:
+                return
+            # Its import would go on to ask for the packages that the patch stands in for.
+            raise SettingsError(f"{framework.distribution} {entry.reason}. Turn that patch on.")
         framework.check_version(patch.name)
         self._check_can_join(patch)
         for target in entry.targets:
@@ -337,25 +331,23 @@ class Registry:
                 raise self._drift(entry, target, "its module does not exist")
         entry.state, entry.awaits = "applied", None
 
-    def _catch_up(self, entry: _Entry) -> None:
+    def _catch_up(self, entry: Entry) -> None:
         if entry.awaits:
             if entry.awaits.module not in sys.modules:
                 return
             self._meet_framework(entry, entry.awaits)
-        if self.megatron:
+        if self.megatron and entry.is_on:
             self._narrow_to_release(entry)
         for name in dict.fromkeys(target.module for target in entry.targets):
             if entry.is_on and name in sys.modules:
                 self._apply_to(entry, sys.modules[name], name)
 
-    def _apply_to(self, entry: _Entry, module: ModuleType, name: str) -> None:
+    def _apply_to(self, entry: Entry, module: ModuleType, name: str) -> None:
         patch = entry.patch
         targets = [target for target in entry.targets if target.module == name]
         if not targets and not any(is_within(name, package) for package in patch.rewrites):
             return
-        if entry.state == "pending" and patch.decline and (reason := patch.decline()):
-            entry.state, entry.reason = "skipped", reason
-            logger.debug("skipped %s: %s", patch.name, reason)
+        if not entry.is_on or (entry.state == "pending" and self._declines(entry)):
             return
         for target in [member for listed in targets for member in listed.members()]:
             try:
@@ -369,7 +361,7 @@ class Registry:
             logger.debug("applied %s to %s", patch.name, target.path)
         entry.state = "applied"
 
-    def _drift(self, entry: _Entry, target: Target, problem: str) -> AdapterError:
+    def _drift(self, entry: Entry, target: Target, problem: str) -> AdapterError:
         name = entry.patch.name
         where = f" of {self.megatron}" if _in_megatron(target) else ""
         if framework := entry.patch.framework:
@@ -380,9 +372,8 @@ class Registry:
         )
         return self._withdraw(entry, error)
 
-    def _withdraw(self, entry: _Entry, error: AdapterError) -> AdapterError:
-        self._attributes.restore(entry.patch.name)
-        entry.state, entry.reason = "skipped", str(error)
+    def _withdraw(self, entry: Entry, error: AdapterError) -> AdapterError:
+        self._turn_off(entry, "skipped", str(error))
         return error
 
 

@@ -18,8 +18,8 @@ Wrap = Callable[[Any], Any]
 _IMPORTED_AT_FIRST_CALL = ("npu_adapter.mcore.", "npu_adapter.patches.")
 
 
-def around(path: str) -> Wrap:
-    """Wrap a function. Each call becomes ``logic(original, *args, **kwargs)``."""
+def around(path: str, *given: Any) -> Wrap:
+    """Wrap a function. Each call becomes ``logic(original, *given, *args, **kwargs)``."""
 
     def wrap(original: Any) -> Any:
         logic = None if path.startswith(_IMPORTED_AT_FIRST_CALL) else pkgutil.resolve_name(path)
@@ -29,7 +29,7 @@ def around(path: str) -> Wrap:
             nonlocal logic
             if logic is None:
                 logic = pkgutil.resolve_name(path)
-            return logic(original, *args, **kwargs)
+            return logic(original, *given, *args, **kwargs)
 
         return wrapper
 

@@ -3,13 +3,14 @@ One that changes only speed is set to the nearest thing that an NPU has. One tha
 results is refused by name. Both happen when the arguments are checked, when a config is made, and
 once more when it is used, since frameworks set options on a finished config.
 
-A patch that supports an option lifts its entry. Retire each when Megatron no longer needs it.
+What a patch supports is not here, but in its own `when_off`. Retire each entry when Megatron no
+longer needs it.
 """
 
 from typing import Any
 
-from npu_adapter.mcore.options.conditions import WITHOUT_TE, absent, given, not_given
-from npu_adapter.mcore.options.declarations import Condition, Refusal, SpeedOnly
+from npu_adapter.mcore.options.conditions import WITHOUT_TE, absent, given
+from npu_adapter.mcore.options.declarations import Condition, NeedsPatch, Refusal, SpeedOnly
 from npu_adapter.patching.patch import Patch
 
 
@@ -55,7 +56,6 @@ _GRAPHS = [
 ]
 
 _PLAIN_BUFFERS = "HCCL's ordinary collectives and buffers are used"
-_WITH_INPUT_GRADIENTS = "weight gradients are computed together with input gradients"
 _COMMUNICATION = [
     SpeedOnly(
         "moe_token_dispatcher_type",
@@ -82,11 +82,6 @@ _COMMUNICATION = [
     SpeedOnly("symmetric_ar_type", _PLAIN_BUFFERS, becomes=None),
     SpeedOnly("use_sharp", _PLAIN_BUFFERS, resets={"sharp_enabled_group": None}),
     SpeedOnly("pipeline_model_parallel_comm_backend", _PLAIN_BUFFERS, values=["ucc"], becomes=None),
-    _only_in_te(
-        "tp_comm_overlap", "tensor parallelism overlaps only what Megatron's own layers do"
-    ),
-    _only_in_te("delay_wgrad_compute", _WITH_INPUT_GRADIENTS),
-    _only_in_te("overlap_dispatch_backward_with_experts_wgrad", _WITH_INPUT_GRADIENTS),
 ]
 
 _ON_DEVICE = "activations stay on the device; if memory runs out, use --recompute-granularity"
@@ -95,11 +90,6 @@ _MEMORY = [
         "cpu_offloading_num_layers", _ON_DEVICE, becomes=0, resets={"cpu_offloading": False}
     ),
     _only_in_te("cpu_offloading", _ON_DEVICE),
-    SpeedOnly(
-        "fine_grained_activation_offloading",
-        _ON_DEVICE,
-        resets={"offload_modules": [], "fine_grained_offloading_buffer_size_gib": 0},
-    ),
     SpeedOnly("moe_paged_stash", _ON_DEVICE),
     SpeedOnly("memory_efficient_layer_norm", "the norm keeps its input for the backward pass"),
 ]
@@ -219,32 +209,49 @@ _REFUSED = [
         "batch_invariant_mode",
         "the NPU's kernels do not promise the same bits for every size of batch",
     ),
-    Refusal(
-        "use_precision_aware_optimizer",
-        "the precision-aware optimizer is TransformerEngine's Adam",
-        only_if=not_given("optimizer_cpu_offload") & WITHOUT_TE,
-    ),
-    Refusal(
-        "experimental_attention_variant",
-        "sparse attention uses a Hadamard kernel that is CUDA's",
-        values=["dsa", "dsv4_hybrid"],
-        only_if=WITHOUT_TE,
-    ),
     _weight_shards("tensor_parallel_num_weight_shards", "tensor_model_parallel_size"),
     _weight_shards("expert_tensor_parallel_num_weight_shards", "expert_tensor_parallel_size"),
     Refusal("enable_ft_package", _RESILIENCY, only_if=_WITHOUT_RESILIENCY),
     Refusal("inprocess_restart", _RESILIENCY, only_if=_WITHOUT_RESILIENCY),
     Refusal("non_persistent_ckpt_type", _RESILIENCY, values=["local"], only_if=_WITHOUT_RESILIENCY),
-    Refusal("record_memory_history", "it reads CUDA's allocator"),
-    Refusal(
-        "profile",
-        "it starts NVIDIA's profiler; add --use-pytorch-profiler",
-        only_if=not_given("use_pytorch_profiler"),
+]
+
+_TE_SPEC = "The TransformerEngine layer spec", "te_spec"
+_SPECS = "megatron.core.models.gpt.gpt_layer_specs:get_gpt_layer_with_transformer_engine"
+_WITHOUT_A_FLAG = [
+    NeedsPatch(*_TE_SPEC, f"{_SPECS}_spec", unless="transformer_engine", until="0.16"),
+    NeedsPatch(*_TE_SPEC, f"{_SPECS}_submodules", unless="transformer_engine", since="0.17"),
+    NeedsPatch(
+        "--moe-grouped-gemm under the local spec",
+        "grouped_matmul",
+        "megatron.core.transformer.moe.grouped_gemm_util:assert_grouped_gemm_is_available",
+        until="0.16",
+    ),
+    NeedsPatch(
+        "A Mamba layer",
+        "mamba",
+        "megatron.core.ssm.mamba_mixer:MambaMixer.__init__",
+        unless="mamba_ssm",
+    ),
+    NeedsPatch(
+        "Generation with a paged KV cache",
+        "paged_attention",
+        "megatron.core.transformer.attention:is_fa_min_version",
+        since="0.13",
     ),
 ]
 
 PATCH = Patch(
     "unsupported",
     "Runs CUDA graphs and other options for speed on what an NPU has, and refuses FP8 by name.",
-    options=[*_GRAPHS, *_COMMUNICATION, *_MEMORY, *_KERNELS, *_INFERENCE, *_LOGS, *_REFUSED],
+    options=[
+        *_GRAPHS,
+        *_COMMUNICATION,
+        *_MEMORY,
+        *_KERNELS,
+        *_INFERENCE,
+        *_LOGS,
+        *_REFUSED,
+        *_WITHOUT_A_FLAG,
+    ],
 )

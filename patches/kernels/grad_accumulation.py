@@ -6,12 +6,13 @@ Grouped experts do the same.
 Retire it when Megatron accumulates without Apex.
 """
 
-from npu_adapter.mcore.options.declarations import Flag
+from npu_adapter.mcore.options.declarations import Flag, SpeedOnly
 from npu_adapter.patching.patch import Patch, Target
 from npu_adapter.patching.wrap import around, constant, provides
 
 _LAYERS = "megatron.core.tensor_parallel.layers"
 _ACCUMULATE = "npu_adapter.ops.grad_accumulation:accumulate"
+_AFTER = "weight gradients are added after the matmul"
 
 PATCH = Patch(
     "grad_accumulation",
@@ -42,4 +43,10 @@ PATCH = Patch(
         )
     ],
     operators=["npu_grouped_matmul_add_"],
+    when_off=[
+        SpeedOnly(
+            "gradient_accumulation_fusion", _AFTER, resets={"defer_embedding_wgrad_compute": False}
+        ),
+        SpeedOnly("gemm_gradient_accumulation_fusion", _AFTER),
+    ],
 )

@@ -5,7 +5,7 @@ NPU kernel. Each of Megatron's three ways to build a norm gets ours, chosen by t
 Retire it when Megatron lets a backend register its norms.
 """
 
-from npu_adapter.mcore.options.declarations import Refusal
+from npu_adapter.mcore.options.declarations import SpeedOnly
 from npu_adapter.patching.patch import Patch, Target
 from npu_adapter.patching.wrap import around, deferred, instead
 
@@ -25,14 +25,7 @@ PATCH = Patch(
         ),
         Target("<FusedLayerNorm>", deferred("npu_adapter.mcore.te.norm_classes:apex_norm_class")),
     ],
-    options=[
-        # The 2D norms alone would make a model whose shapes do not fit.
-        Refusal(
-            "tp_2d",
-            "it asks for a whole 2D model, but the tp_2d patch is disabled; enable that with "
-            "NPU_ADAPTER_ENABLE=tp_2d",
-        )
-    ],
     operators=["npu_rms_norm", "npu_rms_norm_backward"],
     silences=["Apex is not installed. Falling back to Torch Norm"],
+    when_off=[SpeedOnly("persist_layer_norm", "the ordinary norm runs")],
 )

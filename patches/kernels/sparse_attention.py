@@ -5,7 +5,8 @@ TransformerEngine. The transform becomes a matmul.
 Retire it when Megatron has a plain Hadamard transform.
 """
 
-from npu_adapter.mcore.options.declarations import Lifts, Refusal
+from npu_adapter.mcore.options.conditions import WITHOUT_TE
+from npu_adapter.mcore.options.declarations import Refusal
 from npu_adapter.patching.patch import Patch, Target
 from npu_adapter.patching.wrap import instead
 
@@ -30,7 +31,6 @@ PATCH = Patch(
         ),
     ],
     options=[
-        Lifts("experimental_attention_variant"),
         Refusal(
             "experimental_attention_variant",
             "DeepSeek-V4's hybrid attention is not supported; dsa is",
@@ -38,4 +38,8 @@ PATCH = Patch(
         ),
     ],
     feature=["npu_adapter.ops.hadamard:hadamard_transform"],
+    needs=["te_spec"],
+    when_off=[
+        Refusal("experimental_attention_variant", values=["dsa", "dsv4_hybrid"], only_if=WITHOUT_TE)
+    ],
 )

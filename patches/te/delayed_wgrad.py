@@ -5,8 +5,13 @@ Here Megatron's own two linears can, and so can the grouped experts.
 Retire it when Megatron's own linears have a ``backward_dw`` that does the work.
 """
 
-from npu_adapter.mcore.options.conditions import before
-from npu_adapter.mcore.options.declarations import Accepts, CheckConfig, Condition, Lifts, SpeedOnly
+from npu_adapter.mcore.options.conditions import WITHOUT_TE, before
+from npu_adapter.mcore.options.declarations import (
+    Accepts,
+    CheckConfig,
+    Condition,
+    SpeedOnly,
+)
 from npu_adapter.mcore.te.installed import decline_beside_transformer_engine
 from npu_adapter.patching.patch import Patch, Target
 from npu_adapter.patching.wrap import around, instead
@@ -61,8 +66,6 @@ PATCH = Patch(
     after=["tp_overlap"],
     decline=decline_beside_transformer_engine,
     options=[
-        Lifts("delay_wgrad_compute"),
-        Lifts(_BY_DISPATCH),
         SpeedOnly(
             "delay_wgrad_compute",
             f"{_TOGETHER}, until --overlap-moe-expert-parallel-comm is on",
@@ -75,4 +78,8 @@ PATCH = Patch(
         CheckConfig("npu_adapter.mcore.layers.delayed_wgrad:check_config"),
     ],
     feature=["npu_adapter.mcore.layers.delayed_wgrad:put_off"],
+    when_off=[
+        SpeedOnly(field, _TOGETHER, only_if=WITHOUT_TE)
+        for field in ("delay_wgrad_compute", _BY_DISPATCH)
+    ],
 )

@@ -6,7 +6,7 @@ Retire it when Megatron has a precision-aware optimizer of its own.
 """
 
 from npu_adapter.mcore.options.conditions import WITHOUT_TE, given, not_given
-from npu_adapter.mcore.options.declarations import Condition, Lifts, Refusal
+from npu_adapter.mcore.options.declarations import Condition, Refusal
 from npu_adapter.patching.patch import Patch, Target
 from npu_adapter.patching.wrap import around
 
@@ -44,9 +44,14 @@ PATCH = Patch(
     ],
     after=["optimizer_step"],
     options=[
-        Lifts("use_precision_aware_optimizer"),
         _not_in_fp8("exp_avg_dtype"),
         _not_in_fp8("exp_avg_sq_dtype"),
     ],
     feature=["npu_adapter.mcore.optimizer.sliced_adam:SlicedAdam._step_part"],
+    needs=["optimizer_state"],
+    when_off=[
+        Refusal(
+            "use_precision_aware_optimizer", only_if=not_given("optimizer_cpu_offload") & WITHOUT_TE
+        )
+    ],
 )

@@ -72,7 +72,9 @@ class Calls:
         return outcomes
 
     def _feature_ran(self, patch, is_reached):
-        if patch.operators and self.operators.isdisjoint(patch.operators):
+        # torch's own operators are called from C++, which is not traced.
+        launched = [name for name in patch.operators if name.startswith("npu_")]
+        if launched and self.operators.isdisjoint(launched):
             return False
         if not patch.feature:
             return is_reached

@@ -127,7 +127,7 @@ def test_the_patch_waits_for_its_framework(start):
 def test_what_it_needs_matters_only_to_users_of_the_framework(start):
     base = Patch("base", "why", [Target("mini:EARLY", constant(1))])
     start(base, integration(needs=["base"]), disable=frozenset({"base"}))
-    with pytest.raises(SettingsError, match="needed by mini"):
+    with pytest.raises(SettingsError, match=r"needs the patch base.*NPU_ADAPTER_DISABLE=base"):
         importlib.import_module("mini.big")
 
 

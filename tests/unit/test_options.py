@@ -1,18 +1,13 @@
 """Options that patches declare as data."""
 
+import functools
+
 import pytest
 
-from npu_adapter.mcore.options.declarations import (
-    Accepts,
-    CheckConfig,
-    Flag,
-    Lifts,
-    Refusal,
-    SpeedOnly,
-)
+from npu_adapter.mcore.options.declarations import CheckConfig, Flag, Refusal, SpeedOnly
 from tests.support import gpt
 from tests.support.arguments import validate
-from tests.support.ranks import on_npu
+from tests.support.ranks import RankFailure, on_npu
 
 SEEN = []
 
@@ -21,10 +16,10 @@ def note_size(config):
     SEEN.append(getattr(config, "user_size", None))
 
 
-def declare(name, *options):
+def declare(name, *options, **fields):
     import npu_adapter
 
-    npu_adapter.register(npu_adapter.Patch(name, "A test.", options=options))
+    npu_adapter.register(npu_adapter.Patch(name, "A test.", options=options, **fields))
 
 
 def with_a_flag_of_the_scripts(parser):
@@ -62,38 +57,31 @@ def test_a_flag_is_a_keyword_of_the_config_too():
     assert on_npu(with_keywords, init=False) == [[2, 3]]
 
 
-def refused_and_lifted():
+def with_and_without(**config):
     import npu_adapter
 
-    job = gpt.Job(config={"cpu_offloading_weights": True})
-    declare("user_refuses", Refusal("cpu_offloading_weights", "it is a test"))
-    declare("user_lifts_another", Lifts("cpu_offloading_weights"), Accepts("fp16"))
-    declare("user_lifts", Lifts("cpu_offloading_weights", of="user_refuses"), Accepts("fp16"))
-    assert gpt.transformer_config(job).cpu_offloading_weights
-    npu_adapter.undo("user_lifts")
-    with pytest.raises(npu_adapter.UnsupportedError) as caught:
-        gpt.transformer_config(job)
-    return str(caught.value)
+    refused = Refusal("moe_router_pre_softmax")
+    replaced = SpeedOnly("cpu_offloading_weights", "no", resets={"moe_router_topk": 2})
+    declare("user_base", Flag("--user-base"))
+    size = Flag("--user-size", type=int, default=1)
+    declare("user_top", size, when_off=[refused, replaced], needs=["user_base"])
+    on = gpt.transformer_config(gpt.Job(config=config))
+    assert vars(on).items() >= config.items()
+    npu_adapter.undo("user_base")
+    off = gpt.transformer_config(gpt.Job(config=config))
+    return off.cpu_offloading_weights, off.moe_router_topk
 
 
-def test_a_refusal_is_lifted_only_while_the_lifting_patch_is_on():
-    (message,) = on_npu(refused_and_lifted)
-    assert "--cpu-offloading-weights (cpu_offloading_weights=True): it is a test." in message
+@pytest.mark.parametrize("config", [{"moe_router_pre_softmax": True}, {"user_size": 2}], ids=str)
+def test_the_flags_of_a_patch_that_is_off_are_refused_by_the_switch(config):
+    cause = r"=(True|2)\): it needs the patch user_top, which is off \(needs the patch user_base"
+    with pytest.raises(RankFailure, match=cause):
+        on_npu(functools.partial(with_and_without, **config))
 
 
-def replaced_and_lifted():
-    job = gpt.Job(config={"cpu_offloading_weights": True, "moe_router_topk": 3})
-    declare("user_slow", SpeedOnly("cpu_offloading_weights", "no", resets={"moe_router_topk": 2}))
-    replaced = gpt.transformer_config(job)
-    declare("user_lifts", Lifts("cpu_offloading_weights", of="user_slow"), Accepts("fp16"))
-    return [
-        (c.cpu_offloading_weights, c.moe_router_topk)
-        for c in (replaced, gpt.transformer_config(job))
-    ]
-
-
-def test_a_lifted_speed_only_option_keeps_its_value_and_those_that_tune_it():
-    assert on_npu(replaced_and_lifted) == [[(False, 2), (True, 3)]]
+def test_an_option_for_speed_is_replaced_only_while_its_patch_is_off():
+    config = {"cpu_offloading_weights": True, "moe_router_topk": 3, "user_size": 1}
+    assert on_npu(functools.partial(with_and_without, **config)) == [(False, 2)]
 
 
 def wrappers_of_the_config_check():
@@ -105,7 +93,7 @@ def wrappers_of_the_config_check():
     path = "megatron.core.transformer.transformer_config:TransformerConfig.__post_init__"
     stock = npu_adapter.original(path)
     wraps_once = TransformerConfig.__post_init__.__wrapped__ is stock
-    for patch in sorted(built_in_patches(), key=lambda patch: not patch.needs):
+    for patch in built_in_patches():
         if patch.options:
             npu_adapter.undo(patch.name)
     return wraps_once, TransformerConfig.__post_init__ is stock

@@ -209,15 +209,51 @@ def test_a_patch_may_decline(start):
     assert (state(registry, "p").state, state(registry, "p").reason) == ("skipped", "not today")
 
 
-def test_needs(start):
-    base = patch("base", AREA)
-    top = Patch(
-        "top", "why", [Target("megatron.core.shapes:Shape.static", plus(1))], needs=["base"]
+def chain(**options):
+    """top needs middle, which needs base. They come in the order that is hardest to follow."""
+    shape = "megatron.core.shapes:Shape"
+    return (
+        Patch("top", "why", [Target(f"{shape}.static", plus(1))], needs=["middle"]),
+        Patch("middle", "why", [Target(f"{shape}.named", plus(1))], needs=["base"]),
+        Patch("base", "why", [Target(AREA, plus(10))], **options),
     )
-    with pytest.raises(SettingsError, match=r"base is off.*add top to NPU_ADAPTER_DISABLE"):
-        start(base, top, disable=frozenset({"base"}))
-    with pytest.raises(SettingsError, match="undo top first"):
-        start(base, top).undo("base")
+
+
+def results():
+    return load().Shape.static(), load().Shape.named(), load().area(2, 3)
+
+
+def test_a_switch_turns_off_those_that_need_the_patch(start):
+    registry = start(*chain(), disable=frozenset({"base"}))
+    registry.register(Patch("late", "why", [Target(AREA, plus(1))], needs=["top"]))
+    assert results() == (1, 5, 6)
+    for name in "middle", "top", "late":
+        record = state(registry, name)
+        assert record.state == "disabled" and "NPU_ADAPTER_DISABLE=base" in record.reason
+    with pytest.raises(SettingsError, match="top needs the patch middle, which is off"):
+        registry.apply("top")
+
+
+def test_those_that_need_a_patch_follow_undo_and_apply_unless_undone_themselves(start):
+    registry = start(*chain())
+    assert results() == (2, 6, 16)
+    registry.undo("base")
+    assert results() == (1, 5, 6)
+    registry.apply("base")
+    assert results() == (2, 6, 16)
+    registry.undo("base")
+    registry.undo("top")
+    registry.apply("base")
+    assert results() == (1, 6, 16)
+
+
+@pytest.mark.parametrize(("gives_way", "expected"), [(False, (1, 5, 6)), (True, (2, 6, 6))])
+def test_a_patch_that_declines_takes_them_along_unless_another_does_its_job(
+    start, gives_way, expected
+):
+    registry = start(*chain(decline=lambda: "not today", gives_way=gives_way))
+    assert results() == expected
+    assert ("not today" in state(registry, "top").reason) != gives_way
 
 
 def test_a_users_patch(start):

@@ -14,7 +14,6 @@ from npu_adapter.ops.grad_accumulation import accumulate, accumulate_grouped
 
 _HOW: dict[str, Any] = {
     "patch": "grad_accumulation",
-    "cure": "Pass --no-gradient-accumulation-fusion too.",
 }
 
 

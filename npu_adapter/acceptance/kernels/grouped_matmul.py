@@ -15,7 +15,6 @@ from npu_adapter.ops.grouped_matmul import grouped_matmul
 @check(
     "npu_grouped_matmul in training, with an idle expert, on stacked and on separate weights",
     "grouped_matmul",
-    cure="Leave out --moe-grouped-gemm too.",
     name="grouped_matmul",
 )
 def stacked_and_separate() -> str:

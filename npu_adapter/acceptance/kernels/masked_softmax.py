@@ -16,7 +16,6 @@ from npu_adapter.ops.masked_softmax import masked_softmax
 @check(
     "npu_scaled_masked_softmax",
     "masked_softmax",
-    cure="Pass --no-masked-softmax-fusion too.",
     name="masked_softmax",
 )
 def scaled_and_causal() -> str:

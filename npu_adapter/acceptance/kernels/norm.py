@@ -14,7 +14,6 @@ from npu_adapter.acceptance.definition import check, expect, probe
 from npu_adapter.ops import norm, released
 
 EPS = 1e-5
-_LOCAL_SPEC = "Pass --transformer-impl local too: the other spec keeps the adapter's norms."
 
 
 def plain_rms_norm(x: Tensor, weight: Tensor) -> Tensor:
@@ -38,7 +37,7 @@ def recomputed() -> str:
     return margin(compare(squares, lambda x, weight: plain_rms_norm(x, weight).square(), inputs))
 
 
-@check("npu_rms_norm, also with an fp32 weight", "norm", cure=_LOCAL_SPEC)
+@check("npu_rms_norm, also with an fp32 weight", "norm")
 def rms_norm() -> str:
     # The small rows are those in which epsilon counts.
     x = noise(33, 2, 256) * torch.tensor([1, 0.01])[:, None]
@@ -53,7 +52,7 @@ def rms_norm() -> str:
     )
 
 
-@check("LayerNorm", "norm", cure=_LOCAL_SPEC)
+@check("LayerNorm", "norm")
 def layer_norm() -> str:
     inputs = {"the input": noise(9, 2, 256) + 3, "the weight": noise(256), "the bias": noise(256)}
     return margin(compare(partial(norm.layer_norm, eps=EPS), plain_layer_norm, inputs))

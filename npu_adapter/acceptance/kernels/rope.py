@@ -19,7 +19,7 @@ def plain_rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False)
     return x * cos + x[..., partner] * (index - partner).sign() * sin
 
 
-@check("npu_rotary_mul, by halves and interleaved", "rope", cure="Pass --no-rope-fusion too.")
+@check("npu_rotary_mul, by halves and interleaved", "rope")
 def rotary() -> str:
     errors = []
     for interleaved, batch in (False, 1), (False, 2), (True, 1):

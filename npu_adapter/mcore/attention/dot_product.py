@@ -112,6 +112,27 @@ def forward(
     return output if packing else output.flatten(2)
 
 
+def adjust_key_value(
+    original: Callable[..., Any], self: Any, inference_context: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """Once the cache holds a token, Megatron asks for ``no_mask``: right for one new token only.
+
+    Our causal attention aligns the last query with the last key, so it is right for any number.
+    """
+    from megatron.core.transformer.dot_product_attention import DotProductAttention
+
+    result = original(self, inference_context, *args, **kwargs)
+    context = inference_context or kwargs.get("inference_params")
+    if (
+        context is None
+        or not context.is_static_batching()
+        or "causal" not in self.attn_mask_type.name
+        or not isinstance(self.core_attention, DotProductAttention)
+    ):
+        return result
+    return (*result[:4], self.attn_mask_type, *result[5:])
+
+
 def options_of(module: Any, device: torch.device, **of_this_call: Any) -> Options:
     softmax = module.scale_mask_softmax
     # Query-key layer scaling divides the scores by the layer's number, to keep them within fp16,
@@ -217,6 +238,7 @@ def _refuse_split_sequences(config: Any, packed_seq_params: Any) -> None:
     size = getattr(packed_seq_params, "local_cp_size", None) or config.context_parallel_size
     if size > 1:
         raise UnsupportedError(
-            f"The sequence is split over {size} ranks, but the context_parallel patch is off. "
-            "Turn it on, or set context_parallel_size to 1."
+            f"The sequence is split over {size} ranks, but this layer was built without context "
+            "parallelism. Set context_parallel_size before the model is built, and leave "
+            "context_parallel out of NPU_ADAPTER_DISABLE."
         )

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-from npu_adapter import status
 from npu_adapter.errors import UnsupportedError
 from npu_adapter.mcore.optimizer.sliced_adam import DEFAULT_SLICES, MASTER, SlicedAdam
 from npu_adapter.mcore.te.installed import has_transformer_engine
@@ -153,11 +152,6 @@ def _check_job(config: Any, model_chunks: Any) -> None:
         _refuse_outside_changes(settings, flag)
     if not config.use_distributed_optimizer:
         raise UnsupportedError(f"{flag} needs --use-distributed-optimizer.")
-    if any(s.name == "optimizer_state" and s.state == "disabled" for s in status()):
-        raise UnsupportedError(
-            f"{flag} saves its state through the optimizer_state patch, which is disabled. Enable "
-            "that patch, or remove the flag."
-        )
     ddp_config = model_chunks[0].ddp_config
     if config.fp16 and not ddp_config.grad_reduce_in_fp32:
         raise UnsupportedError(

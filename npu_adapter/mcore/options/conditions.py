@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from npu_adapter.mcore.options.declarations import Condition
 from npu_adapter.patching.releases import find_megatron, parse_release
 
@@ -29,8 +31,18 @@ def before(release: str) -> Condition:
     )
 
 
+def since(release: str) -> Condition:
+    return Condition(f"from Megatron {release}", lambda settings: not before(release)(settings))
+
+
 def _flag(field: str) -> str:
     return "--" + field.replace("_", "-")
 
 
+def _lacks_masks(args: Any) -> bool:
+    stages = args.pipeline_model_parallel_size * (args.virtual_pipeline_model_parallel_size or 1)
+    return stages > 2 or not getattr(args, "create_attention_mask_in_dataloader", True)
+
+
+WITHOUT_MASKS = Condition("where a pipeline stage is given no mask", _lacks_masks)
 WITHOUT_TE = absent("transformer_engine", "TransformerEngine")

@@ -13,14 +13,13 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from npu_adapter.mcore.options.declarations import Flag
-from npu_adapter.mcore.options.declared import declared
+from npu_adapter.mcore.options.declared import all_flags
 
 _FIELDS = "__dataclass_fields__"
 
 
 def flag_names() -> list[str]:
-    return [flag.name for flag in declared(Flag) if flag.on_config]
+    return [flag.name for flag in all_flags() if flag.on_config]
 
 
 @contextlib.contextmanager

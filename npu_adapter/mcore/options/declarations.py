@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Literal
 
 from npu_adapter.mcore.options import targets
 from npu_adapter.patching.patch import Hook
+from npu_adapter.patching.wrap import around
 
 Checker = Literal["arguments", "config", "optimizer"]
 
@@ -17,13 +18,18 @@ class Flag:
 
     Unless `on_config` is false, it is also a keyword and an attribute of ``TransformerConfig``,
     under argparse's name for it, and every kind of copy keeps it. A config made without it lacks
-    the attribute, so read it with `getattr` and a default.
+    the attribute, so read it with `getattr` and a default. While its patch is off, any value but
+    the default is refused.
     """
 
     def __init__(self, option: str, *, on_config: bool = True, **settings: Any) -> None:
         self.option, self.on_config, self.settings = option, on_config, settings
         self.name: str = settings.get("dest") or option.lstrip("-").replace("-", "_")
         self.hooks = [targets.PARSER, *(targets.CONFIG_BUILDERS if on_config else ())]
+
+    @property
+    def refusal(self) -> Refusal:
+        return Refusal(self.name, flag=self.option, allowed=[self.settings.get("default", False)])
 
 
 class MindSpeedFlag:
@@ -162,10 +168,11 @@ class Refusal(_Unsupported):
     """An option that would change results. It stops the job at its start.
 
     Attributes:
-        why: The cause, and the fix if that is not to turn the option off.
+        why: The cause, and the fix if that is not to turn the option off. In a patch's `when_off`
+            the cause is the switch, and none is given.
     """
 
-    why: str
+    why: str = ""
     hooks: ClassVar = targets.ALL_CHECKS
 
 
@@ -187,11 +194,18 @@ class SpeedOnly(_Unsupported):
     hooks: ClassVar = targets.ALL_USES
 
 
-@dataclass(frozen=True)
-class Lifts:
-    """While this patch is on, the one named `of` neither refuses the field nor changes it."""
+class NeedsPatch:
+    """Stops a call to `path` while `patch` is off. Megatron would ask for a package of NVIDIA's.
 
-    field: str
-    _: KW_ONLY
-    of: str = "unsupported"
-    hooks: ClassVar[Sequence[Hook]] = ()
+    Args:
+        what: What the caller wants, as the subject of a sentence.
+        unless: The import name of a package with which it works without the patch.
+        releases: `since` and `until`, as for a target.
+    """
+
+    def __init__(
+        self, what: str, patch: str, path: str, *, unless: str | None = None, **releases: Any
+    ) -> None:
+        self.what, self.patch, self.unless = what, patch, unless
+        check = around("npu_adapter.mcore.options.refusals:refuse_call", self)
+        self.hooks = [Hook(path, check, **releases)]

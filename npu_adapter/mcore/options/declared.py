@@ -4,24 +4,31 @@ from __future__ import annotations
 
 from typing import TypeVar
 
-from npu_adapter.mcore.options.declarations import Lifts, Refusal, SpeedOnly
+from npu_adapter.mcore.options.declarations import Flag
 from npu_adapter.patching.activation import activate
 
 Kind = TypeVar("Kind")
-Liftable = TypeVar("Liftable", Refusal, SpeedOnly)
-
-
-def declared_by_patch(kind: type[Kind]) -> list[tuple[str, Kind]]:
-    """The options of one kind, of the patches that are on, each with its patch's name."""
-    return [(patch, option) for patch, option in activate().options() if isinstance(option, kind)]
 
 
 def declared(kind: type[Kind]) -> list[Kind]:
-    return [option for _, option in declared_by_patch(kind)]
+    """The options of one kind, of the patches that are on."""
+    return [option for option in activate().options() if isinstance(option, kind)]
 
 
-def not_lifted(kind: type[Liftable]) -> list[Liftable]:
-    lifted = {(lift.of, lift.field) for lift in declared(Lifts)}
+def declared_when_off(kind: type[Kind]) -> list[tuple[Kind, str]]:
+    """What holds because a patch is off, each with the words that name the switch."""
     return [
-        option for patch, option in declared_by_patch(kind) if (patch, option.field) not in lifted
+        (option, entry.why_needed)
+        for entry in activate().off()
+        for option in (
+            *entry.patch.when_off,
+            *(flag.refusal for flag in entry.patch.options if isinstance(flag, Flag)),
+        )
+        if isinstance(option, kind)
     ]
+
+
+def all_flags() -> list[Flag]:
+    """Those of a patch that is off are read too, so that their refusal can name its switch."""
+    of_others = [option for entry in activate().off() for option in entry.patch.options]
+    return [*declared(Flag), *(option for option in of_others if isinstance(option, Flag))]

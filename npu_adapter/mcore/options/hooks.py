@@ -9,14 +9,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from npu_adapter.mcore.options.config_flags import flag_names
-from npu_adapter.mcore.options.declarations import (
-    Accepts,
-    CheckArguments,
-    CheckConfig,
-    Checker,
-    Flag,
-)
-from npu_adapter.mcore.options.declared import declared
+from npu_adapter.mcore.options.declarations import Accepts, CheckArguments, CheckConfig, Checker
+from npu_adapter.mcore.options.declared import all_flags, declared
 from npu_adapter.mcore.options.mindspeed_flags import MindSpeedFlags
 from npu_adapter.mcore.options.refusals import refuse_unsupported
 from npu_adapter.mcore.options.speed_only import replace_speed_only
@@ -32,7 +26,7 @@ def parse_args(original: Original, extra_args_provider: Any = None, *args: Any, 
     def with_our_flags(parser: ArgumentParser) -> ArgumentParser:
         parser = extra_args_provider(parser) if extra_args_provider else parser
         group = parser.add_argument_group(title="npu_adapter")
-        for flag in declared(Flag):
+        for flag in all_flags():
             # Megatron's or the script's own definition of the same option stays.
             if flag.option not in actions_of(parser):
                 group.add_argument(flag.option, **flag.settings)

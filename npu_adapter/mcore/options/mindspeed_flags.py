@@ -10,8 +10,8 @@ from typing import Any
 
 from npu_adapter.errors import UnsupportedError
 from npu_adapter.log import is_rank_zero, warn_once
-from npu_adapter.mcore.options.declarations import Flag, MindSpeedFlag, Replacement
-from npu_adapter.mcore.options.declared import declared
+from npu_adapter.mcore.options.declarations import MindSpeedFlag, Replacement
+from npu_adapter.mcore.options.declared import all_flags, declared
 from npu_adapter.python_compat import actions_of
 
 _UNKNOWN = "Megatron has no such flag, and MindSpeed-LLM's own are not carried over; remove it"
@@ -125,7 +125,7 @@ def check_config(config: Any) -> None:
 
 def _check_attributes(settings: Any, names: set[str]) -> None:
     """MindSpeed reads its options from attributes too. Nothing would read them here."""
-    ours = {flag.option for flag in declared(Flag)}
+    ours = {flag.option for flag in all_flags()}
     mapped = {flag.option: flag for flag in declared(MindSpeedFlag) if not flag.value}
     faults = []
     for name in sorted(names):

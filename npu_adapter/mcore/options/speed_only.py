@@ -7,18 +7,19 @@ from typing import Any
 
 from npu_adapter.log import is_rank_zero, warn_once
 from npu_adapter.mcore.options.declarations import SpeedOnly
-from npu_adapter.mcore.options.declared import not_lifted
+from npu_adapter.mcore.options.declared import declared, declared_when_off
 
 
 def replace_speed_only(settings: Any) -> None:
     """Change a Megatron config or the parsed arguments in place."""
-    for option in not_lifted(SpeedOnly):
+    always = [(option, "is not supported on an NPU") for option in declared(SpeedOnly)]
+    for option, cause in (*always, *declared_when_off(SpeedOnly)):
         if not option.applies_to(settings):
             continue
         if is_rank_zero():
             warn_once(
-                f"{option.as_given(settings)} is not supported on an NPU, and does not change "
-                f"what is computed: {option.instead}."
+                f"{option.as_given(settings)} {cause}, and does not change what is computed: "
+                f"{option.instead}."
             )
         setattr(settings, option.field, option.becomes)
         for field, value in (option.resets or {}).items():

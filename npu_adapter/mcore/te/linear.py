@@ -25,6 +25,7 @@ from npu_adapter.mcore.te.base import InitMethod, LinearBase, with_replicas
 from npu_adapter.mcore.te.initialization import initialize_shard, remember_marks
 from npu_adapter.mcore.te.norm import build_norm
 from npu_adapter.mcore.te.placement import placement
+from npu_adapter.ops import released
 from npu_adapter.patching.in_call import swapped
 from npu_adapter.torch_compat import parameter_slots
 
@@ -120,6 +121,8 @@ class TELayerNormColumnParallelLinear(_Split, layers.ColumnParallelLinear):
     _mode, _axes = "column", COLUMN
     _norm: Any
     return_layernorm_output = return_layernorm_output_gathered = False
+    #: Frees the norm's result after the matmul, and redoes it in backward.
+    recompute_norm = False
 
     def __init__(self, input_size: int, output_size: int, *, config: Any, **options: Any) -> None:
         super().__init__(input_size, output_size, config=config, **options)
@@ -156,11 +159,15 @@ class TELayerNormColumnParallelLinear(_Split, layers.ColumnParallelLinear):
         super()._initialize()
         self._live_norm().reset_parameters()
 
-    def _normalize(self, x: Tensor) -> Tensor:
-        return self._live_norm().forward(x)  # Global hooks are not to see a module of its own.
-
     def forward(self, x: Tensor) -> tuple[Any, ...]:
-        normed = self._normalize(x)
+        norm = self._live_norm()
+        # LoRA asks for the norm's result, and reads it after this returns.
+        if self.recompute_norm and not self.return_layernorm_output and released.can_release(x):
+            normed = released.recomputable(norm.forward, [x], norm)
+            output, bias = super().forward(normed)
+            released.release(normed, until=output)
+            return output, bias
+        normed = norm.forward(x)  # Global hooks are not to see a module of its own.
         is_scattered = self.sequence_parallel and not self.explicit_expert_comm
         if self.return_layernorm_output and self.return_layernorm_output_gathered and is_scattered:
             # One gather serves the linear and the caller. Each rank's gradient is a partial sum.

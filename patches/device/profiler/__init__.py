@@ -5,7 +5,8 @@ allocator trace in a form that torch_npu lacks, or not at all; here it starts th
 Retire it when torch's own profiler and allocator trace serve the NPU.
 """
 
-from npu_adapter.mcore.options.declarations import CheckArguments, Flag, Lifts, MindSpeedFlag
+from npu_adapter.mcore.options.conditions import not_given
+from npu_adapter.mcore.options.declarations import CheckArguments, Flag, MindSpeedFlag, Refusal
 from npu_adapter.patching.patch import Patch, Target
 from npu_adapter.patching.wrap import around, returning
 
@@ -30,8 +31,6 @@ PATCH = Patch(
         ),
     ],
     options=[
-        Lifts("profile"),
-        Lifts("record_memory_history"),
         CheckArguments(f"{__name__}.logic:check_arguments"),
         Flag(
             "--profile-save-path",
@@ -65,4 +64,8 @@ PATCH = Patch(
         MindSpeedFlag("--profile-with-cpu", "nothing, since the host is always profiled"),
     ],
     feature=[f"{__name__}.logic:Window.before_step"],
+    when_off=[
+        Refusal("record_memory_history"),
+        Refusal("profile", only_if=not_given("use_pytorch_profiler")),
+    ],
 )

@@ -5,6 +5,8 @@ For the formats that it cannot write, and in later releases, the adapter's is us
 Retire it when nvidia-resiliency-ext runs on other accelerators.
 """
 
+from npu_adapter.mcore.options.conditions import since
+from npu_adapter.mcore.options.declarations import Refusal
 from npu_adapter.patching.patch import Patch, Target
 from npu_adapter.patching.wrap import around, constant, returning
 
@@ -40,4 +42,6 @@ PATCH = Patch(
         Target(f"{_TRAINING}async_utils:init_persistent_async_worker", _ours, since="0.20"),
     ],
     since="0.17",
+    needs=["checkpoint_writer"],
+    when_off=[Refusal("async_save", only_if=since("0.17"))],
 )

@@ -6,7 +6,7 @@ Retire it when Megatron's core attention can span ranks by itself.
 
 from npu_adapter.patches.features.context_parallel.choice import spans_ranks
 
-from npu_adapter.mcore.options.conditions import before
+from npu_adapter.mcore.options.conditions import WITHOUT_TE, before
 from npu_adapter.mcore.options.declarations import (
     CheckArguments,
     CheckConfig,
@@ -49,7 +49,7 @@ PATCH = Patch(
         ),
     ],
     # That patch hides the context-parallel size from the function that it wraps.
-    after=["attention"],
+    needs=["attention"],
     options=[
         Flag(
             "--context-parallel-algo",
@@ -80,4 +80,7 @@ PATCH = Patch(
         ),
     ],
     feature=[f"{__name__}.across_ranks:AcrossRanks.__call__"],
+    when_off=[
+        Refusal("context_parallel_size", only_if=Condition("above 1", spans_ranks) & WITHOUT_TE)
+    ],
 )

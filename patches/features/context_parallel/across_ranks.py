@@ -31,9 +31,9 @@ def init(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> 
     dynamic = ("hybrid_context_parallel", "dynamic_context_parallel")
     if config.context_parallel_size > 1 or any(getattr(config, n, False) for n in dynamic):
         choice.check_config(config)
-        # With the attention patch off these are missing, and Megatron itself refuses.
-        requested, groups = (getattr(self, n, None) for n in ("cp_comm_type", "pg_collection"))
-        across_ranks: AttentionAcrossRanks = AcrossRanks(config, requested, groups)
+        across_ranks: AttentionAcrossRanks = AcrossRanks(
+            config, self.cp_comm_type, self.pg_collection
+        )
         self.across_ranks = across_ranks
 
 

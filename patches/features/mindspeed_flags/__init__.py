@@ -140,9 +140,6 @@ _TUNES = "it tunes MindSpeed's own implementation"
 _WITHOUT_EFFECT = [
     *_without_effect("--use-fused-moe-token-permute-and-unpermute", "the kernel is on by default"),
     *_without_effect(
-        "--gemm-gradient-accumulation-fusion", "the grad_accumulation patch is disabled"
-    ),
-    *_without_effect(
         "--moe-permutation-async-comm --moe-alltoall-overlap-comm --moe-allgather-overlap-comm",
         "it changes only speed; Megatron overlaps with --overlap-moe-expert-parallel-comm",
     ),

@@ -32,10 +32,6 @@ PATCH = Patch(
             shared=True,
         ),
         Target(
-            "npu_adapter.mcore.te.linear:TELayerNormColumnParallelLinear.forward(self, x)",
-            around(f"{__name__}.logic:norm_and_linear"),
-        ),
-        Target(
             "<recomputation>:CheckpointWithoutOutput.checkpoint(self, run_function, args)",
             around(f"{__name__}.logic:checkpoint"),
             until="0.20",

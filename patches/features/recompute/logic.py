@@ -35,7 +35,7 @@ def init_layer(original: Original, self: Any, *args: Any, **kwargs: Any) -> None
     for module in self.modules():
         switches = vars(module)
         # Our linear with a norm inside. Its class cannot be imported on Megatron 0.12.
-        if norms and hasattr(module, "_live_norm"):
+        if norms and hasattr(type(module), "recompute_norm"):
             switches["recompute_norm"] = True
         # The second is Megatron's own switch, in grouped experts.
         if activation and (isinstance(module, MLP) or hasattr(module, "activation_recompute")):
@@ -108,22 +108,6 @@ class _Passes(nn.Module):
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
         return x, *self.returned
-
-
-def norm_and_linear(original: Original, self: Any, x: Tensor) -> Any:
-    # LoRA asks for the norm's result, and reads it after this returns.
-    if (
-        not vars(self).get("recompute_norm")
-        or self.return_layernorm_output
-        or not released.can_release(x)
-    ):
-        return original(self, x)
-    norm = self._live_norm()
-    normed = released.recomputable(norm.forward, [x], norm)
-    with swapped(self, _normalize=lambda _: normed):
-        output, bias = original(self, x)
-    released.release(normed, until=output)
-    return output, bias
 
 
 def checkpoint(original: Original, self: Any, run_function: Any, *args: Any, **kwargs: Any) -> Any:

@@ -6,7 +6,7 @@ Retire it when Megatron has 2D tensor parallelism of its own.
 """
 
 from npu_adapter.mcore.options.conditions import given
-from npu_adapter.mcore.options.declarations import CheckArguments, CheckConfig, Flag, Lifts, Refusal
+from npu_adapter.mcore.options.declarations import CheckArguments, CheckConfig, Flag, Refusal
 from npu_adapter.patching.patch import Patch, Target
 from npu_adapter.patching.wrap import around
 
@@ -113,7 +113,6 @@ PATCH = Patch(
             default=1,
             help="With --tp-2d: the ranks that split the hidden size.",
         ),
-        Lifts("tp_2d", of="norm"),
         CheckArguments(f"{__name__}.checks:check_arguments"),
         CheckConfig(f"{__name__}.checks:check_config"),
         _not_in_2d("sequence_parallel", _SPLIT_ALREADY),

@@ -79,7 +79,7 @@ def _require_2d_parameters(block: Any) -> None:
         if next(module.parameters(recurse=False), None) is not None:
             raise UnsupportedError(
                 f"{path} is a {type(module).__name__}, which has no 2D form. Use Megatron's dense "
-                "GPT layer specs with the norm patch on, or turn off tp_2d."
+                "GPT layer specs without NPU_ADAPTER_DISABLE=norm, or turn off tp_2d."
             )
 
 

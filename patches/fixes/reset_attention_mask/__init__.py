@@ -28,4 +28,5 @@ PATCH = Patch(
     ],
     options=[CheckArguments(f"{__name__}.logic:check_arguments")],
     feature=[f"{__name__}.logic:_read_ahead"],
+    needs=["attention"],
 )

@@ -16,30 +16,20 @@ import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
 
-from npu_adapter import status
 from npu_adapter.errors import UnsupportedError
 from npu_adapter.mcore.attention.masks import documents_from_starts
 from npu_adapter.mcore.attention.stages import run_and_compare
+from npu_adapter.mcore.options.conditions import WITHOUT_MASKS
 from npu_adapter.ops import memo
 from npu_adapter.ops.attention.options import Documents
 
 
 def _lacks_masks(args: Any) -> bool:
-    if not getattr(args, "reset_attention_mask", False):
-        return False
-    stages = args.pipeline_model_parallel_size * (args.virtual_pipeline_model_parallel_size or 1)
-    return stages > 2 or not args.create_attention_mask_in_dataloader
+    return getattr(args, "reset_attention_mask", False) and WITHOUT_MASKS(args)
 
 
 def check_arguments(args: Any) -> None:
-    if not _lacks_masks(args):
-        return
-    if next(s.state for s in status() if s.name == "attention") not in ("applied", "pending"):
-        raise UnsupportedError(
-            "--reset-attention-mask needs the attention patch, to keep documents apart where the "
-            "model is given no mask. Turn that patch on, or drop the flag."
-        )
-    if getattr(args, "overlap_moe_expert_parallel_comm", False):
+    if _lacks_masks(args) and getattr(args, "overlap_moe_expert_parallel_comm", False):
         raise UnsupportedError(
             "--reset-attention-mask cannot reach the layers that "
             "--overlap-moe-expert-parallel-comm runs without a mask. Drop the second flag."

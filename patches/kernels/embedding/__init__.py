@@ -5,6 +5,8 @@ gradient to a Triton kernel. Here autograd computes it, as in the releases befor
 Retire it when the layer needs neither.
 """
 
+from npu_adapter.mcore.options.conditions import since
+from npu_adapter.mcore.options.declarations import SpeedOnly
 from npu_adapter.patching.patch import Patch, Target
 from npu_adapter.patching.wrap import around, returning
 
@@ -23,5 +25,13 @@ PATCH = Patch(
             returning(False),
             since="0.20",
         ),
+    ],
+    when_off=[
+        SpeedOnly(
+            "gradient_accumulation_fusion",
+            "weight gradients are added after the matmul",
+            resets={"defer_embedding_wgrad_compute": False},
+            only_if=since("0.20"),
+        )
     ],
 )

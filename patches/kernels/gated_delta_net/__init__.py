@@ -6,7 +6,7 @@ norm under tensor parallelism without sequence parallelism.
 Retire it when torch_npu can train the gated delta rule, and Megatron lets a backend register it.
 """
 
-from npu_adapter.mcore.options.conditions import not_given
+from npu_adapter.mcore.options.conditions import absent, not_given
 from npu_adapter.mcore.options.declarations import Refusal, SpeedOnly
 from npu_adapter.patching.patch import Patch, Target
 from npu_adapter.patching.wrap import around, constant, instead
@@ -90,4 +90,11 @@ PATCH = Patch(
         ),
     ],
     feature=["npu_adapter.ops.ssm.gated_delta_rule:chunk_gated_delta_rule"],
+    when_off=[
+        Refusal(
+            "experimental_attention_variant",
+            values=["gated_delta_net", "gdn"],
+            only_if=absent("fla", "flash-linear-attention"),
+        )
+    ],
 )

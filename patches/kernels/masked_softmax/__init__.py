@@ -6,6 +6,7 @@ Apex's CUDA extensions in its first half-precision forward pass. Here the flag m
 Retire it when Megatron checks for those extensions before it uses them.
 """
 
+from npu_adapter.mcore.options.declarations import SpeedOnly
 from npu_adapter.patching.patch import Patch, Target
 from npu_adapter.patching.wrap import around
 
@@ -20,4 +21,5 @@ PATCH = Patch(
         )
     ],
     operators=["npu_scaled_masked_softmax"],
+    when_off=[SpeedOnly("masked_softmax_fusion", "torch's softmax runs")],
 )

@@ -35,4 +35,5 @@ PATCH = Patch(
         ),
     ],
     silences=["Transformer Engine and Apex are not installed. Falling back"],
+    operators=["_fused_adamw_"],
 )

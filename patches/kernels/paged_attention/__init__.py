@@ -4,7 +4,7 @@ over their caches with flash-attn or FlashMLA. Those methods become the NPU's pa
 Retire it when Megatron lets a backend register attention over a cache.
 """
 
-from npu_adapter.mcore.options.declarations import CheckConfig
+from npu_adapter.mcore.options.declarations import CheckConfig, Refusal
 from npu_adapter.patching.patch import Patch, Target
 from npu_adapter.patching.wrap import around, constant, deferred, instead, returning
 
@@ -33,7 +33,7 @@ PATCH = Patch(
             around(f"{__name__}.logic:allocate_memory"),
         ),
         # This module asks for flash-attn only on behalf of the methods above.
-        Target(f"{_ATTENTION}:is_fa_min_version", returning(True), since="0.13"),
+        Target(f"{_ATTENTION}:is_fa_min_version", returning(True), since="0.13", shared=True),
         *(
             Target(
                 f"{module}:rearrange",
@@ -78,4 +78,5 @@ PATCH = Patch(
     ],
     options=[CheckConfig("npu_adapter.mcore.generation.settings:check_flash_decode")],
     operators=["npu_fused_infer_attention_score"],
+    when_off=[Refusal("flash_decode")],
 )

@@ -6,7 +6,8 @@ Retire it when Megatron lets a backend register its rotary embedding.
 """
 
 from npu_adapter.mcore.micro_batch_targets import MICRO_BATCH
-from npu_adapter.mcore.options.declarations import Accepts
+from npu_adapter.mcore.options.conditions import WITHOUT_TE
+from npu_adapter.mcore.options.declarations import Accepts, SpeedOnly
 from npu_adapter.patching.patch import Patch, Target
 from npu_adapter.patching.wrap import around, deferred
 
@@ -46,4 +47,5 @@ PATCH = Patch(
     # MLA answers the flag with Triton kernels. Without it, MLA calls the functions above.
     options=[Accepts("apply_rope_fusion", stays_off_with="multi_latent_attention")],
     operators=["npu_rotary_mul", "npu_rotary_mul_backward"],
+    when_off=[SpeedOnly("apply_rope_fusion", "it rotates in plain torch", only_if=WITHOUT_TE)],
 )

@@ -5,7 +5,8 @@ make the host wait once in a layer.
 Retire it when Megatron lets a backend supply the permutation.
 """
 
-from npu_adapter.mcore.options.declarations import Accepts
+from npu_adapter.mcore.options.conditions import WITHOUT_TE
+from npu_adapter.mcore.options.declarations import Accepts, SpeedOnly
 from npu_adapter.patching.patch import Patch, Target
 from npu_adapter.patching.wrap import around
 
@@ -60,4 +61,5 @@ PATCH = Patch(
         "npu_moe_token_permute",
         "npu_moe_token_unpermute",
     ],
+    when_off=[SpeedOnly("moe_permute_fusion", "it sorts in plain torch", only_if=WITHOUT_TE)],
 )

@@ -5,8 +5,8 @@ torch_npu's fused operators within their limits, and otherwise in pieces of rows
 Retire it when Megatron's own linears overlap their collectives.
 """
 
-from npu_adapter.mcore.options.conditions import before
-from npu_adapter.mcore.options.declarations import CheckConfig, Condition, Flag, Lifts, SpeedOnly
+from npu_adapter.mcore.options.conditions import WITHOUT_TE, before
+from npu_adapter.mcore.options.declarations import CheckConfig, Condition, Flag, SpeedOnly
 from npu_adapter.mcore.te.installed import decline_beside_transformer_engine
 from npu_adapter.patching.patch import Patch, Target
 from npu_adapter.patching.wrap import around, returning
@@ -39,7 +39,6 @@ PATCH = Patch(
     ],
     decline=decline_beside_transformer_engine,
     options=[
-        Lifts("tp_comm_overlap"),
         SpeedOnly(
             "tp_comm_overlap",
             f"{_AS_MEGATRON}, until --sequence-parallel is on",
@@ -56,4 +55,8 @@ PATCH = Patch(
         CheckConfig(f"{__name__}.logic:check_config"),
     ],
     operators=["npu_all_gather_base_mm", "npu_mm_reduce_scatter_base"],
+    when_off=[
+        SpeedOnly("tp_comm_overlap", _AS_MEGATRON, only_if=WITHOUT_TE),
+        SpeedOnly("tp_comm_overlap_pieces", _AS_MEGATRON, becomes=None),
+    ],
 )

@@ -8,12 +8,14 @@ Retire it when Megatron offloads activations with its own linears.
 """
 
 from npu_adapter.mcore.options.conditions import given
-from npu_adapter.mcore.options.declarations import Accepts, Lifts, SpeedOnly
+from npu_adapter.mcore.options.declarations import Accepts, SpeedOnly
 from npu_adapter.mcore.te.installed import decline_beside_transformer_engine
 from npu_adapter.patching.patch import Patch, Target
 from npu_adapter.patching.wrap import around, instead, returning
 
 _FIELD = "fine_grained_activation_offloading"
+_SETTINGS = {"offload_modules": [], "fine_grained_offloading_buffer_size_gib": 0}
+_ON_DEVICE = "activations stay on the device; if memory runs out, use --recompute-granularity"
 _LINEAR = "megatron.core.tensor_parallel.layers:LinearWithGradAccumulationAndAsyncCommunication"
 
 PATCH = Patch(
@@ -58,15 +60,10 @@ PATCH = Patch(
     after=["swiglu"],
     decline=decline_beside_transformer_engine,
     options=[
-        Lifts(_FIELD),
         # Megatron's check asks for the TransformerEngine spec.
         Accepts(_FIELD, checker="arguments"),
-        SpeedOnly(
-            _FIELD,
-            "activations stay on the device; if memory runs out, use --recompute-granularity",
-            only_if=given("tp_2d"),
-            resets={"offload_modules": [], "fine_grained_offloading_buffer_size_gib": 0},
-        ),
+        SpeedOnly(_FIELD, _ON_DEVICE, only_if=given("tp_2d"), resets=_SETTINGS),
     ],
     feature=[f"{__name__}.logic:needs_offloading"],
+    when_off=[SpeedOnly(_FIELD, _ON_DEVICE, resets=_SETTINGS)],
 )

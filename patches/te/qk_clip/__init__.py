@@ -5,7 +5,8 @@ the log alone never resets it (Megatron's #5067).
 Retire it when Megatron's own attention keeps that statistic.
 """
 
-from npu_adapter.mcore.options.declarations import Accepts, CheckConfig
+from npu_adapter.mcore.options.conditions import WITHOUT_TE
+from npu_adapter.mcore.options.declarations import Accepts, CheckConfig, Refusal
 from npu_adapter.patching.patch import Patch, Target
 from npu_adapter.patching.wrap import around, constant
 
@@ -26,11 +27,14 @@ PATCH = Patch(
         ),
     ],
     since="0.16",
-    after=["attention"],
+    needs=["attention"],
     options=[
         Accepts("qk_clip", checker="arguments"),
         Accepts("log_max_attention_logit", checker="arguments"),
         CheckConfig(f"{__name__}.logic:check_config"),
     ],
     feature=[f"{__name__}.logic:no_logits_yet"],
+    when_off=[
+        Refusal(field, only_if=WITHOUT_TE) for field in ("qk_clip", "log_max_attention_logit")
+    ],
 )

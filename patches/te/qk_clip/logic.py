@@ -8,9 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npu_adapter.errors import UnsupportedError
-from npu_adapter.patching.activation import activate
-
 
 def forward(
     original: Callable[..., Tensor], self: Any, query: Tensor, *args: Any, **kwargs: Any
@@ -39,11 +36,6 @@ def check_config(config: Any) -> None:
     """Megatron checks the numbers together with TransformerEngine's version, which is hidden."""
     if not _is_asked(config):
         return
-    if not activate().target_modules("attention"):
-        raise UnsupportedError(
-            "--qk-clip and --log-max-attention-logit need the attention patch, which is off. "
-            "Turn it on, or leave those flags out."
-        )
     if config.qk_clip and not (0 < config.qk_clip_alpha < 1 and config.qk_clip_threshold > 0):
         raise ValueError(
             f"qk_clip_alpha is {config.qk_clip_alpha} and qk_clip_threshold is "

@@ -98,6 +98,12 @@ PATCH = Patch(
                 (f"{_PROVIDER}:TESpecProvider.__init__", "0.20", None),
             ]
         ),
+        # For its attention, while the attention patch is off.
+        Target(
+            f"{_CORE}.transformer.attention:Attention._adjust_key_value_for_inference",
+            around("npu_adapter.mcore.attention.dot_product:adjust_key_value"),
+            shared=True,
+        ),
         Target("<inference_layer_spec>", around(f"{__name__}.logic:layer_for_inference")),
         # Each of these modules asks for TransformerEngine only on behalf of the layers above.
         Target(f"{_PROVIDER}:is_te_min_version", returning(True)),
@@ -120,6 +126,8 @@ PATCH = Patch(
         ),
     ],
     since="0.13",
+    after=["attention"],
     decline=decline_beside_transformer_engine,
     feature=["npu_adapter.mcore.te.linear:TELayerNormColumnParallelLinear.forward"],
+    gives_way=True,
 )

@@ -45,4 +45,5 @@ PATCH = Patch(
     since="0.13",
     decline=decline_beside_transformer_engine,
     feature=[f"{__name__}.logic:init_clip"],
+    needs=["te_spec"],
 )

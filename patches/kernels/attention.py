@@ -6,6 +6,8 @@ Retire it when Megatron lets a backend register its core attention.
 """
 
 from npu_adapter.mcore.micro_batch_targets import MICRO_BATCH
+from npu_adapter.mcore.options.conditions import WITHOUT_MASKS
+from npu_adapter.mcore.options.declarations import Refusal
 from npu_adapter.patching.patch import Patch, Target
 from npu_adapter.patching.wrap import around
 
@@ -29,10 +31,11 @@ PATCH = Patch(
         Target(
             "megatron.core.transformer.attention:Attention._adjust_key_value_for_inference"
             "(self, inference_context, query, key, value, ...)",
-            around(f"{__name__}.logic:adjust_key_value"),
+            around("npu_adapter.mcore.attention.dot_product:adjust_key_value"),
             shared=True,
         ),
         *MICRO_BATCH,
     ],
     operators=["npu_fusion_attention", "npu_fusion_attention_grad"],
+    when_off=[Refusal("reset_attention_mask", only_if=WITHOUT_MASKS)],
 )
