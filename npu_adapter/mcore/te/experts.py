@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from megatron.core import parallel_state
 from megatron.core.dist_checkpointing.utils import replace_prefix_for_sharding
-from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
 from megatron.core.utils import divide
 from torch import Tensor, nn
 
 from npu_adapter.errors import UnsupportedError
+from npu_adapter.mcore.compat import make_sharded_tensors
 from npu_adapter.mcore.layers import delayed_wgrad
 from npu_adapter.mcore.layers.parameter_marks import COLUMN, ROW, mark_sharded
 from npu_adapter.mcore.main_grad import (
@@ -21,7 +21,7 @@ from npu_adapter.mcore.main_grad import (
     placeholder,
     with_main_grad,
 )
-from npu_adapter.mcore.te.base import InitMethod, LinearBase, with_replicas
+from npu_adapter.mcore.te.base import InitMethod, LinearBase
 from npu_adapter.mcore.te.extra_state import KEY
 from npu_adapter.mcore.te.initialization import initialize_shard, remember_marks
 from npu_adapter.mcore.te.placement import placement
@@ -218,19 +218,14 @@ class TEGroupedLinear(LinearBase, nn.Module):
                 offsets, key_prefix = sharded_offsets, f"{index}.{prefix}"
             own = {name: getattr(self, f"{name}{local}") for name in names}
             axes = {name: split[key] for name in names if (key := f"{local}.{name}") in split}
-            shards = self._shard({**own, KEY: self.get_extra_state()}, axes, offsets, metadata)
+            own[KEY] = self.get_extra_state()
+            # Where it reads the global groups, the experts' module has switched those to theirs.
+            shards = make_sharded_tensors(own, "", axes, offsets, metadata, self._tp_group)
             replace_prefix_for_sharding(shards, "", key_prefix)
             for name, shard in shards.items():
                 shard.replica_id = (*shard.replica_id[:2], replica)
                 state[f"{prefix}{name}{local if local or name in names else ''}"] = shard
         return state
-
-    def _shard(self, state: Any, axes: Any, offsets: Any, metadata: Any) -> dict[str, Any]:
-        groups = {"tp_group": self._tp_group, "dp_cp_group": with_replicas(metadata)["dp_cp_group"]}
-        if "tp_group" in make_sharded_tensors_for_checkpoint.__code__.co_varnames:
-            return make_sharded_tensors_for_checkpoint(state, "", axes, offsets, **groups)
-        # Before 0.16 it reads the global groups, which the experts' module has switched to theirs.
-        return make_sharded_tensors_for_checkpoint(state, "", axes, offsets)
 
 
 class TEColumnParallelGroupedLinear(TEGroupedLinear):

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
-
+from npu_adapter.mcore.compat import make_sharded_tensors
 from npu_adapter.mcore.layers.parameter_marks import mark_sharded
-from npu_adapter.mcore.te.base import with_replicas
 from npu_adapter.ops.ssm.gated_norm import GatedRMSNorm
 
 _AXES = {"weight": 0}
@@ -24,9 +22,5 @@ class ExtendedRMSNorm(GatedRMSNorm):
     def sharded_state_dict(
         self, prefix: str = "", sharded_offsets: Any = (), metadata: Any = None
     ) -> dict[str, Any]:
-        groups = {}
-        if self.tp_group is not None:
-            replicas = with_replicas(metadata)["dp_cp_group"]
-            groups = {"tp_group": self.tp_group, "dp_cp_group": replicas}
         state = self.state_dict(keep_vars=True)
-        return make_sharded_tensors_for_checkpoint(state, prefix, _AXES, sharded_offsets, **groups)
+        return make_sharded_tensors(state, prefix, _AXES, sharded_offsets, metadata, self.tp_group)

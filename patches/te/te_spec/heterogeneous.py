@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
+from npu_adapter.mcore.compat import gather_replaced_linear
 from npu_adapter.mcore.te.linear import TELayerNormColumnParallelLinear
-from npu_adapter.patching.in_call import signature_of
 
 
 class TELayerNormColumnParallelLinearGathered(TELayerNormColumnParallelLinear):
@@ -32,9 +32,4 @@ class TELayerNormColumnParallelLinearGathered(TELayerNormColumnParallelLinear):
         )
 
     def forward(self, x: Tensor, **unused: Any) -> tuple[Tensor, None]:
-        # Importing it applies the patch that names this class.
-        from megatron.core.transformer.heterogeneous import linear_replacements
-
-        gather = linear_replacements._gather_from_tensor_parallel_region
-        group = [self.tp_group] if "tp_group" in signature_of(gather).parameters else []
-        return gather(super().forward(x)[0], self.config, *group), None
+        return gather_replaced_linear(super().forward(x)[0], self.config, self.tp_group), None
