@@ -163,7 +163,7 @@ class Patch:
         after: Names of patches that this one wraps where they share a target. So does `needs`.
 
     The remaining fields are for the built-in patches, and are not public:
-        since, until: Those of each target that gives none.
+        since, until, shared: Those of each target that gives none.
         options: Its flags, checks and refusals, from `mcore.options.declarations`.
         when_off: The `Refusal` and `SpeedOnly` options that hold in their place while it is off.
         gives_way: Where it declines, another package does its job. Those that need it stay on.
@@ -187,6 +187,7 @@ class Patch:
     after: Sequence[str] = ()
     since: str | None = None
     until: str | None = None
+    shared: bool = False
     options: Sequence[Option] = ()
     when_off: Sequence[Option] = ()
     gives_way: bool = False
@@ -207,15 +208,15 @@ class Patch:
             raise ValueError(
                 f"Patch {self.name}: give 'needs', 'after' and 'translates' as lists of names."
             )
-        targets = self.targets
-        if self.since or self.until:
-            targets = [
-                replace(t, since=t.since or self.since, until=t.until or self.until)
-                for t in targets
-            ]
+        targets = map(self._completed, self.targets)
         vars(self)["targets"] = [t for target in targets for t in target.at_each_place]
         if not self.all_targets and not self.rewrites:
             raise ValueError(f"Patch {self.name} does nothing: give it a target.")
+
+    def _completed(self, target: Target) -> Target:
+        given: dict[str, Any] = {"since": self.since, "until": self.until, "shared": self.shared}
+        lacking = {name: v for name, v in given.items() if v and not getattr(target, name)}
+        return replace(target, **lacking) if lacking else target
 
     @functools.cached_property
     def rewrites(self) -> tuple[str, ...]:

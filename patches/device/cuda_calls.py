@@ -19,12 +19,10 @@ _TAKE_A_DEVICE = (
     "torch.distributed.device_mesh:init_device_mesh",
 )
 
-
 _on_torch_npu = deferred("npu_adapter.forwarding.devices:on_torch_npu")
 _factory = deferred("npu_adapter.forwarding.devices:torch_factory")
 _method = deferred("npu_adapter.forwarding.devices:with_npu_device")
 _arguments = deferred("npu_adapter.forwarding.devices:with_npu_arguments")
-
 
 PATCH = Patch(
     "cuda_calls",

@@ -25,23 +25,20 @@ PATCH = Patch(
     "optimizer_precision",
     "Runs the precision-aware optimizer: remainders for master weights, and 16-bit moments.",
     [
-        Target("<validate_optimizer_config>(self, ...)", _check, shared=True),
-        Target(
-            f"{_CONFIG}.finalize_optimizer_config(self, ...)", _check, since="0.21", shared=True
-        ),
+        Target("<validate_optimizer_config>(self, ...)", _check),
+        Target(f"{_CONFIG}.finalize_optimizer_config(self, ...)", _check, since="0.21"),
         Target(
             "megatron.core.optimizer:_get_megatron_optimizer_based_on_param_groups"
             "(config, model_chunks, param_groups, ...)",
             around("npu_adapter.mcore.optimizer.precision:build"),
-            shared=True,
         ),
         Target(
             "megatron.core.optimizer.distrib_optimizer:"
             "DistributedOptimizer._copy_model_params_to_main_params(self, ...)",
             around("npu_adapter.mcore.optimizer.precision:reload_weights"),
-            shared=True,
         ),
     ],
+    shared=True,
     after=["optimizer_step"],
     options=[
         _not_in_fp8("exp_avg_dtype"),

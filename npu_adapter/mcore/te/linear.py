@@ -15,11 +15,11 @@ from typing import Any
 
 import torch
 from megatron.core.tensor_parallel import layers, mappings, random
-from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
 from megatron.core.utils import get_pg_rank
 from torch import Tensor, nn
 
 from npu_adapter.errors import UnsupportedError
+from npu_adapter.mcore.compat import make_sharded_tensors
 from npu_adapter.mcore.layers.parameter_marks import COLUMN, ROW, mark_linear, mark_sharded
 from npu_adapter.mcore.te.base import InitMethod, LinearBase, with_replicas
 from npu_adapter.mcore.te.initialization import initialize_shard, remember_marks
@@ -262,12 +262,8 @@ class TELinear(_Dense, nn.Module, metaclass=_ByParallelMode):
     def sharded_state_dict(
         self, prefix: str = "", sharded_offsets: Any = (), metadata: Any = None
     ) -> dict[str, Any]:
-        groups = {}
-        if self._tp_group is not None:
-            replicas = with_replicas(metadata)["dp_cp_group"]
-            groups = {"tp_group": self._tp_group, "dp_cp_group": replicas}
         state = self.state_dict(keep_vars=True)
-        return make_sharded_tensors_for_checkpoint(state, prefix, None, sharded_offsets, **groups)
+        return make_sharded_tensors(state, prefix, None, sharded_offsets, metadata, self._tp_group)
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}"

@@ -19,41 +19,24 @@ PATCH = Patch(
     "Stages a checkpoint as one host snapshot, and fails the save if its writer dies.",
     [
         Target(
-            f"{_WRITER}preload_tensors",
+            f"{_WRITER}preload_tensors(write_buckets, non_blocking)",
             around(f"{__name__}.logic:preload_tensors"),
-            parameters=["write_buckets", "non_blocking"],
-            until="0.19",
         ),
         Target(
-            f"{_WRITER}prepare_write_data",
+            f"{_WRITER}prepare_write_data(self, plan, planner)",
             around(f"{__name__}.logic:prepare_write_data"),
-            parameters=["self", "plan", "planner"],
-            until="0.19",
         ),
         Target(
-            f"{_WRITER}get_save_function_and_args",
+            f"{_WRITER}get_save_function_and_args(self)",
             around(f"{__name__}.logic:get_save_function_and_args"),
-            parameters=["self"],
-            until="0.19",
         ),
-        Target(f"{_FILES}_get_write_results_queue", _report, parameters=[], until="0.16"),
-        Target(
-            f"{_FILES}get_write_results_queue",
-            _report,
-            parameters=["mp_mode"],
-            since="0.17",
-            until="0.19",
-        ),
-        Target(
-            f"{_FILES}_process_memory",
-            instead(f"{__name__}.logic:resident_bytes"),
-            parameters=[],
-            until="0.19",
-        ),
+        Target(f"{_FILES}_get_write_results_queue()", _report, until="0.16"),
+        Target(f"{_FILES}get_write_results_queue(mp_mode)", _report, since="0.17"),
+        Target(f"{_FILES}_process_memory()", instead(f"{__name__}.logic:resident_bytes")),
         Target(
             "megatron.core.dist_checkpointing.strategies.async_utils:PersistentAsyncCaller",
             instead("npu_adapter.mcore.saving.async_calls:PersistentAsyncCaller"),
-            until="0.19",
         ),
     ],
+    until="0.19",
 )

@@ -34,70 +34,53 @@ PATCH = Patch(
         Target(
             "megatron.training.checkpointing:_load_base_checkpoint(load_dir, args, ...)",
             around(f"{__name__}.hooks:load_base_checkpoint"),
-            shared=True,
         ),
         Target(
             "megatron.core.transformer.attention:"
             "SelfAttention.__init__(self, config, submodules, ...)",
             around(f"{__name__}.hooks:init_attention"),
-            shared=True,
         ),
         Target(
             "megatron.core.transformer.mlp:MLP.__init__(self, config, submodules, ...)",
             around(f"{__name__}.hooks:init_mlp"),
-            shared=True,
         ),
         Target(
             "megatron.core.transformer.transformer_block:"
             "TransformerBlock.__init__(self, config, ...)",
             around(f"{__name__}.hooks:init_block"),
-            shared=True,
         ),
         Target(
             "megatron.core.models.common.embeddings.rotary_pos_embedding:"
-            "RotaryEmbedding.get_rotary_seq_len",
+            "RotaryEmbedding.get_rotary_seq_len(self, inference_context, transformer, "
+            "transformer_input, transformer_config, packed_seq_params, ...)",
             around(f"{__name__}.hooks:get_rotary_seq_len"),
-            parameters=[
-                "self",
-                "inference_context",
-                "transformer",
-                "transformer_input",
-                "transformer_config",
-                "packed_seq_params",
-                ...,
-            ],
-            shared=True,
         ),
         Target(
             f"{_P2P}:_communicate"
             "(tensor_send_next, tensor_send_prev, recv_prev, recv_next, tensor_shape, config, ...)",
             around(f"{__name__}.hooks:communicate"),
             until="0.13",
-            shared=True,
         ),
         Target(
             f"{_P2P}:P2PCommunicator._communicate"
             "(self, tensor_send_next, tensor_send_prev, recv_prev, recv_next, tensor_shape, ...)",
             around(f"{__name__}.hooks:communicate"),
             since="0.14",
-            shared=True,
         ),
         Target(
             "megatron.core.distributed.finalize_model_grads:finalize_model_grads(model, ...)",
             around(f"{__name__}.hooks:finalize_model_grads"),
-            shared=True,
         ),
         Target(
             "megatron.core.optimizer:get_megatron_optimizer(config, model_chunks, ...)",
             around(f"{__name__}.hooks:get_optimizer"),
-            shared=True,
         ),
         Target(
             "megatron.core.transformer.mlp:apply_swiglu_sharded_factory(original_sh_ten, ...)",
             around(f"{__name__}.hooks:apply_swiglu_sharded_factory"),
-            shared=True,
         ),
     ],
+    shared=True,
     options=[
         Flag(
             "--tp-2d",

@@ -19,31 +19,27 @@ PATCH = Patch(
             "(self, model_sharded_state_dict, is_loading, ...)",
             around(f"{__name__}.buckets:mark_template"),
             since="0.15",
-            shared=True,
         ),
         Target(
             "megatron.core.dist_checkpointing.serialization:"
             "load(sharded_state_dict, checkpoint_dir, ...)",
             around(f"{__name__}.buckets:load"),
             since="0.15",
-            shared=True,
         ),
         Target(
             f"{_DISTRIBUTED}.load_parameter_state_from_dp_zero(self, state_dict, ...)",
             around(f"{__name__}.gathered:load"),
-            since="0.13",
-            shared=True,
         ),
         *(
             Target(
                 f"megatron.core.optimizer.optimizer:{owner}.load_state_dict(self, state_dict)",
                 around(f"{__name__}.numbered:load"),
-                since="0.13",
-                shared=True,
             )
             for owner in ("FP32Optimizer", "Float16OptimizerWithFloat16Params")
         ),
     ],
+    since="0.13",
+    shared=True,
     after=["optimizer_state", "spec_checkpoints"],
     feature=["npu_adapter.mcore.optimizer.expert_order:announce"],
 )

@@ -14,7 +14,6 @@ _BASE = "megatron.core.optimizer.optimizer:"
 _DISTRIBUTED = "megatron.core.optimizer.distrib_optimizer:DistributedOptimizer"
 _OFFLOADING = "megatron.core.optimizer.cpu_offloading.hybrid_optimizer:HybridDeviceOptimizer"
 
-
 PATCH = Patch(
     "optimizer_state",
     "Makes Megatron's optimizers resume exactly with torch's Adam, in every checkpoint format.",

@@ -17,19 +17,16 @@ PATCH = Patch(
             "megatron.core.dist_checkpointing.serialization:"
             "load(sharded_state_dict, checkpoint_dir, ...)",
             around(f"{__name__}.other_spec:load"),
-            shared=True,
         ),
         Target(
             "megatron.core.models.common.language_module.language_module:"
             "LanguageModule._load_from_state_dict",
             around(f"{__name__}.other_spec:load_from_state_dict"),
-            shared=True,
         ),
         *(
             Target(
                 f"megatron.core.optimizer.optimizer:{owner}.load_state_dict(self, state_dict)",
                 around(f"{__name__}.positions:load_numbered"),
-                shared=True,
             )
             for owner in ("FP32Optimizer", "Float16OptimizerWithFloat16Params")
         ),
@@ -37,9 +34,9 @@ PATCH = Patch(
             "megatron.core.optimizer.distrib_optimizer:"
             "DistributedOptimizer.load_parameter_state_from_dp_zero(self, state_dict, ...)",
             around(f"{__name__}.positions:load_gathered"),
-            shared=True,
         ),
     ],
+    shared=True,
     since="0.13",
     after=["checkpoint_load", "optimizer_state"],
 )
