@@ -4,7 +4,11 @@ from npu_adapter.patching.releases import NEWEST, OLDEST
 from tests.support import ranks
 from tests.support.releases import installed_version, release_of
 
+DEFAULT_RELEASE = (0, 16)
+
 _for_other_releases = set()
+#: For each parity file, the tests that must have passed before its lack of a reference counts.
+_to_pass = {}
 
 
 def pytest_configure(config):
@@ -35,6 +39,37 @@ def pytest_collection_modifyitems(config, items):
     _for_other_releases.update(item.nodeid for item in dropped)
     config.hook.pytest_deselected(items=dropped)
     items[:] = kept
+    # These choose among a file's tests before they are collected.
+    if not (config.getoption("lf", False) or any("::" in path for path in config.args)):
+        _note_parity_tests(kept, dropped)
+
+
+def _note_parity_tests(kept, dropped):
+    """On another release than the default, a dropped test may be the one with the reference."""
+    is_default = release_of(installed_version()) == DEFAULT_RELEASE
+    excused = set() if is_default else {item.path for item in dropped}
+    for path in {item.path for item in kept if item.path.parent.name == "parity"} - excused:
+        tests = [item for item in kept if item.path == path]
+        quick = [item for item in tests if not item.get_closest_marker("slow")]
+        _to_pass[path] = {item.nodeid for item in quick or tests}
+
+
+def pytest_runtest_logreport(report):
+    if report.when == "call" and report.passed:
+        for tests in _to_pass.values():
+            tests.discard(report.nodeid)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def a_parity_file_runs_a_reference(request):
+    before = ranks.comparisons
+    yield
+    if _to_pass.get(request.path) == set() and ranks.comparisons == before:
+        pytest.fail(
+            f"{request.path.name} compared only with our own code. Call on_reference in a test "
+            "that is not slow, or move the file to tests/unit/patches.",
+            pytrace=False,
+        )
 
 
 @pytest.hookimpl(optionalhook=True)

@@ -1,6 +1,6 @@
 """These run on a Megatron that has `megatron.training`, and so is 0.17 or later.
 
-Reference: the uninterrupted run.
+Reference: stock Megatron, which opens the checkpoint.
 """
 
 import sys
@@ -8,13 +8,16 @@ import types
 
 import pytest
 
-from tests.support.checkpoints import assert_same, train_during_a_save, without
-from tests.support.ranks import RankFailure, compared_with, on_npu
+from tests.support.checkpoints import assert_same, resume, train_during_a_save, without
+from tests.support.gpt import Job
+from tests.support.ranks import RankFailure, on_npu, on_reference
 
 
 def test_a_save_needs_no_package_of_nvidias(tmp_path):
-    compared_with("the uninterrupted run")
-    assert_same(*on_npu(train_during_a_save, tmp_path, training=True)[0])
+    loaded, saved = on_npu(train_during_a_save, tmp_path, training=True)[0]
+    assert_same(loaded, saved)
+    (stock,) = on_reference(resume, Job(batch=1), tmp_path, None, 1, training=True)
+    assert_same(stock["start"]["weights"], saved["weights"])
 
 
 def beside_nvidias_package(folder):

@@ -1,11 +1,14 @@
-"""Reference: the uninterrupted run."""
+"""Reference: the uninterrupted run, ours and stock Megatron's."""
 
 import numpy
 import pytest
 
-from tests.support.checkpoints import RELEASE, assert_same, resume, save_midway, without
-from tests.support.gpt import Job
-from tests.support.ranks import RankFailure, compared_with, on_npu
+from tests.support.checkpoints import assert_same, resume, save_midway, without
+from tests.support.gpt import Job, train
+from tests.support.ranks import RankFailure, on_npu, on_reference
+from tests.support.runs import assert_same_run
+
+pytestmark = pytest.mark.megatron(until="0.15")
 
 JOB = Job(batch=1, distributed_optimizer=True)
 FLATTENED = "fully_sharded_model_space"
@@ -19,14 +22,15 @@ def patch_state():
 
 
 def test_it_applies_to_old_releases_and_leaves_numpy_alone():
-    assert on_npu(patch_state, init=False) == ["applied" if RELEASE <= (0, 15) else "skipped"]
+    assert on_npu(patch_state, init=False) == ["applied"]
 
 
-@pytest.mark.megatron(until="0.15")
+@pytest.mark.deterministic
 def test_a_run_resumes(tmp_path):
-    compared_with("the uninterrupted run")
     straight = on_npu(save_midway, JOB, tmp_path, FLATTENED)
     assert_same(on_npu(resume, JOB, tmp_path, FLATTENED), straight)
+    (stock,) = on_reference(train, JOB.but(steps=5))
+    assert_same_run(straight[0], {measure: values[3:] for measure, values in stock.items()})
 
 
 def save_on_numpy_2(folder):
@@ -34,7 +38,6 @@ def save_on_numpy_2(folder):
     save_midway(JOB, folder, FLATTENED, 1, 1)
 
 
-@pytest.mark.megatron(until="0.15")
 def test_off_it_cannot_save(tmp_path):
     with pytest.raises(RankFailure, match="no attribute 'product'"):
         on_npu(without, "checkpoint_libraries", save_on_numpy_2, tmp_path)

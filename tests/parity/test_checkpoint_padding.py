@@ -1,11 +1,12 @@
-"""Reference: the uninterrupted run, since upstream saves these states wrongly."""
+"""Reference: the uninterrupted run, and stock Megatron, which loads rightly what it would save
+wrongly."""
 
 import pytest
 import torch
 
-from tests.support.checkpoints import assert_same, resume, save_midway, without
+from tests.support.checkpoints import OnGpuCluster, assert_same, resume, save_midway, without
 from tests.support.gpt import Job
-from tests.support.ranks import compared_with, on_npu
+from tests.support.ranks import on_npu, on_reference
 
 pytestmark = pytest.mark.megatron(since="0.15", until="0.19")
 
@@ -16,9 +17,13 @@ JOB = Job(batch=2, dtype=torch.bfloat16, distributed_optimizer=True, ddp=BUCKETS
 
 
 def test_padded_buckets_resume_exactly(tmp_path):
-    compared_with("the uninterrupted run")
     straight = on_npu(save_midway, JOB, tmp_path, FORMAT, 1, world=2)
     assert_same(on_npu(resume, JOB, tmp_path, FORMAT, world=2), straight)
+    stock = on_reference(resume, JOB, tmp_path, FORMAT, 1, OnGpuCluster, world=2)
+    for theirs, ours in zip(stock, straight, strict=True):
+        for entry in ours["start"]["optimizer"].values():
+            entry.pop("step", None)  # FusedAdam counts in its groups.
+        assert_same(theirs["start"], ours["start"])
 
 
 def test_off_the_resumed_run_goes_astray_without_an_error(tmp_path):

@@ -1,12 +1,15 @@
-"""Reference: the uninterrupted run."""
+"""Reference: the uninterrupted run, ours and that of stock Megatron on one rank."""
 
 import pytest
 
-from tests.support.pretrain import LLAMA, pretrain
+from tests.support.pretrain import LLAMA, PLAIN, pretrain
+from tests.support.ranks import on_reference
+from tests.support.runs import assert_same_run
 
 pytestmark = pytest.mark.megatron(since="0.17", until="0.17", training=True)
 
-FLAGS = f"""{LLAMA} --num-layers 1 --num-experts 2 --ckpt-format torch --global-batch-size 1
+MODEL = f"{LLAMA} --num-layers 1 --num-experts 2 --global-batch-size 1"
+FLAGS = f"""{MODEL} --ckpt-format torch
     --tensor-model-parallel-size 2 --sequence-parallel --expert-tensor-parallel-size 1"""
 
 
@@ -17,6 +20,7 @@ def test_every_shard_is_written_and_resumes(tmp_path):
     resumed, _ = pretrain(tmp_path, f"{FLAGS} --load {saved} --ckpt-step 2", world=2)
     for measure in ("iterations", "losses", "grad_norms"):
         assert resumed[measure] == whole[measure][2:]
+    assert_same_run(whole, pretrain(tmp_path, f"{PLAIN} {MODEL}", side=on_reference)[0])
 
 
 @pytest.mark.slow

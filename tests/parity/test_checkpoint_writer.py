@@ -1,4 +1,4 @@
-"""Reference: the synchronous save, which from Megatron 0.20 is torch's own."""
+"""Reference: the synchronous save, which is torch's own, and stock Megatron, which opens ours."""
 
 import multiprocessing
 import pickle
@@ -8,9 +8,16 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from tests.support.checkpoints import Resumable, async_queue, failure_of
+from tests.support.checkpoints import (
+    OnGpuCluster,
+    Resumable,
+    assert_same,
+    async_queue,
+    failure_of,
+    resume,
+)
 from tests.support.gpt import Job
-from tests.support.ranks import RankFailure, compared_with, on_npu
+from tests.support.ranks import RankFailure, on_npu, on_reference
 
 pytestmark = pytest.mark.megatron(since="0.20")
 
@@ -21,13 +28,15 @@ def save_both_ways(folder, persistent):
     run, saves = Resumable(JOB), async_queue(persistent)
     run.run(1)
     run.save(folder / "now")
+    weights = run.weights()
     request = run.save(folder / "later", async_sharded_save=True)
     run.run(1)
     number = saves.schedule_async_request(request)
     while not (finalized := saves.maybe_finalize_async_calls()):
         time.sleep(0.1)
     saves.close()
-    return finalized == [number] and not multiprocessing.active_children()
+    assert finalized == [number] and not multiprocessing.active_children()
+    return weights
 
 
 @pytest.mark.parametrize(
@@ -38,8 +47,9 @@ def save_both_ways(folder, persistent):
     ],
 )
 def test_the_files_are_those_of_a_synchronous_save(persistent, tmp_path):
-    compared_with("the synchronous save")
-    assert on_npu(save_both_ways, tmp_path, persistent, world=2) == [True, True]
+    weights, _ = on_npu(save_both_ways, tmp_path, persistent, world=2)
+    (stock,) = on_reference(resume, JOB, tmp_path / "later", None, 1, OnGpuCluster)
+    assert_same(stock["start"]["weights"], weights)
     now, later = (
         {f.name: f.read_bytes() for f in (tmp_path / n).iterdir()} for n in ("now", "later")
     )

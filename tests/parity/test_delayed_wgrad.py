@@ -1,11 +1,11 @@
-"""Reference: the same job on Megatron's ordinary schedule, with no gradient put off."""
+"""Reference: stock Megatron in fp32, and in bf16 the same job with no gradient put off."""
 
 import pytest
 import torch
 
 from tests.support import arguments, overlap, specs
 from tests.support.overlap import assert_same, share, train_each
-from tests.support.ranks import on_npu
+from tests.support.ranks import on_npu, on_reference
 from tests.support.releases import installed_version, release_of
 
 RELEASE = release_of(installed_version())
@@ -42,6 +42,26 @@ def test_the_combined_schedule_trains_alike_and_the_delay_hides_more():
             assert 0 == shares[0] < shares[1] < shares[2]
 
 
+class DelayedInFp32(overlap.Trainer):
+    """Megatron's config refuses the schedule in fp32, where it runs all the same."""
+
+    def build_gpt(self):
+        self.config.overlap_moe_expert_parallel_comm = self.config.delay_wgrad_compute = True
+        return super().build_gpt()
+
+
+def test_in_fp32_every_gradient_is_stock_megatrons():
+    job = specs.configured(EXPERTS.but(spec="local", dtype=torch.float32), moe_grouped_gemm=False)
+    unfused = specs.configured(job, gradient_accumulation_fusion=False)
+    gathering = specs.configured(unfused, moe_token_dispatcher_type="allgather")
+    stock = on_reference(train_each, [gathering], world=2)
+    ours = on_npu(train_each, [job, unfused], DelayedInFp32, world=2)
+    for runs, (expected,) in zip(ours, stock, strict=True):
+        for run in runs:
+            assert_same(run, expected, 1e-5)
+            assert not run["usage"] or share(run["usage"], "all_to_all") > 0
+
+
 class NeverAsked(overlap.Trainer):
     """As with an adapter whose wrapper does not pass ``backward_dw`` on."""
 
@@ -68,7 +88,7 @@ def variants():
 def test_without_fusion_under_the_local_spec_with_tensor_parallelism_and_when_never_asked():
     for pairs in on_npu(variants, world=2):
         for together, later in pairs:
-            assert_same(later, together, 1e-2)
+            assert_same(later, together, 1e-5)
             if later["usage"]:
                 assert share(later["usage"], "all_to_all") > share(together["usage"], "all_to_all")
 

@@ -1,4 +1,4 @@
-"""Reference: the same job, run a second time."""
+"""Reference: stock Megatron, and the same job run a second time."""
 
 import os
 
@@ -8,7 +8,7 @@ import torch
 from tests.support import arguments
 from tests.support.errors import error_of
 from tests.support.gpt import Job, Trainer, transformer_config
-from tests.support.ranks import on_npu
+from tests.support.ranks import on_npu, on_reference
 
 ASKED = Job(sequence=64, config={"deterministic_mode": True})
 
@@ -27,6 +27,11 @@ def repeats(job, **options):
 @pytest.mark.feature("Deterministic mode")
 def test_a_job_repeats_bit_for_bit_when_its_config_asks():
     assert repeats(ASKED)
+
+
+def test_its_gradients_are_stock_megatrons():
+    (found,), (expected,) = (side(last_gradients, ASKED) for side in (on_npu, on_reference))
+    assert (found - expected).norm() < 1e-5 * expected.norm()
 
 
 def test_off_asking_is_not_enough():

@@ -1,13 +1,15 @@
-"""Reference: the uninterrupted run of a model whose experts are put back in the earlier order."""
+"""Reference: the uninterrupted run of a model whose experts are put back in the earlier order,
+and that of stock Megatron's sequential experts."""
 
 from unittest import mock
 
 import pytest
 import torch
 
-from tests.support import checkpoints, gpt
+from tests.support import checkpoints, gpt, stock_mends
 from tests.support.checkpoints import Resumable, assert_same, failure_of
-from tests.support.ranks import on_npu
+from tests.support.ranks import on_npu, on_reference
+from tests.support.runs import assert_same_run
 
 # Before that, Megatron refuses experts with biases.
 pytestmark = pytest.mark.megatron(since="0.15")
@@ -107,21 +109,33 @@ def whole(ranks, case, side):
 
 
 def check(cases, folder, world):
-    ranks = on_npu(resumed, cases, str(folder), world=world)
+    ranks = on_npu(resumed, cases, str(folder), world=world, deterministic=True)
     for case, ((_, found), (_, expected)) in enumerate(ranks[0]):
         assert_same(whole(ranks, case, 0), whole(ranks, case, 1), (cases[case][1:],))
         assert found["losses"][0] == expected["losses"][0]
         # The gradient's norm is summed in the order of the parameters.
         for name in found:
             assert found[name] == pytest.approx(expected[name], rel=1e-6), cases[case][1:]
-    return ranks.output
+    return ranks
+
+
+def last_steps_of_stock():
+    stock_mends.let_the_router_run()
+    trainer = gpt.Trainer(SHARDED.but(spec="local", config={**EXPERTS, "moe_grouped_gemm": False}))
+    stock_mends.let_experts_add_their_bias(trainer.gpt)
+    trainer.run(2)
+    return trainer.run(2)
 
 
 @pytest.mark.feature("Resume from the earlier order of experts' biases")
 def test_the_formats_that_go_by_position_resume(tmp_path):
     cases = [(SHARDED, checkpoints.BY_BUCKET, True), (SHARDED, "torch", True)]
     cases += [(JOB.but(dtype=torch.bfloat16), "torch", True)]
-    assert "is reordered" in check(cases, tmp_path, 1)
+    ranks = check(cases, tmp_path, 1)
+    assert "is reordered" in ranks.output
+    (stock,) = on_reference(last_steps_of_stock)
+    for (_, run), _ in ranks[0][:2]:
+        assert_same_run(run, stock)
 
 
 @pytest.mark.slow

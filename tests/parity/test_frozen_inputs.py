@@ -1,11 +1,12 @@
-"""Reference: the same model without recomputation."""
+"""Reference: stock Megatron without recomputation."""
 
 import pytest
 
+from tests.support import stock_mends
 from tests.support.differential import Case, CaseTrainer
 from tests.support.kernels import distance
-from tests.support.rank import megatron_release
-from tests.support.ranks import on_npu
+from tests.support.rank import megatron_release, on_npu_side
+from tests.support.ranks import on_npu, on_reference
 
 FULL = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
 NORMS = {"recompute_granularity": "selective", "recompute_modules": ["layernorm"]}
@@ -19,16 +20,21 @@ def gradients(recomputation, trained, both):
     return [p.main_grad for p in trainer.gpt.parameters() if p.requires_grad]
 
 
-def errors():
+def of_each_case(recomputes):
+    if not on_npu_side():
+        stock_mends.let_multi_token_prediction_run()
     cases = [(FULL, "decoder", {}), (NORMS, "decoder", {})]
     if megatron_release() >= (0, 14):
         cases.append((FULL, "mtp", {"mtp_num_layers": 1, "mtp_loss_scaling_factor": 1.0}))
-    return [distance(gradients(*case), gradients({}, *case[1:])) for case in cases]
+    return [gradients(how if recomputes else {}, *rest) for how, *rest in cases]
 
 
 @pytest.mark.feature("Recomputation after frozen layers")
+@pytest.mark.deterministic
 def test_recomputed_layers_train_after_frozen_ones():
-    assert max(on_npu(errors)[0]) < 1e-6
+    (found,), (kept,) = on_npu(of_each_case, True), on_npu(of_each_case, False)
+    assert max(map(distance, found, kept)) < 1e-6
+    assert max(map(distance, found, on_reference(of_each_case, False)[0])) < 1e-5
 
 
 def share_of_zeros_without_the_patch():

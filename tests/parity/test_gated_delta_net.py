@@ -1,12 +1,9 @@
 """Reference: the torch route that stock Megatron's gated delta net takes in deterministic mode."""
 
-import copy
-import importlib
-
 import pytest
 import torch
 
-from tests.support import hybrids, recurrences
+from tests.support import hybrids, stock_mends
 from tests.support.errors import error_of
 from tests.support.gpt import Job
 from tests.support.rank import on_npu_side
@@ -32,31 +29,17 @@ def job_with(tp=1, **config):
 
 def block_spec(config):
     from megatron.core.models.gpt import experimental_attention_variant_module_specs as specs
+    from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 
+    if not on_npu_side():
+        attention = get_gpt_layer_local_spec(normalization=config.normalization)
+        return stock_mends.delta_net_on_local_layers(config, attention)
     return specs.get_transformer_block_with_experimental_attention_variant_spec(config)
 
 
 class DeltaNet(hybrids.SplitTrainer):
     def layer_spec(self):
-        return block_spec(self.config) if on_npu_side() else self.stock_spec()
-
-    def stock_spec(self):
-        """The same model on local layers. Its torch route lacks only FLA's l2norm."""
-        from megatron.core.ssm import gated_delta_net as gdn
-        from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
-        from megatron.core.transformer import ModuleSpec
-        from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
-
-        kernels = importlib.import_module(gdn.GatedDeltaNetSubmodules.__module__)
-        kernels.HAVE_FLA, kernels.l2norm = True, recurrences.l2norm
-        self.config.deterministic_mode, self.config.gdn_kernel_backend = True, "torch"
-        attention = super().layer_spec()
-        linear, norm = copy.deepcopy(attention), attention.submodules.input_layernorm
-        parts = gdn.GatedDeltaNetSubmodules(ColumnParallelLinear, norm, RowParallelLinear)
-        linear.submodules.self_attention = ModuleSpec(gdn.GatedDeltaNet, submodules=parts)
-        names = linear.submodules.sharded_state_dict_keys_map
-        names["input_layernorm."] = "self_attention.in_proj.layer_norm_"
-        return TransformerBlockSubmodules([linear, attention], layer_norm=norm)
+        return block_spec(self.config)
 
 
 @pytest.fixture(scope="module")

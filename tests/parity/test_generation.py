@@ -1,4 +1,4 @@
-"""Reference: a forward pass without a cache, and Megatron's own torch forms of its kernels."""
+"""Reference: stock Megatron's forward pass without a cache, and its torch forms of its kernels."""
 
 import dataclasses
 
@@ -18,7 +18,7 @@ from tests.support.generation import (
 )
 from tests.support.kernels import needs_emulator
 from tests.support.rank import device
-from tests.support.ranks import on_npu
+from tests.support.ranks import on_npu, on_reference
 from tests.support.releases import installed_version, release_of
 
 FOR_A_GPU = {"num_cuda_graphs": 2, "use_flashinfer_fused_rope": True, "unified_memory_level": 1}
@@ -26,7 +26,8 @@ FOR_A_GPU = {"num_cuda_graphs": 2, "use_flashinfer_fused_rope": True, "unified_m
 
 def generated_and_checked(case):
     ranks = on_npu(generate_all, {"it": case})
-    scores = on_npu(score_all, {"it": case}, ranks[0])[0]
+    stock = dataclasses.replace(case, job=gpt(spec="local"))
+    scores = on_reference(score_all, {"it": stock}, ranks[0])[0]
     assert_as_without_cache(case, ranks[0]["it"], scores["it"])
     return ranks.output
 

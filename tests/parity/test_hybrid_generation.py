@@ -1,6 +1,6 @@
 """Hybrid models in each of Megatron's engines.
 
-Reference: a forward pass of the same model without a cache, on one rank.
+Reference: stock Megatron's forward pass without a cache, on one rank.
 """
 
 import dataclasses
@@ -13,7 +13,7 @@ from tests.support.errors import error_of
 from tests.support.generation import Case, assert_as_without_cache, gpt
 from tests.support.gpt import fill_weights, start_megatron, transformer_config
 from tests.support.rank import device, megatron_release
-from tests.support.ranks import on_npu
+from tests.support.ranks import on_npu, on_reference
 from tests.support.releases import release_of
 
 MAMBA, DELTA = test_mamba.SIZES, test_gated_delta_net.SIZES
@@ -97,7 +97,10 @@ def those_of_this_release():
 def results():
     (cases,) = on_npu(those_of_this_release, init=False)
     (answers,) = on_npu(generate_all, cases)
-    return answers, on_npu(score_all, cases, answers)[0]
+    # Stock Megatron builds this one only on TransformerEngine's layers.
+    ours = {name: cases.pop(name) for name in list(cases) if "HybridModel" in name}
+    (scores,) = on_reference(score_all, cases, answers)
+    return answers, scores | (on_npu(score_all, ours, answers)[0] if ours else {})
 
 
 @pytest.mark.feature("Generation with hybrid models")
@@ -113,7 +116,7 @@ def test_tokens_and_log_probabilities_are_those_without_a_cache(results, name):
 @pytest.mark.megatron(since="0.16")
 def test_under_tensor_parallelism():
     answers = on_npu(generate_all, ON_TWO_RANKS, world=2)[0]
-    (scores,) = on_npu(score_all, ON_TWO_RANKS, answers)
+    (scores,) = on_reference(score_all, ON_TWO_RANKS, answers)
     for name, case in ON_TWO_RANKS.items():
         assert_as_without_cache(case, answers[name], scores[name])
 
@@ -158,4 +161,6 @@ def test_mamba_goes_on_from_a_cached_prefix_unless_its_scores_are_asked(skips_pr
     case = Case(gpt(**MAMBA), lengths=(260,), context=context)
     ((answers, computed),) = on_npu(ask_twice, case, skips_prompt)
     assert (computed < 128) == skips_prompt
-    assert_as_without_cache(case, answers, on_npu(score_all, {"": case}, {"": answers})[0][""])
+    assert_as_without_cache(
+        case, answers, on_reference(score_all, {"": case}, {"": answers})[0][""]
+    )

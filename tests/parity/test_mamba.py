@@ -1,11 +1,9 @@
 """Reference: stock Megatron's Mamba mixer, with the token-by-token recurrence as its kernel."""
 
-import sys
-
 import pytest
 import torch
 
-from tests.support import hybrids, recurrences
+from tests.support import hybrids, stock_mends
 from tests.support.errors import error_of
 from tests.support.gpt import Job
 from tests.support.rank import megatron_release, on_npu_side
@@ -22,55 +20,20 @@ def job_with(tp=1, **config):
     return JOB.but(tp=tp, config={**SIZES, **config})
 
 
-def stock_kernel(zxbcdt, weight, bias, dt_bias, A, *, D, headdim, ngroups, **_):
-    z, xbc, dt = zxbcdt.split([len(A) * headdim, len(weight), len(A)], -1)
-    xbc = recurrences.convolution(xbc, weight, bias)[0]
-    x, (B, C) = xbc[..., : z.shape[-1]], xbc[..., z.shape[-1] :].chunk(2, -1)
-    x, z = (t.unflatten(-1, (-1, headdim)) for t in (x, z))
-    B, C = (t.unflatten(-1, (ngroups, -1)) for t in (B, C))
-    return recurrences.mamba_scan(x, dt, A, B, C, D, z, dt_bias)[0].flatten(2)
-
-
-class StockNorm(torch.nn.Module):
-    def __init__(self, size, eps, group_size, **_):
-        super().__init__()
-        self.weight, self.eps, self.group = torch.nn.Parameter(torch.ones(size)), eps, group_size
-
-    def forward(self, x):
-        groups = x.unflatten(-1, (-1, self.group))
-        return torch.rms_norm(groups, [self.group], None, self.eps).flatten(-2) * self.weight
-
-
-def stock_spec(spec, layer):
-    """The same model on local layers."""
-    from megatron.core.ssm import mamba_mixer
-    from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
-
-    mamba_mixer.HAVE_MAMBA_SSM, mamba_mixer.ExtendedRMSNorm = True, StockNorm
-    mamba_mixer.mamba_split_conv1d_scan_combined = stock_kernel
-    mamba, attention = spec.submodules.mamba_layer.submodules, spec.submodules.attention_layer
-    mamba.norm = sys.modules[spec.module.__module__].TENorm = layer.input_layernorm
-    spec.submodules.final_norm = layer.input_layernorm  # Since 0.21.
-    mamba.sharded_state_dict_keys_map = {"norm.": "mixer.in_proj.layer_norm_"}
-    mamba.mixer.submodules.in_proj = ColumnParallelLinear
-    mamba.mixer.submodules.out_proj = RowParallelLinear
-    for name in ("input_layernorm", "self_attention", "sharded_state_dict_keys_map"):
-        setattr(attention.submodules, name, getattr(layer, name))
-    return spec
-
-
-def hybrid_model(config, spec=None, pattern="M*", **options):
+def hybrid_model(config, pattern="M*", **options):
     from megatron.core import parallel_state
     from megatron.core.models.mamba import MambaModel
     from megatron.core.models.mamba.mamba_layer_specs import mamba_stack_spec
 
+    if not on_npu_side():
+        stock_mends.mamba_on_local_layers(config, mamba_stack_spec)
     if megatron_release() >= (0, 17):
         options["hybrid_layer_pattern"] = pattern
     else:
         options |= {"hybrid_override_pattern": pattern, "hybrid_attention_ratio": 0.5}
     return MambaModel(
         config,
-        spec(mamba_stack_spec) if spec else mamba_stack_spec,
+        mamba_stack_spec,
         vocab_size=JOB.vocabulary,
         max_sequence_length=128,
         pre_process=parallel_state.is_pipeline_first_stage(),
@@ -81,9 +44,7 @@ def hybrid_model(config, spec=None, pattern="M*", **options):
 
 class Hybrid(hybrids.SplitTrainer):
     def build_gpt(self):
-        if on_npu_side():
-            return hybrid_model(self.config)
-        return hybrid_model(self.config, lambda s: stock_spec(s, self.layer_spec().submodules))
+        return hybrid_model(self.config)
 
 
 @pytest.fixture(scope="module")

@@ -29,10 +29,10 @@ def run_and_resume(folder, flags):
     return whole
 
 
-def assert_as_stock(run, folder, flags=""):
+def assert_as_stock(run, folder, flags="", start=0):
     (stock,) = pretrain(folder, f"{PLAIN} {flags}", side=on_reference)
-    assert run["losses"] == pytest.approx(stock["losses"], rel=1e-5)
-    assert run["grad_norms"] == pytest.approx(stock["grad_norms"], rel=1e-4)
+    assert run["losses"] == pytest.approx(stock["losses"][start:], rel=1e-5)
+    assert run["grad_norms"] == pytest.approx(stock["grad_norms"][start:], rel=1e-4)
 
 
 @pytest.mark.feature("Megatron-FSDP with default flags, and an exact resume")
@@ -50,7 +50,7 @@ def test_micro_batches_and_tied_weights_add_up_where_gradients_are_not_sharded(t
 @pytest.mark.parametrize("reduction", ["", "--ddp-average-in-collective"])
 def test_experts_that_are_spread_over_all_ranks_get_the_gradients_of_one_rank(reduction, tmp_path):
     found, _ = pretrain(tmp_path, f"{SHARDED} {LLAMA} {EXPERTS} {reduction}", world=2)
-    (expected,) = pretrain(tmp_path, f"{LLAMA} {EXPERTS} --expert-model-parallel-size 1")
+    (expected,) = pretrain(tmp_path, f"{PLAIN} {LLAMA} --num-experts 2", side=on_reference)
     for measure in ("losses", "grad_norms"):
         assert found[measure] == pytest.approx(expected[measure], rel=1e-5)
 
@@ -63,6 +63,16 @@ def test_experts_in_bf16_train_as_without_it_and_resume_from_an_asynchronous_sav
     expected, _ = pretrain(tmp_path, f"--bf16 {job}", world=2)
     assert found["losses"] == pytest.approx(expected["losses"], rel=3e-3)
     assert found["grad_norms"] == pytest.approx(expected["grad_norms"], rel=3e-2)
+
+
+@pytest.mark.slow
+def test_a_model_born_on_meta_goes_on_from_a_checkpoint_as_stock_megatron_trains(tmp_path):
+    flags, saved = f"{SHARDED} {LLAMA}", tmp_path / "saved"
+    pretrain(tmp_path, f"{flags} --exit-interval 1 --save {saved} --save-interval 1", world=2)
+    resumed, _ = pretrain(
+        tmp_path, f"{flags} --init-model-with-meta-device --load {saved}", world=2
+    )
+    assert_as_stock(resumed, tmp_path, LLAMA, start=1)
 
 
 @pytest.mark.slow

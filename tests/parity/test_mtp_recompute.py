@@ -1,12 +1,13 @@
-"""Reference: the same model without recomputation, since upstream raises with it."""
+"""Reference: stock Megatron without recomputation, since it raises with it."""
 
 import pytest
 import torch
 
 from tests.support import gpt
+from tests.support.differential import Case, faults
 from tests.support.errors import error_of
 from tests.support.rank import device, megatron_release
-from tests.support.ranks import compared_with, on_npu
+from tests.support.ranks import on_npu
 
 pytestmark = pytest.mark.megatron(since="0.14", until="0.18")
 
@@ -49,8 +50,13 @@ def train(recompute, patched=True):
 
 @pytest.mark.feature("Multi-token prediction, recomputed")
 def test_recomputation_changes_no_loss_and_no_gradient():
-    compared_with("the same model without recomputation")
     torch.testing.assert_close(on_npu(train, FULL)[0], on_npu(train, {})[0])
+
+
+def test_every_gradient_is_stock_megatrons():
+    assert faults(
+        [Case(both={"mtp_num_layers": 1, "mtp_loss_scaling_factor": 1.0}, ours=FULL)]
+    ) == [[]]
 
 
 @pytest.mark.megatron(since="0.16")

@@ -2,36 +2,24 @@
 
 import sys
 from pathlib import Path
-from unittest import mock
 
 import pytest
 import torch
 
-from tests.support import gpt
-from tests.support.errors import error_of
-from tests.support.ranks import compared_with, on_bare_torch, on_npu
+from tests.support import gpt, stock_mends
+from tests.support.ranks import on_npu, on_reference
 from tests.support.runs import assert_same_run
 
 # ci/environment keeps it apart: where it is installed, stock Megatron imports Triton.
 PACKAGE = Path(torch.__file__).parents[2] / "emerging-optimizers"
 JOB = gpt.Job(batch=2, dtype=torch.bfloat16, optimizer={"optimizer": "muon", "lr": 1e-2})
+# By default Muon orthogonalises in bf16, whatever the weights are.
+FP32 = JOB.but(dtype=torch.float32, optimizer={**JOB.optimizer, "muon_fp32_matmul_prec": "highest"})
 # Megatron is to be imported after the path has changed.
 FRESH = {"NPU_ADAPTER_LOG": "info"}
 
 # 0.21 needs a newer emerging-optimizers than has been released.
-with_the_package = pytest.mark.megatron(since="0.18", until="0.20")
-
-
-def import_a_miniature(folder):
-    (folder / "emerging_optimizers.py").write_text("import triton\nDEVICE = 'cuda'")
-    sys.path.insert(0, str(folder))
-    sys.modules["triton"] = None
-    return error_of(__import__, "emerging_optimizers") or sys.modules["emerging_optimizers"].DEVICE
-
-
-def test_the_package_is_translated_unless_the_patch_is_off(tmp_path):
-    assert on_npu(import_a_miniature, tmp_path, init=False, env=FRESH) == ["npu"]
-    assert "triton" in on_npu(import_a_miniature, tmp_path, init=False, disable=["muon"])[0]
+pytestmark = pytest.mark.megatron(since="0.18", until="0.20")
 
 
 def with_package(function, *args):
@@ -42,33 +30,36 @@ def with_package(function, *args):
 def train(job):
     trainer = gpt.Trainer(job)
     kinds = {type(part.optimizer).__name__ for part in trainer.optimizer.chained_optimizers}
-    return trainer.run(job.steps), kinds
+    assert any("Muon" in kind for kind in kinds)
+    before = {name: weight.detach().clone() for name, weight in trainer.gpt.named_parameters()}
+    run = trainer.run(job.steps)
+    return run, {name: weight - before[name] for name, weight in trainer.gpt.named_parameters()}
 
 
-def train_stock(job):
-    from tests.support import rank
+def train_both():
+    from megatron.core import parallel_state
 
-    sys.path.append(str(PACKAGE))
-    rank.prepare_reference()
-    with mock.patch.dict(sys.modules, {"triton": mock.MagicMock(), "triton.language": mock.Mock()}):
-        import emerging_optimizers.triton_kernels as kernels
-    sys.modules["emerging_optimizers.triton_kernels"] = kernels
-    store = torch.distributed.HashStore()
-    torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
-    return train(job)
+    half = train(JOB)
+    parallel_state.destroy_model_parallel()
+    return half, train(FP32)
 
 
-@with_the_package
+def train_stock():
+    stock_mends.import_muon_without_triton()
+    return train_both()
+
+
 @pytest.mark.feature("Muon")
 def test_muon_trains_as_stock():
-    compared_with("stock Megatron and emerging-optimizers on CPU and Gloo")
-    expected, _ = on_bare_torch(train_stock, JOB, env={"NPU_ADAPTER": "0"})[0]
-    run, kinds = on_npu(with_package, train, JOB, env=FRESH)[0]
-    assert any("Muon" in kind for kind in kinds)
-    assert_same_run(run, expected, 1e-2, relative=True)
+    stock_half, (stock, wanted) = on_reference(with_package, train_stock, preloaded=False)[0]
+    half, (run, updates) = on_npu(with_package, train_both, env=FRESH)[0]
+    assert_same_run(half[0], stock_half[0], 1e-2, relative=True)
+    assert_same_run(run, stock, 1e-5, relative=True)
+    for name, update in wanted.items():
+        assert (updates[name] - update).norm() < 1e-3 * update.norm(), name
 
 
-@with_the_package
+@pytest.mark.deterministic
 def test_muon_resumes_exactly_under_tensor_parallelism(tmp_path):
     job, options = JOB.but(tp=2, spec="te"), {"world": 2, "env": FRESH}
     straight = on_npu(with_package, save_midway, job, tmp_path, **options)

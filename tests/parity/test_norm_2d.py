@@ -15,7 +15,7 @@ from torch.nn import functional
 from tests.support.errors import error_of
 from tests.support.gpt import Job, Trainer, transformer_config
 from tests.support.rank import device
-from tests.support.ranks import compared_with, on_npu
+from tests.support.ranks import on_npu, on_reference
 from tests.support.tp_2d import counted_collectives, grid
 
 KINDS = ["LayerNorm", "RMSNorm"]
@@ -65,6 +65,19 @@ def torch_norm(kind, case, dtype):
     return {"y": y.detach(), "x": x.grad, "weight": weight.grad, "bias": bias.grad}
 
 
+def torch_norms():
+    """In float64, and in the case's own dtype."""
+    return {
+        (kind, case): [torch_norm(kind, case, dtype) for dtype in (torch.float64, case[0])]
+        for kind, case in itertools.product(KINDS, INPUTS)
+    }
+
+
+@pytest.fixture(scope="module")
+def references():
+    return on_reference(torch_norms, init=False)[0]
+
+
 def one_case(kind, shape, case):
     (j, i), (x_size, y_size) = divmod(dist.get_rank(), shape[0]), shape
     x, dy, weight, bias = (t.chunk(y_size, -1)[j].to(device()) for t in samples(*case))
@@ -95,7 +108,6 @@ def all_cases():
 
 @functools.cache
 def results():
-    compared_with("plain float64 torch")
     return on_npu(all_cases, world=4)
 
 
@@ -112,8 +124,8 @@ def assembled(tiles, name, x_size):
 
 @pytest.mark.parametrize("case", INPUTS, ids=str)
 @pytest.mark.parametrize("kind", KINDS)
-def test_as_accurate_as_torch_at_a_large_mean(kind, case):
-    exact, torchs = torch_norm(kind, case, torch.float64), torch_norm(kind, case, case[0])
+def test_as_accurate_as_torch_at_a_large_mean(references, kind, case):
+    exact, torchs = references[kind, case]
     for shape in GRIDS:
         tiles = of_every_rank("tensors")[kind, shape, case]
         assert (tiles[0]["y"].dtype, tiles[0]["weight"].dtype) == (case[0], case[2])

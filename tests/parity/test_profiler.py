@@ -1,4 +1,4 @@
-"""Reference: the steps and ranks that the flags name, and the same job without them."""
+"""Reference: the steps and ranks that the flags name, and stock Megatron without them."""
 
 import json
 import multiprocessing
@@ -8,8 +8,9 @@ import pytest
 
 from npu_adapter.errors import UnsupportedError
 from tests.support import arguments
-from tests.support.pretrain import LLAMA, pretrain
-from tests.support.ranks import on_npu
+from tests.support.pretrain import LLAMA, PLAIN, pretrain
+from tests.support.ranks import on_npu, on_reference
+from tests.support.runs import assert_same_run
 
 WINDOW = "--profile --profile-step-start 2 --profile-step-end 4"
 
@@ -26,12 +27,13 @@ def steps(names):
 
 @pytest.mark.feature("Profiler and memory snapshot")
 def test_the_chosen_steps_of_the_chosen_rank_are_profiled_and_memory_is_saved(tmp_path):
+    job = f"{LLAMA} --train-iters 5 --global-batch-size 2"
     flags = f"""
-        {LLAMA} {WINDOW} --train-iters 5 --global-batch-size 2 --profile-ranks 1
-        --profile-save-path {tmp_path}/out
+        {job} {WINDOW} --profile-ranks 1 --profile-save-path {tmp_path}/out
         --record-memory-history --memory-snapshot-path {tmp_path}/new/memory.pickle
     """
-    assert pretrain(tmp_path, flags, world=2)[0]["iterations"] == [1, 2, 3, 4, 5]
+    _, profiled = pretrain(tmp_path, flags, world=2)
+    assert_same_run(profiled, pretrain(tmp_path, f"{PLAIN} {job}", side=on_reference)[0])
     assert len(list((tmp_path / "out").iterdir())) == 1
     names = events(tmp_path / "out", 1)
     assert steps(names) == [2, 3]

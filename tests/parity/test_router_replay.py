@@ -1,4 +1,4 @@
-"""Reference: the allgather dispatcher, which counts its rows, on the same routes."""
+"""Reference: stock Megatron's allgather dispatcher, which counts its rows, on the same routes."""
 
 import pytest
 import torch
@@ -6,7 +6,7 @@ import torch
 from tests.support import gpt
 from tests.support.moe import moe_job
 from tests.support.rank import device
-from tests.support.ranks import RankFailure, compared_with, on_npu
+from tests.support.ranks import RankFailure, on_npu, on_reference
 
 pytestmark = pytest.mark.megatron(since="0.17")
 
@@ -14,9 +14,9 @@ pytestmark = pytest.mark.megatron(since="0.17")
 def train(dispatcher, experts_over=1, patched=True):
     from megatron.core.transformer.moe.router_replay import RouterReplay, RouterReplayAction
 
-    import npu_adapter
-
     if not patched:
+        import npu_adapter
+
         npu_adapter.undo("router_replay")
     job = moe_job(
         moe_enable_routing_replay=True,
@@ -32,9 +32,8 @@ def train(dispatcher, experts_over=1, patched=True):
 
 @pytest.mark.feature("Replayed routes")
 def test_an_expert_that_is_named_twice_gets_the_token_once():
-    compared_with("the allgather dispatcher")
     found = on_npu(train, "alltoall", 2, world=2, disable=["token_permute"])
-    expected = on_npu(train, "allgather", 2, world=2)
+    expected = on_reference(train, "allgather", 2, world=2)
     torch.testing.assert_close(list(found), list(expected))
 
 

@@ -74,6 +74,20 @@ def test_with_every_key_it_trains_as_dense_attention_and_with_few_it_trains_its_
     assert indexer and all(0 < norm < float("inf") for norm in indexer)
 
 
+def train_in_fp32():
+    """Megatron rotates only bf16. With every key picked, the indexer's rounding changes nothing."""
+    from megatron.core.transformer.experimental_attention_variant import dsa
+
+    rotate = dsa.rotate_activation
+    dsa.rotate_activation = lambda x: rotate(x.bfloat16()).float()
+    return train(sparse().but(dtype=torch.float32))
+
+
+def test_with_every_key_it_matches_dense_attention_in_fp32():
+    expected, _ = on_reference(train, DENSE.but(dtype=torch.float32))[0]
+    assert_same_run(on_npu(train_in_fp32)[0][0], expected, 1e-5, relative=True)
+
+
 def train_without_the_patch():
     import npu_adapter
 

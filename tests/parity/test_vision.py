@@ -5,7 +5,7 @@ import functools
 import pytest
 import torch
 
-from tests.support import gpt
+from tests.support import gpt, stock_mends
 from tests.support.rank import device, on_npu_side
 from tests.support.ranks import RankFailure, on_npu, on_reference
 from tests.support.runs import assert_same_run
@@ -23,21 +23,16 @@ class Llava(gpt.Trainer):
         from megatron.core.models.multimodal import llava_model, llava_spec
         from megatron.core.models.vision import vit_layer_specs
         from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
-        from megatron.core.transformer.enums import AttnMaskType
         from megatron.core.transformer.mlp import MLPSubmodules
-        from megatron.core.transformer.torch_norm import WrappedTorchNorm
 
-        if not on_npu_side():
-            clip = llava_model.CLIPViTModel
-            llava_model.CLIPViTModel = functools.partial(clip, ln_pre_impl=WrappedTorchNorm)
         if self.job.spec == "te":
             language = llava_spec.decoder_model_with_transformer_engine_default_spec()
             vision = vit_layer_specs.get_vit_layer_with_transformer_engine_spec()
         else:
             language = llava_spec.decoder_model_with_local_default_spec()
             vision = vit_layer_specs.get_vit_layer_with_local_spec()
-        if not on_npu_side():  # Up to 0.17 its local spec makes the encoder causal.
-            vision.submodules.self_attention.params["attn_mask_type"] = AttnMaskType.no_mask
+        if not on_npu_side():
+            stock_mends.let_clip_run(vision)
         encoder, projection = (gpt.transformer_config(self.job.but(config={})) for _ in range(2))
         encoder.vision_model_type, self.config.language_model_type = "clip", "gpt"
         model = llava_model.LLaVAModel(

@@ -1,14 +1,13 @@
 """The tiny GPT under context parallelism, fed through Megatron's own batch cutters."""
 
 import dataclasses
-import functools
 import itertools
 
 import torch
 
 from tests.support.gpt import Job, Trainer
 from tests.support.rank import device, megatron_release, on_npu_side
-from tests.support.ranks import on_reference
+from tests.support.ranks import on_reference, shared_reference
 from tests.support.runs import assert_same_run
 
 
@@ -144,6 +143,6 @@ def assert_matches_one_rank(run, job, tolerance=1e-4):
     assert_same_run(run, expected, tolerance)
 
 
-@functools.cache
+@shared_reference
 def _on_one_rank(*fields):
     return on_reference(train_each, {"stock": ContextJob(**dict(fields))})[0]["stock"]

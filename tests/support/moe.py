@@ -1,12 +1,10 @@
 """Mixture-of-experts jobs, and the stock reference for them."""
 
-import functools
-
 import torch
 
 from tests.support import stock_mends
 from tests.support.gpt import Job, train
-from tests.support.ranks import on_reference
+from tests.support.ranks import on_reference, shared_reference
 
 EXPERTS = {
     "num_moe_experts": 4,
@@ -26,7 +24,7 @@ def train_stock(job):
     return train(job)
 
 
-@functools.cache
+@shared_reference
 def stock_run(dtype=torch.float32, **config):
     """One rank, and one matmul for each expert."""
     return on_reference(train_stock, moe_job(dtype, **config))[0]

@@ -91,6 +91,8 @@ def _call(job, index):
 
         if job["deterministic"]:
             _be_deterministic()
+    elif _side == "reference" and not job["preloaded"]:
+        prepare_reference()
     if job["init"]:
         _join(job, index)
     function, args = pickle.loads(Path(job["folder"], "call").read_bytes())

@@ -27,6 +27,8 @@ TIMEOUT = float(os.environ.get("TEST_TIMEOUT", 240))
 
 #: The kinds of reference that this run has used, for the report.
 references_used = set()
+#: How often a test has had a result of `on_reference`.
+comparisons = 0
 
 
 class RankFailure(Exception):
@@ -64,11 +66,31 @@ def on_npu(function, *args, disable=(), enable=(), env=None, **options):
     return _run(parent, "npu", function, args, env={**npu_env(), **env}, **options)
 
 
-def on_reference(function, *args, env=None, **options):
+def on_reference(function, *args, env=None, preloaded=True, **options):
+    """`preloaded=False` leaves it to the function to import Megatron."""
+    _count_comparison()
+    env = {"NPU_ADAPTER": "0", **(env or {})}
+    parent = "reference" if preloaded else "torch"
+    return _run(parent, "reference", function, args, env=env, **options)
+
+
+def shared_reference(function):
+    """Caches a function that calls `on_reference`, for tests in several files."""
+    cached = functools.cache(function)
+
+    def shared(*args, **kwargs):
+        _count_comparison()
+        return cached(*args, **kwargs)
+
+    return shared
+
+
+def _count_comparison():
+    global comparisons
+    comparisons += 1
     references_used.add(
         "stock Megatron on CUDA" if has_gpu() else "stock Megatron on CPU and Gloo (test shim)"
     )
-    return _run("reference", "reference", function, args, env=env or {}, **options)
 
 
 def on_bare_torch(function, *args, env=None, **options):
@@ -135,6 +157,7 @@ def _run(parent, side, function, args, env, world=1, init=True, training=False, 
         job = {"folder": str(folder), "side": side, "world": world, "init": init, "env": env}
         job |= {"timeout": TIMEOUT, "grace": 1, "deterministic": True, **limits}
         job["path"] = str(training_path() or "") if training else ""
+        job["preloaded"] = parent != "torch"
         job["preload_training"] = training and parent != "torch"
         endings = _parent(parent, "" if parent == "torch" else job["path"]).run(job)
         output = "".join(p.read_text(errors="replace") for p in sorted(folder.glob("*.log")))

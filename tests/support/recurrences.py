@@ -62,3 +62,22 @@ def convolution(x, weight, bias=None, initial_state=None, cu_seqlens=None, **opt
         outputs.append(conv1d(stream, weight[:, None], bias, groups=len(weight))[:, 1:].t())
         finals.append(stream[:, len(tokens) :])
     return silu(torch.cat(outputs)).view(x.shape), torch.stack(finals)
+
+
+def mamba_convolution_and_scan(zxbcdt, weight, bias, dt_bias, A, *, D, headdim, ngroups, **_):
+    z, xbc, dt = zxbcdt.split([len(A) * headdim, len(weight), len(A)], -1)
+    xbc = convolution(xbc, weight, bias)[0]
+    x, (B, C) = xbc[..., : z.shape[-1]], xbc[..., z.shape[-1] :].chunk(2, -1)
+    x, z = (t.unflatten(-1, (-1, headdim)) for t in (x, z))
+    B, C = (t.unflatten(-1, (ngroups, -1)) for t in (B, C))
+    return mamba_scan(x, dt, A, B, C, D, z, dt_bias)[0].flatten(2)
+
+
+class GroupedNorm(torch.nn.Module):
+    def __init__(self, size, eps, group_size, **_):
+        super().__init__()
+        self.weight, self.eps, self.group = torch.nn.Parameter(torch.ones(size)), eps, group_size
+
+    def forward(self, x):
+        groups = x.unflatten(-1, (-1, self.group))
+        return torch.rms_norm(groups, [self.group], None, self.eps).flatten(-2) * self.weight

@@ -1,12 +1,16 @@
 """Every change that the tests make to stock Megatron, so that it can be their reference.
 
-Each gets it past a failure on a host without NVIDIA's libraries, and none touches a number. On a
-host without a GPU, `cuda_on_cpu` also stands in for the device.
+Each gets it past a failure on a host without NVIDIA's libraries. Only three touch a number: Mamba
+and the delta net get missing kernels from `recurrences`, and CLIP's encoder loses its causal mask.
+`checkpoints.OnGpuCluster` imitates Apex's optimizer. Without a GPU, `cuda_on_cpu` is the device.
 """
 
 import copy
+import functools
 import importlib
 import inspect
+import sys
+from unittest import mock
 
 from tests.support.rank import megatron_release
 
@@ -84,3 +88,42 @@ def let_multi_token_prediction_run():
     from megatron.core.transformer import multi_token_prediction
 
     multi_token_prediction.is_inference_column_parallel_linear = lambda module: False
+
+
+def mamba_on_local_layers(config, stack):
+    """Changes the spec of a hybrid stack, and gives the mixer its kernel and its norm."""
+    from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+    from megatron.core.ssm import mamba_mixer
+    from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
+
+    from tests.support import recurrences
+
+    mamba_mixer.HAVE_MAMBA_SSM, mamba_mixer.ExtendedRMSNorm = True, recurrences.GroupedNorm
+    mamba_mixer.mamba_split_conv1d_scan_combined = recurrences.mamba_convolution_and_scan
+    layer = get_gpt_layer_local_spec(normalization=config.normalization).submodules
+    mamba, attention = stack.submodules.mamba_layer.submodules, stack.submodules.attention_layer
+    mamba.norm = sys.modules[stack.module.__module__].TENorm = layer.input_layernorm
+    stack.submodules.final_norm = layer.input_layernorm  # Since 0.21.
+    mamba.sharded_state_dict_keys_map = {"norm.": "mixer.in_proj.layer_norm_"}
+    mamba.mixer.submodules.in_proj = ColumnParallelLinear
+    mamba.mixer.submodules.out_proj = RowParallelLinear
+    for name in ("input_layernorm", "self_attention", "sharded_state_dict_keys_map"):
+        setattr(attention.submodules, name, getattr(layer, name))
+
+
+def let_clip_run(encoder_layer):
+    """It cannot build its norm, and up to 0.17 its local spec is causal, unlike the other."""
+    from megatron.core.models.multimodal import llava_model
+    from megatron.core.transformer.enums import AttnMaskType
+    from megatron.core.transformer.torch_norm import WrappedTorchNorm
+
+    clip = llava_model.CLIPViTModel
+    llava_model.CLIPViTModel = functools.partial(clip, ln_pre_impl=WrappedTorchNorm)
+    encoder_layer.submodules.self_attention.params["attn_mask_type"] = AttnMaskType.no_mask
+
+
+def import_muon_without_triton():
+    """emerging-optimizers defines kernels as it is imported. Muon launches none by default."""
+    with mock.patch.dict(sys.modules, {"triton": mock.MagicMock(), "triton.language": mock.Mock()}):
+        import emerging_optimizers.triton_kernels as kernels
+    sys.modules["emerging_optimizers.triton_kernels"] = kernels
