@@ -33,6 +33,7 @@ def offloading(modules):
 
 
 @pytest.mark.feature("Fine-grained activation offloading")
+@pytest.mark.deterministic
 def test_losses_and_gradients_are_the_same():
     local = specs.MODELS["llama"]
     cases = [
@@ -48,6 +49,7 @@ def test_losses_and_gradients_are_the_same():
 
 
 @pytest.mark.slow
+@pytest.mark.deterministic
 def test_also_across_ranks_and_with_latent_attention():
     jobs = [
         specs.configured(TE.but(tp=2), sequence_parallel=True),
@@ -61,6 +63,7 @@ def test_also_across_ranks_and_with_latent_attention():
 
 
 @pytest.mark.megatron(since="0.19")
+@pytest.mark.deterministic
 def test_a_stage_of_one_layer_keeps_its_micro_batches_apart():
     job = specs.configured(TE.but(batch=2, steps=3), num_layers=1)
     on_npu(change_nothing, [(job, offloading(ATTENTION + NORMS))])
@@ -95,12 +98,14 @@ def test_off_nothing_moves():
     assert found == [[0, 0]] and "activations stay on the device" in found.output
 
 
+@pytest.mark.deterministic
 def test_it_resumes_exactly(tmp_path):
     job = specs.configured(TE.but(dropout=0.1), **offloading(ATTENTION))
     on_npu(resumes_exactly, job, tmp_path)
 
 
 @pytest.mark.slow
+@pytest.mark.deterministic
 def test_mindspeeds_memory_flags_change_no_loss(tmp_path):
     flags = f"""{LLAMA} --bf16 --use-distributed-optimizer --transformer-impl local
         --eval-iters 1 --eval-interval 2 --min-offloaded-tensor-size 64"""

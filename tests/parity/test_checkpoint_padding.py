@@ -16,6 +16,7 @@ BUCKETS = {"overlap_grad_reduce": True, "bucket_size": 4000}
 JOB = Job(batch=2, dtype=torch.bfloat16, distributed_optimizer=True, ddp=BUCKETS)
 
 
+@pytest.mark.deterministic
 def test_padded_buckets_resume_exactly(tmp_path):
     straight = on_npu(save_midway, JOB, tmp_path, FORMAT, 1, world=2)
     assert_same(on_npu(resume, JOB, tmp_path, FORMAT, world=2), straight)

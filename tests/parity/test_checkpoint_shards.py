@@ -14,6 +14,7 @@ FLAGS = f"""{MODEL} --ckpt-format torch
 
 
 @pytest.mark.feature("A failed save keeps the checkpoint in its folder")
+@pytest.mark.deterministic
 def test_every_shard_is_written_and_resumes(tmp_path):
     saved = tmp_path / "saved"
     whole, _ = pretrain(tmp_path, f"{FLAGS} --save {saved} --save-interval 2", world=2)

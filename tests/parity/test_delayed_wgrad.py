@@ -32,6 +32,7 @@ def delayed(job):
 
 
 @pytest.mark.feature("Delayed weight gradients under the experts' all-to-alls")
+@pytest.mark.deterministic
 def test_the_combined_schedule_trains_alike_and_the_delay_hides_more():
     jobs = [EXPERTS, combined(EXPERTS), delayed(EXPERTS)]
     for plain, together, later in on_npu(train_each, jobs, world=2):
@@ -85,6 +86,7 @@ def variants():
 
 
 @pytest.mark.slow
+@pytest.mark.deterministic
 def test_without_fusion_under_the_local_spec_with_tensor_parallelism_and_when_never_asked():
     for pairs in on_npu(variants, world=2):
         for together, later in pairs:
@@ -94,6 +96,7 @@ def test_without_fusion_under_the_local_spec_with_tensor_parallelism_and_when_ne
 
 
 @pytest.mark.skipif(RELEASE < (0, 18), reason="Megatron has the option from 0.18")
+@pytest.mark.deterministic
 def test_the_experts_weight_gradients_run_under_the_dispatchs_backward():
     asked = specs.configured(EXPERTS, overlap_dispatch_backward_with_experts_wgrad=True)
     for plain, got in on_npu(train_each, [EXPERTS, asked], world=2):

@@ -78,6 +78,7 @@ def test_parameters_that_leave_the_meta_device_are_reduced_alike(stock):
 
 
 @pytest.mark.slow
+@pytest.mark.deterministic
 def test_a_bf16_job_with_recomputation_resumes_exactly(tmp_path):
     full = {"recompute_granularity": "full", "recompute_method": "block", "recompute_num_layers": 2}
     job = job_with(tp=2, **full).but(dtype=torch.bfloat16, distributed_optimizer=True)

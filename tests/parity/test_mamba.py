@@ -85,6 +85,7 @@ def test_two_ranks_train_as_one_stock_rank(stock, job):
 
 
 @pytest.mark.slow
+@pytest.mark.deterministic
 def test_a_bf16_job_resumes_exactly(tmp_path):
     job = job_with(tp=2).but(dtype=torch.bfloat16, distributed_optimizer=True)
     whole = on_npu(hybrids.train_and_save, Hybrid, job, tmp_path, world=2)

@@ -36,6 +36,7 @@ def assert_as_stock(run, folder, flags="", start=0):
 
 
 @pytest.mark.feature("Megatron-FSDP with default flags, and an exact resume")
+@pytest.mark.deterministic
 def test_default_flags_train_as_stock_megatron_does_and_resume_exactly(tmp_path):
     assert_as_stock(run_and_resume(tmp_path, f"{SHARDED} {LLAMA}"), tmp_path, LLAMA)
 
@@ -56,6 +57,7 @@ def test_experts_that_are_spread_over_all_ranks_get_the_gradients_of_one_rank(re
 
 
 @pytest.mark.slow
+@pytest.mark.deterministic
 def test_experts_in_bf16_train_as_without_it_and_resume_from_an_asynchronous_save(tmp_path):
     job = f"{LLAMA} {EXPERTS}"
     saving = "--async-save --use-persistent-ckpt-worker"
@@ -76,6 +78,7 @@ def test_a_model_born_on_meta_goes_on_from_a_checkpoint_as_stock_megatron_trains
 
 
 @pytest.mark.slow
+@pytest.mark.deterministic
 def test_a_model_born_on_meta_learns_and_resumes_exactly(tmp_path):
     # Megatron's own small weights start near the uniform loss, and need more steps to leave it.
     flags = f"{BF16} {LLAMA} {DROPOUT} --init-model-with-meta-device --train-iters 8 --lr 1e-2"

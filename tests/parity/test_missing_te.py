@@ -100,6 +100,7 @@ def sharded_gradients(fused):
 
 
 @pytest.mark.megatron(since="0.15")  # That of 0.14 needs an older torch's device meshes.
+@pytest.mark.deterministic
 def test_megatrons_fsdp_takes_a_model_that_was_built_to_fuse_its_gradients():
     fused, plain = on_npu(sharded_gradients, True), on_npu(sharded_gradients, False)
     torch.testing.assert_close(fused[0], plain[0], rtol=0, atol=0)

@@ -62,6 +62,7 @@ def go_on_twice(folder):
     return (run.run(2), run.weights()), straight
 
 
+@pytest.mark.deterministic
 def test_it_resumes_exactly(tmp_path):
     assert_same(*on_npu(go_on_twice, tmp_path)[0])
 

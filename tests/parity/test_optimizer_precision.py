@@ -56,6 +56,7 @@ def test_a_weight_rounds_as_ever_and_only_a_tie_loses_its_last_bit():
 
 
 @pytest.mark.feature("Precision-aware optimizer")
+@pytest.mark.deterministic
 def test_remainders_give_the_losses_and_weights_of_fp32_masters():
     ((expected,),) = on_reference(each, trained, [PLAIN])
     for plain, found in on_npu(each, trained, [PLAIN, aware()], world=2):
@@ -202,6 +203,7 @@ def resume_in_each_format(folder):
 
 
 @pytest.mark.feature("Precision-aware optimizer: exact resume")
+@pytest.mark.deterministic
 def test_it_resumes_exactly(tmp_path):
     on_npu(resume_in_each_format, tmp_path, world=2)
 
@@ -210,6 +212,7 @@ def turn_on_and_off(folder):
     return moves_between(PLAIN, aware(), folder / "a"), moves_between(aware(), PLAIN, folder / "b")
 
 
+@pytest.mark.deterministic
 def test_a_checkpoint_loads_with_the_flag_and_without(tmp_path):
     for straight, resumed in on_npu(turn_on_and_off, tmp_path)[0]:
         assert resumed == straight
@@ -238,6 +241,7 @@ def after_new_weights(job):
     return run.run(2), run.weights()
 
 
+@pytest.mark.deterministic
 def test_weights_loaded_after_a_step_replace_the_masters():
     ((plain, found, fp16, fp16_found),) = on_npu(
         each, after_new_weights, [PLAIN, aware(), FP16, aware(FP16)]
@@ -293,6 +297,7 @@ def test_pretrain_takes_the_flags_and_logs_the_norm_of_all_weights(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.megatron(since="0.18")
+@pytest.mark.deterministic
 def test_under_megatron_fsdp_it_trains_and_resumes_exactly(tmp_path):
     flags = f"""{LLAMA} --bf16 --use-megatron-fsdp --ckpt-format fsdp_dtensor --clip-grad 0.1
         --use-distributed-optimizer --data-parallel-sharding-strategy optim_grads_params

@@ -59,6 +59,7 @@ def test_what_is_saved_is_what_stock_megatron_saves(job):
         assert {key: group[key] for key in stock} == stock
 
 
+@pytest.mark.deterministic
 def test_on_a_new_process_resumes_and_off_it_cannot(tmp_path):
     compared_with("the uninterrupted run")
     straight = on_npu(save_midway, SHARDED, tmp_path)
@@ -216,6 +217,7 @@ def resume_without_a_step_count(job, folder):
 
 
 @EACH_KIND
+@pytest.mark.deterministic
 def test_a_missing_step_count_is_taken_from_the_iteration(job, tmp_path):
     assert_same(*on_npu(resume_without_a_step_count, job, tmp_path)[0])
 

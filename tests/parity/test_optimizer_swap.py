@@ -29,6 +29,7 @@ def with_and_without(jobs):
 
 
 @pytest.mark.feature("--swap-optimizer")
+@pytest.mark.deterministic
 def test_it_takes_the_same_steps_bit_for_bit():
     (stock,) = on_reference(trained, FP32)
     for pairs in on_npu(with_and_without, [FP32, EXPERTS, HALF], world=2):
@@ -44,6 +45,7 @@ def checkpoints(folder):
     return moves_between(swapping(), PLAIN, folder / "c")
 
 
+@pytest.mark.deterministic
 def test_it_resumes_exactly_also_without_the_flag(tmp_path):
     ((straight, resumed),) = on_npu(checkpoints, tmp_path)
     assert resumed == straight
@@ -100,6 +102,7 @@ def moved_by_a_framework():
     assert_same(found, (expected["losses"], expected["weights"]))
 
 
+@pytest.mark.deterministic
 def test_a_framework_may_move_the_state():
     on_npu(moved_by_a_framework)
 

@@ -44,6 +44,7 @@ def test_the_chosen_steps_of_the_chosen_rank_are_profiled_and_memory_is_saved(tm
 
 
 @pytest.mark.slow
+@pytest.mark.deterministic
 def test_pytorchs_flag_starts_the_same_profiler_and_a_job_may_end_inside_the_window(tmp_path):
     flags = f"{LLAMA} --train-iters 3 --global-batch-size 2 --num-experts 2"
     profiled = f"""

@@ -32,6 +32,7 @@ needs_te_spec = pytest.mark.megatron(since="0.13")
 
 
 @pytest.mark.feature("Recomputing the activation and the norms")
+@pytest.mark.deterministic
 def test_losses_and_gradients_are_the_same():
     cases = [(GPT, BOTH), (GPT.but(spec="te", dropout=0.1), BOTH), (TE, BOTH), (GROUPED, NORM)]
     (found,) = on_npu(change_nothing, [case for case in cases if case[0].spec in layer_specs()])
@@ -56,6 +57,7 @@ def test_grouped_experts_take_megatrons_own_route():
 
 @pytest.mark.slow
 @needs_te_spec
+@pytest.mark.deterministic
 def test_also_across_ranks():
     overlapped = TE.but(ddp={"overlap_grad_reduce": True})
     split = specs.configured(TE.but(tp=2), sequence_parallel=True)
@@ -72,6 +74,7 @@ class Frozen(Trainer):
 
 
 @needs_te_spec
+@pytest.mark.deterministic
 def test_a_norm_learns_behind_a_frozen_embedding():
     on_npu(change_nothing, [(TE, BOTH), (GPT, BOTH)], Frozen)
 
@@ -124,6 +127,7 @@ def test_a_graph_may_be_kept_and_its_output_changed_in_place():
 
 
 @needs_te_spec
+@pytest.mark.deterministic
 def test_it_resumes_exactly(tmp_path):
     on_npu(resumes_exactly, specs.configured(TE.but(dropout=0.1), **BOTH), tmp_path)
 

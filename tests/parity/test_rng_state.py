@@ -58,6 +58,7 @@ def gradients(recompute):
     return {name: p.main_grad for name, p in trainer.gpt.named_parameters()}
 
 
+@pytest.mark.deterministic
 def test_recomputation_with_dropout_gives_the_same_gradients():
     plain, *recomputed = (on_npu(gradients, config, world=2) for config in RECOMPUTE.values())
     for other in recomputed:

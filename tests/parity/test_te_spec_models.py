@@ -146,6 +146,7 @@ def train_with_fused_down_projections(job, weights, saved):
 
 
 @pytest.mark.megatron(since="0.17")
+@pytest.mark.deterministic
 def test_mla_with_fused_down_projections_trains_as_without(tmp_path):
     job, weights = specs.MODELS["mla"].but(spec="te", steps=2), str(tmp_path / "weights")
     expected = on_npu(specs.train, job, None, weights)[0]

@@ -28,6 +28,7 @@ def save_and_resume(folder):
 
 
 @pytest.mark.feature("Checkpoints of tied embeddings with multi-token prediction")
+@pytest.mark.deterministic
 def test_a_pipeline_resumes_exactly_and_also_on_one_stage(tmp_path):
     straight, resumed, unsplit = on_npu(save_and_resume, tmp_path, world=2)[1]
     assert resumed == straight

@@ -18,7 +18,8 @@ def layout(iteration, model):
 
 def save_halfway(folder, flags):
     saving = ["--save", folder / "saved", "--save-interval", 2]
-    straight, _ = pretrain(folder, [*flags.split(), *saving], world=2, after_step=layout)
+    options = {"world": 2, "after_step": layout, "deterministic": True}
+    straight, _ = pretrain(folder, [*flags.split(), *saving], **options)
     return straight
 
 
@@ -38,6 +39,7 @@ def straight(folder):
 
 
 @pytest.mark.megatron(since="0.16", training=True)
+@pytest.mark.deterministic
 def test_a_resume_is_exact(folder, straight):
     assert straight["observed"] == [("npu", 0.5)] * 4
     resumed = resume(folder, FSDP)
@@ -66,6 +68,7 @@ def read_common_state(folder):
 @pytest.mark.parametrize(
     "flags", ["--bf16", f"{PLAIN} --ckpt-format torch_dcp"], ids=["bf16", "dcp"]
 )
+@pytest.mark.deterministic
 def test_other_precisions_and_formats_resume_exactly_too(tmp_path, flags):
     straight = save_halfway(tmp_path, f"{FSDP} {flags}")
     assert resume(tmp_path, f"{FSDP} {flags}")["losses"] == straight["losses"][2:]

@@ -94,6 +94,7 @@ def train_without_the_patch(job):
     return gpt.train(job)
 
 
+@pytest.mark.deterministic
 def test_off_fp8_is_ignored_in_silence():
     job = gpt.Job(steps=1, batch=1)
     asked = job.but(config={"fp8": "hybrid"})
@@ -141,6 +142,7 @@ def train_tuned(job, late):
 
 
 @pytest.mark.feature("Options for speed run on what an NPU has")
+@pytest.mark.deterministic
 def test_options_for_speed_change_no_number_and_rank_0_says_so_once():
     job = specs.configured(specs.MODELS["moe"].but(steps=2), expert_model_parallel_size=2)
     plain = on_npu(specs.train, job, world=2)
@@ -160,6 +162,7 @@ GPU_SCRIPT = """
 """
 
 
+@pytest.mark.deterministic
 def test_a_script_tuned_for_gpus_trains_as_without_the_tuning(tmp_path):
     flags = f"{LLAMA} --cross-entropy-loss-fusion --train-iters 2"
     plain, tuned = pretrain(tmp_path, flags), pretrain(tmp_path, f"{flags} {GPU_SCRIPT}")

@@ -134,6 +134,7 @@ def test_context_parallel():
 
 
 @feature("Exact resume on two ranks")
+@pytest.mark.deterministic
 def test_resume_is_exact(tmp_path):
     compared_with("the uninterrupted run")
     recompute = {"recompute_granularity": "selective", "recompute_modules": ["layernorm", "mlp"]}

@@ -47,6 +47,7 @@ def train_among(site):
 
 
 @pytest.mark.feature("Beside a raising Triton and broken NVIDIA packages")
+@pytest.mark.deterministic
 def test_triton_and_packages_that_cannot_load_change_nothing(tmp_path):
     files = {"triton/__init__.py": TRITON, "triton/language.py": "constexpr = dtype = int"}
     for name, source in {**files, **BROKEN}.items():

@@ -41,6 +41,7 @@ def test_resumes_with_the_same_state_and_losses(release, case):
 @pytest.mark.slow
 @pytest.mark.megatron(since="0.16")
 @pytest.mark.parametrize("case", ["mixed_bf16-distributed_torch", "mtp-plain_torch"])
+@pytest.mark.deterministic
 def test_state_that_is_saved_in_todays_places_is_not_moved(case, tmp_path):
     compared_with("the uninterrupted run")
     straight = checkpoints.run(case, tmp_path, resume=False)

@@ -144,6 +144,7 @@ def save_steps_as(kind, job, folder):
 
 @pytest.mark.parametrize("kind", [int, torch.tensor], ids=["int", "tensor"])
 @pytest.mark.parametrize("experts", [False, True], ids=["two groups", "dense and experts"])
+@pytest.mark.deterministic
 def test_three_steps_and_two_are_five(experts, kind, tmp_path):
     compared_with("the uninterrupted run")
     config = {"num_moe_experts": 2, "expert_model_parallel_size": 2} if experts else {}

@@ -34,7 +34,9 @@ MODES = ["synchronous", "asynchronous"]
 def good(tmp_path_factory):
     """A checkpoint of two ranks, and the run that went on from it."""
     folder = tmp_path_factory.mktemp("good")
-    return folder, on_npu(save_midway, SHARDED, folder, BY_BUCKET, 2, 1, world=2)
+    return folder, on_npu(
+        save_midway, SHARDED, folder, BY_BUCKET, 2, 1, world=2, deterministic=True
+    )
 
 
 def kill_in_mid_write(folder):
@@ -82,6 +84,7 @@ FAULTS = [
 
 
 @pytest.mark.parametrize(("fault", "mode", "cause"), FAULTS)
+@pytest.mark.deterministic
 def test_a_failed_save_is_loud_and_the_last_one_still_resumes(fault, mode, cause, good, tmp_path):
     last, straight = good
     failed_save(cause, go_on_and_save, last, tmp_path, fault, mode)

@@ -21,6 +21,7 @@ OFFLOAD = "--optimizer-cpu-offload --optimizer-offload-fraction 0.5 --use-precis
         pytest.param(f"--bf16 {OFFLOAD} --dist-ckpt-optim-fully-reshardable", id="offload"),
     ],
 )
+@pytest.mark.deterministic
 def test_pretrain_resumes_exactly(flags, tmp_path):
     compared_with("the uninterrupted run")
     flags, saved = f"{JOB} {flags}".split(), tmp_path / "saved"

@@ -106,11 +106,13 @@ def resume(folder):
     return trainer.run(2)
 
 
+@pytest.mark.deterministic
 def test_resume_with_dropout_is_exact(tmp_path):
     assert on_npu(train_and_save, tmp_path, world=2) == on_npu(resume, tmp_path, world=2)
 
 
 @pytest.mark.slow
+@pytest.mark.deterministic
 def test_recomputation_draws_the_same_dropout_and_bf16_trains():
     both = DROPOUT.config["cp_comm_type"]
     jobs = {

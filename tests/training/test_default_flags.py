@@ -42,6 +42,7 @@ def test_gpt_with_tied_embeddings_in_fp32_trains_as_stock_megatron(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.deterministic
 def test_mla_with_grouped_experts_saves_and_resumes_exactly(tmp_path):
     flags = f"{BLOCKS} {MLA} {EXPERTS} --bf16 --use-distributed-optimizer".split()
     whole, _ = pretrain(tmp_path, flags, world=2)

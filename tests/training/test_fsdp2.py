@@ -196,6 +196,7 @@ def recomputation():
             return op(*args, **(kwargs or {}))
 
     results = {}
+    torch.set_deterministic_debug_mode("error")
     for mode in (None, "full", "selective"):
         model, _ = sharded(Toy(dropout=0.5), activation_checkpointing=mode)
         loss = model(**{name: value.to("npu") for name, value in batch_of(0).items()})
@@ -204,6 +205,7 @@ def recomputation():
         gradients = to_cpu({name: p.grad for name, p in model.named_parameters()})
         forward_operators = ("aten::gelu", "npu::npu_fusion_attention_v3")
         results[mode] = gradients, [counter.names.count(name) for name in forward_operators]
+    torch.set_deterministic_debug_mode("default")
     return results
 
 

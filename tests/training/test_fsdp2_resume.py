@@ -64,7 +64,7 @@ def resume(folder):
 @pytest.fixture(scope="module")
 def straight_and_resumed(tmp_path_factory):
     folder = tmp_path_factory.mktemp("resume")
-    return on_npu(train_and_save, folder, world=2)[0], on_npu(resume, folder, world=2)[0]
+    return [on_npu(run, folder, world=2, deterministic=True)[0] for run in (train_and_save, resume)]
 
 
 def test_a_bf16_model_cast_to_fp32_after_sharding_matches_the_unsharded_run(straight_and_resumed):

@@ -39,6 +39,7 @@ def test_trains_as_stock_megatron_does(tmp_path):
 
 
 @pytest.mark.feature("`pretrain()`: SIGTERM, save and exact `--load`")
+@pytest.mark.deterministic
 def test_sigterm_to_one_rank_saves_and_load_continues_exactly(tmp_path):
     whole, _ = pretrain(tmp_path, JOB, world=2)
     flags = [*JOB.split(), *checkpoints(tmp_path), "--exit-signal-handler"]

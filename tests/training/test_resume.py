@@ -70,6 +70,7 @@ def _reference():
 
 
 @pytest.mark.parametrize(("world", "job", "sharding"), CASES)
+@pytest.mark.deterministic
 def test_resume_is_exact(world, job, sharding, tmp_path):
     straight = on_npu(save_midway, job, tmp_path, sharding, world=world)
     resumed = on_npu(resume, job, tmp_path, sharding, world=world)
@@ -77,6 +78,7 @@ def test_resume_is_exact(world, job, sharding, tmp_path):
     assert steps_in(resumed[0]["end"]["optimizer"]) == {5}
 
 
+@pytest.mark.deterministic
 def test_sgd_resumes_with_its_momentum(tmp_path):
     job = PLAIN.but(optimizer={"optimizer": "sgd"})
     straight = on_npu(save_midway, job, tmp_path)
@@ -89,6 +91,7 @@ def test_sgd_resumes_with_its_momentum(tmp_path):
     [(SHARDED, BY_BUCKET), (SHARDED, "torch"), (PLAIN, None)],
     ids=["sharded", "gathered", "replicated"],
 )
+@pytest.mark.deterministic
 def test_a_save_before_the_first_step_resumes(job, sharding, tmp_path):
     straight = on_npu(save_midway, job, tmp_path, sharding, 0)
     resumed = on_npu(resume, job, tmp_path, sharding)
@@ -113,6 +116,7 @@ def resume_fused(job, folder):
 
 
 @pytest.mark.parametrize("job", [SHARDED, PLAIN], ids=["sharded", "replicated"])
+@pytest.mark.deterministic
 def test_fused_adam_resumes_with_its_steps_on_the_device(job, tmp_path):
     straight = on_npu(save_midway, job, tmp_path, None, 3, 2, Fused)
     assert_same(on_npu(resume_fused, job, tmp_path), straight)
@@ -136,6 +140,7 @@ def save_asynchronously(job, folder):
 @pytest.mark.parametrize(
     ("world", "persistent"), [(2, False), (1, True)], ids=["forked writer", "persistent worker"]
 )
+@pytest.mark.deterministic
 def test_resume_after_an_asynchronous_save(world, persistent, tmp_path):
     job = SHARDED.but(optimizer=OFFLOAD)
     if not HAS_OWN_WRITER:

@@ -77,9 +77,11 @@ def weights_in(job, folder):
 def saved(tmp_path_factory):
     job = job_2d(2, 2, MODEL, dropout=0.1, distributed_optimizer=True, batch=1)
     folder = tmp_path_factory.mktemp("saved")
-    return job, folder, *zip(*on_npu(save_midway, job, folder, world=4), strict=True)
+    ranks = on_npu(save_midway, job, folder, world=4, deterministic=True)
+    return job, folder, *zip(*ranks, strict=True)
 
 
+@pytest.mark.deterministic
 def test_resume_with_dropout_is_exact(saved):
     compared_with("the uninterrupted run")
     job, folder, _, expected = saved

@@ -53,6 +53,7 @@ def test_one_kv_head_with_its_norm_gate_and_bias():
 
 
 @pytest.mark.megatron(since="0.13")
+@pytest.mark.deterministic
 def test_recomputation_with_dropout_and_half_precision():
     jobs = {
         "kept": job_2d(1, 2, dropout=0.1, **SHORT),

@@ -128,6 +128,7 @@ def train(job):
     ],
     ids=["experts", "2d"],
 )
+@pytest.mark.deterministic
 def test_a_model_born_on_meta_trains_like_any_other(settings):
     """The trainer gives both the same weights, so this shows that no mark was lost."""
     job = gpt.Job(tp=2, spec="te", batch=1, config=settings)

@@ -54,6 +54,7 @@ def runs(attention_dropout):
 
 
 @pytest.mark.parametrize("attention_dropout", [0.0, 0.25])
+@pytest.mark.deterministic
 def test_gradients_are_unchanged_and_only_cheap_operators_run_again(attention_dropout):
     (expected, plain), (_, full), (grads, selective) = on_npu(runs, attention_dropout)[0]
     torch.testing.assert_close(grads, expected, atol=0, rtol=0)

@@ -60,6 +60,7 @@ def steps(*arguments):
     return re.findall(r"iteration +(\d+)/.*lm loss: (\S+).*grad norm: (\S+)", output)
 
 
+@pytest.mark.deterministic
 def test_it_trains_saves_and_resumes(model, tmp_path):
     first, second = str(tmp_path / "first"), str(tmp_path / "second")
     straight = steps(model("qwen3"), first, None)

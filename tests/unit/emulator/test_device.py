@@ -259,6 +259,7 @@ def test_sums_across_cores_repeat_only_when_asked():
         lambda: torch.ops.aten.embedding_dense_backward(x, ids, 1, -1, False),
         lambda: x.new_zeros(1, 64).index_add_(0, ids, x),
     ]
+    torch.set_deterministic_debug_mode("error")
     assert all(torch.equal(total(), total()) for total in sums)
     ordered, states = [total() for total in sums], torch.get_rng_state()
     torch.set_deterministic_debug_mode("default")
