@@ -17,7 +17,8 @@ from pathlib import Path
 from typing import Any
 
 from npu_adapter.cli.output import print_table
-from npu_adapter.planning import estimate, request, summary
+from npu_adapter.emulator.chips import A2
+from npu_adapter.planning import estimate, launcher, summary
 
 MIB = 2**20
 CARDS = json.loads(Path(__file__).with_name("card_runs.json").read_text(encoding="utf-8"))
@@ -59,14 +60,14 @@ Job = tuple[list[dict[str, Any]], float]
 
 def stages_of(ranks: int, flags: str) -> list[dict[str, Any]]:
     script = str(Path(os.environ["MEGATRON_LM"], "pretrain_gpt.py"))
-    (outcome,) = request.run(script, ranks, [f"{CARDS['common_flags']} {flags}".split()])
+    (outcome,) = launcher.run(script, ranks, A2, [f"{CARDS['common_flags']} {flags}".split()])
     if "error" in outcome:
         sys.exit(outcome.get("details", "") + outcome["error"])
     return outcome["stages"]
 
 
 def ratio(job: Job, rates: estimate.Rates) -> float:
-    return estimate.step_seconds(job[0], estimate.CHIPS["A2"], rates) / job[1]
+    return estimate.step_seconds(job[0], A2, rates) / job[1]
 
 
 def fits(jobs: list[Job]) -> list[estimate.Rates]:
@@ -105,7 +106,7 @@ def large_jobs() -> None:
     for name, (ranks, flags) in LARGE.items():
         began, used = time.monotonic(), sum(os.times()[2:4])
         sizes = "--bf16 --seq-length 4096 --max-position-embeddings 4096"
-        plan = summary.summarize(stages_of(ranks, f"{sizes} {flags}"), "A2")
+        plan = summary.summarize(stages_of(ranks, f"{sizes} {flags}"), A2)
         rows.append(
             (
                 name,

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from npu_adapter.acceptance.definition import Check
 from npu_adapter.acceptance.peers import Peers
-from npu_adapter.acceptance.process import Worker
 from npu_adapter.errors import AdapterError
+from npu_adapter.launch import process
 from npu_adapter.settings import DISABLE, normalise_name, suggestion
 
 #: For a worker to load torch and open its card. A first start of the emulator compiles it.
@@ -21,15 +21,16 @@ _SURVIVED = {"right", "wrong", "raised"}
 class Supervisor:
     def __init__(self, environ: dict[str, str], peers: Peers, seconds: float) -> None:
         self._environ, self._peers, self._seconds = environ, peers, seconds
-        self._worker: Worker | None = None
+        self._worker: process.Child | None = None
         self._starts = 0
         self._off: dict[str, str] = {}
         self._passed: set[str] = set()
 
     def start(self) -> list[dict[str, Any]]:
         """Return what each rank's worker says of itself."""
-        self._worker, self._starts = Worker(self._environ), self._starts + 1
-        ranks = self._peers.exchange(self._worker.answer(START_SECONDS))
+        self._worker = process.Child("npu_adapter.acceptance.worker:serve", environ=self._environ)
+        self._starts += 1
+        ranks = self._peers.exchange(_answer(self._worker, START_SECONDS))
         for rank, answer in enumerate(ranks):
             where = f"on rank {rank}, " if len(ranks) > 1 else ""
             if "error" in answer:
@@ -37,14 +38,14 @@ class Supervisor:
             if "outcome" in answer:
                 raise AdapterError(
                     f"{where}the device could not be opened: {answer['detail']}\n"
-                    "npu-adapter doctor tells what to mend."
+                    "npu-adapter doctor tells what to fix."
                 )
         self._off = ranks[0]["off"]
         return ranks
 
-    def stop(self) -> None:
+    def close(self) -> None:
         if self._worker:
-            self._worker.stop()
+            process.stop([self._worker])
             self._worker = None
 
     def run(self, check: Check, folder: str) -> dict[str, Any]:
@@ -53,16 +54,16 @@ class Supervisor:
         if reason := self._why_skip(check):
             return {**entry, "status": "skipped", "detail": reason}
         if check.follows or not self._worker:
-            self.stop()
+            self.close()
             self.start()
         assert self._worker is not None
         began = time.monotonic()
-        self._worker.ask(check.name, folder, f"{self._peers.job}-group-{self._starts}")
+        self._worker.send(check.name, folder, f"{self._peers.job}-group-{self._starts}")
         seconds = min(self._seconds, check.seconds or self._seconds)
-        own = self._worker.answer(seconds, self._peers.waiting_in_vain if check.ranks else bool)
+        own = _answer(self._worker, seconds, self._peers.waiting_in_vain if check.ranks else bool)
         answers = self._peers.exchange(own, trouble=own["outcome"] != "right")
         if _spoils_the_worker(check, {answer["outcome"] for answer in answers}):
-            self.stop()
+            self.close()
         entry = {**entry, **_verdict(check, answers)}
         if entry["status"] == "passed":
             self._passed.add(check.name)
@@ -93,6 +94,19 @@ def select(checks: Sequence[Check], only: str | None) -> list[Check]:
     return [check for check in checks if check.name in chosen]
 
 
+def _answer(worker: process.Child, seconds: float, give_up: Callable[[], bool] = bool) -> Any:
+    """Its death and its silence are answers too."""
+    process.wait_until(lambda: worker.has_ended() or worker.messages or give_up(), seconds)
+    has_ended = worker.has_ended()
+    if worker.messages:
+        return worker.messages.pop(0)
+    if has_ended:
+        return {"outcome": "crashed", "detail": worker.how_it_died()}
+    if give_up():
+        return {"outcome": "abandoned", "detail": "stopped, as another rank failed"}
+    return {"outcome": "hung", "detail": f"no answer after {seconds:g} s"}
+
+
 def _spoils_the_worker(check: Check, outcomes: set[str]) -> bool:
     if not outcomes <= _SURVIVED:
         return True
@@ -109,7 +123,7 @@ def _verdict(check: Check, answers: list[dict[str, Any]]) -> dict[str, Any]:
         return {"status": "passed" if check.relied_on else "yes", **answers[0]}
     verdict = {"status": "failed" if check.relied_on else "no", **answers[bad[0]], "ranks": bad}
     if check.relied_on:
-        verdict["cure"] = _cure(check)
+        verdict["fix"] = _fix(check)
     return verdict
 
 
@@ -118,9 +132,9 @@ def _timed(check: Check, answer: dict[str, Any]) -> dict[str, Any]:
         return {"status": "untimed", **answer}
     if answer["kernel_ms"] <= answer["replaced_ms"]:
         return {"status": "faster", **answer}
-    return {"status": "slower", **answer, "cure": _cure(check)}
+    return {"status": "slower", **answer, "fix": _fix(check)}
 
 
-def _cure(check: Check) -> str:
+def _fix(check: Check) -> str:
     switch = f"Turn off the patch {check.patch}: {DISABLE}={check.patch}." if check.patch else ""
     return f"{switch} {check.cure}".strip()

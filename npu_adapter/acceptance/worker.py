@@ -30,8 +30,7 @@ def load_checks() -> list[Check]:
     return sorted(checks, key=lambda check: _GROUPS.index(check.name.partition(".")[0]))
 
 
-def serve(descriptor: int) -> None:
-    connection = Connection(descriptor)
+def serve(connection: Connection) -> None:
     connection.send(introduction := _introduce())
     while "error" not in introduction:
         name, folder, group = connection.recv()

@@ -7,10 +7,7 @@ import os
 import signal
 import sys
 
-from npu_adapter.errors import SettingsError
-from npu_adapter.launch import startup
-from npu_adapter.patching.catalogue import built_in_patches
-from npu_adapter.settings import read_settings
+from npu_adapter.launch import environment
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,8 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
-    command = args.job[1:] if args.job[0] == "--" and args.job[1:] else args.job
-    environ = _environment(args.emulate)
+    command, environ = args.job, environment.for_command(args.emulate)
     # Python ignores these, and the command would inherit that.
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
@@ -36,22 +32,6 @@ def execute(args: argparse.Namespace) -> int:
             f"cannot run {command[0]!r}: {error.strerror}. Put its interpreter first, as in "
             "'npu-adapter exec python train.py'.",
         )
-
-
-def _environment(emulate: bool) -> dict[str, str]:
-    environ = dict(os.environ)
-    if emulate:
-        environ["NPU_ADAPTER_EMULATE"] = "1"
-    # A mistake in a switch is then told once, and not by every rank.
-    settings = read_settings(environ, [patch.name for patch in built_in_patches()])
-    if emulate and not settings.on:
-        raise SettingsError("NPU_ADAPTER=0 turns the emulator off too. Unset it for --emulate.")
-    if settings.emulate:
-        environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
-    if settings.on:
-        folders = [*startup.__path__, environ.get("PYTHONPATH")]
-        environ["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
-    return environ
 
 
 def _fail(status: int, message: str) -> int:

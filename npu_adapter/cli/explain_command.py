@@ -5,9 +5,9 @@ from __future__ import annotations
 import argparse
 
 from npu_adapter.cli.output import add_json_option, print_json, print_table
-from npu_adapter.cli.patch_facts import describe_all_here
 from npu_adapter.errors import SettingsError
 from npu_adapter.patching.catalogue import built_in_patches
+from npu_adapter.patching.facts import describe_all_here
 from npu_adapter.settings import normalise_name, suggestion
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 
 from npu_adapter.cli.output import add_json_option, print_json, print_table, printable
-from npu_adapter.cli.patch_facts import describe_all_here
+from npu_adapter.patching.facts import describe_all_here
 from npu_adapter.settings import DISABLE
 
 add_arguments = add_json_option

@@ -9,7 +9,6 @@ import sys
 from collections.abc import Sequence
 
 from npu_adapter.errors import AdapterError
-from npu_adapter.planning.request import INTERNAL_COMMAND
 from npu_adapter.version import __version__
 
 COMMANDS = {
@@ -26,8 +25,6 @@ EXIT_CODES = "exit status: 0 all is well, 1 problems were found, 2 the command c
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    if sys.argv[1:] == [INTERNAL_COMMAND]:
-        return importlib.import_module("npu_adapter.planning.launcher").main()
     parser = argparse.ArgumentParser(
         prog="npu-adapter", description="Stock Megatron on Ascend NPUs.", epilog=EXIT_CODES
     )
@@ -41,16 +38,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
         module.add_arguments(subparser)
         subparser.set_defaults(execute=module.execute)
     args = parser.parse_args(arguments)
-    if args.command == "run":
-        # Errors of the user's script keep their tracebacks.
-        return args.execute(args)
+    if getattr(args, "job", [""])[0] == "--" and args.job[1:]:
+        del args.job[0]
     try:
         status = args.execute(args)
         sys.stdout.flush()
-        return status
     except AdapterError as error:
         print(f"npu-adapter: {error}", file=sys.stderr)
         return 2
     except BrokenPipeError:  # The reader, such as head, has had enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 2
+    # The user's script runs out here, so that its errors keep their tracebacks.
+    return (status() or 0) if callable(status) else status

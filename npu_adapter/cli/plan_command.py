@@ -7,13 +7,11 @@ import importlib.util
 import os
 import sys
 from pathlib import Path
-from typing import Any
 
-from npu_adapter.cli import plan_report as report
+from npu_adapter.cli import reports
 from npu_adapter.cli.output import add_json_option, print_json
 from npu_adapter.errors import AdapterError
-from npu_adapter.planning import estimate, layouts, request, summary
-from npu_adapter.settings import read_flag
+from npu_adapter.planning import estimate, launcher, layouts, summary
 
 MOST_RANKS = 16384
 _PICTURES = (".png", ".svg", ".pdf")
@@ -35,17 +33,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
-    script, *arguments = args.job[1:] if args.job[0] == "--" and args.job[1:] else args.job
+    script, *arguments = args.job
     _check(args, script)
     candidates = layouts.expand(arguments, args.vary)
-    outcomes = request.run(script, args.ranks, [layout.arguments for layout in candidates])
+    chip = estimate.CHIPS[args.chip]
+    outcomes = launcher.run(script, args.ranks, chip, [layout.arguments for layout in candidates])
     plans = [
-        summary.summarize(outcome["stages"], args.chip) if "stages" in outcome else outcome
+        summary.summarize(outcome["stages"], chip) if "stages" in outcome else outcome
         for outcome in outcomes
     ]
     if args.vary:
         plans = [{"choices": c.choices, **plan} for c, plan in zip(candidates, plans, strict=True)]
-        plans.sort(key=_merit)
+        plans.sort(key=summary.merit)
     best = plans[0]
     if "error" in best and not args.vary:
         print(best.get("details", ""), end="", file=sys.stderr)
@@ -53,9 +52,9 @@ def execute(args: argparse.Namespace) -> int:
     if args.json:
         print_json({**best, "layouts": plans} if args.vary else best)
     elif args.vary:
-        report.print_ranking(plans)
+        reports.print_ranking(plans)
     else:
-        report.print_plan(best)
+        reports.print_plan(best)
     if "error" in best:
         raise AdapterError("no layout could be planned.")
     if args.plot:
@@ -65,23 +64,12 @@ def execute(args: argparse.Namespace) -> int:
     return int(not best["fits"])
 
 
-def _merit(plan: dict[str, Any]) -> tuple[int, float]:
-    if "error" in plan:
-        return 2, 0
-    if not plan["fits"]:
-        return 1, max(stage["peak_memory_bytes"] for stage in plan["ranks"])
-    # The batch may be among the varied flags.
-    return 0, -(plan["tokens_per_second"] or 1 / plan["step_seconds"])
-
-
 def _check(args: argparse.Namespace, script: str) -> None:
     """Refuse what can be refused before minutes are spent."""
     if not os.path.isfile(script):
         raise AdapterError(f"there is no file {script!r}. Give the path of a Python script.")
     if not 1 <= args.ranks <= MOST_RANKS:
         raise AdapterError(f"--ranks is {args.ranks}. A plan has from 1 to {MOST_RANKS} ranks.")
-    if not read_flag(os.environ, "NPU_ADAPTER", default=True):
-        raise AdapterError("NPU_ADAPTER=0 turns the planner off too. Unset it.")
     summary.buffer_bytes()
     if not args.plot:
         return

@@ -5,12 +5,12 @@ from __future__ import annotations
 import argparse
 import os
 import sys
-from typing import NoReturn
+from collections.abc import Callable
 
+from npu_adapter.cli.output import print_json
+from npu_adapter.cli.reports import print_dry_run
 from npu_adapter.errors import AdapterError
-from npu_adapter.launch import dry_run, script
-from npu_adapter.patching.activation import activate
-from npu_adapter.settings import read_flag
+from npu_adapter.launch import dry_run, environment, script
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,39 +30,34 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("job", nargs=argparse.PARSER, metavar="SCRIPT", help="and its arguments")
 
 
-def execute(args: argparse.Namespace) -> int:
-    path, *arguments = args.job[1:] if args.job[0] == "--" and args.job[1:] else args.job
+def execute(args: argparse.Namespace) -> int | Callable[[], None]:
+    path, *arguments = args.job
+    is_launched = "LOCAL_RANK" in os.environ
+    if mistake := _mistake(args, path, is_launched):
+        raise AdapterError(mistake)
+    job = path, arguments, args.is_module
+    if is_launched or not args.emulate:
+        os.environ.update(environment.for_job(args.emulate))
+        return script.load(*job)
+    report = dry_run.run(job, args.ranks or 1, sys.stderr if args.json else sys.stdout)
+    if args.json:
+        print_json(report)
+    elif report["ranks"]:
+        print_dry_run(report["ranks"], report["failure"])
+    if report["failure"]:
+        print(f"npu-adapter: {report['failure']}.", file=sys.stderr)
+    return int(bool(report["failure"]))
+
+
+def _mistake(args: argparse.Namespace, path: str, is_launched: bool) -> str | None:
     if args.is_module and not all(part.isidentifier() for part in path.split(".")):
-        _refuse(f"{path!r} is not a module's name. Leave out -m to run a file.")
+        return f"{path!r} is not a module's name. Leave out -m to run a file."
     if not args.is_module and not os.path.isfile(path):
-        _refuse(f"there is no file {path!r}. Give the path of a Python script.")
-    if not args.emulate and (args.ranks is not None or args.json):
-        _refuse(
-            "--ranks and --json belong to a dry run. Add --emulate, or start ranks with torchrun."
-        )
-    if args.ranks is not None and args.ranks < 1:
-        _refuse("--ranks must be at least 1.")
-    launched = "LOCAL_RANK" in os.environ
-    if launched and (args.ranks is not None or args.json):
-        _refuse("a launcher has started the ranks already. Leave out --ranks and --json.")
-    try:
-        if args.emulate:
-            if not read_flag(os.environ, "NPU_ADAPTER", default=True):
-                _refuse("NPU_ADAPTER=0 turns the emulator off too. Unset it for a dry run.")
-            os.environ["NPU_ADAPTER_EMULATE"] = "1"
-            if not launched:
-                job = [*(["-m"] if args.is_module else []), "--", path, *arguments]
-                return dry_run.launch(job, args.ranks or 1, args.json)
-        script.prepare(path, arguments, args.is_module)
-        activate()
-        spec = script.find_main(path) if args.is_module else None
-    except AdapterError as error:
-        _refuse(str(error))
-    with dry_run.reporting():
-        script.run_as_main(spec)
-    return 0
-
-
-def _refuse(message: str) -> NoReturn:
-    print(f"npu-adapter: {message}", file=sys.stderr)
-    sys.exit(2)
+        return f"there is no file {path!r}. Give the path of a Python script."
+    if args.ranks is None and not args.json:
+        return None
+    if not args.emulate:
+        return "--ranks and --json belong to a dry run. Add --emulate, or use torchrun."
+    if is_launched:
+        return "a launcher has started the ranks already. Leave out --ranks and --json."
+    return "--ranks must be at least 1." if args.ranks is not None and args.ranks < 1 else None

@@ -1,4 +1,4 @@
-"""The doctor's checks. Each finding comes with its cure."""
+"""The doctor's checks. Each finding comes with its fix."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ _TESTED_TORCH = ((2, 10), (2, 13))
 class Finding(NamedTuple):
     level: Literal["error", "warning", "note"]
     problem: str
-    cure: str
+    fix: str
 
 
 def check_versions(facts: Mapping[str, Any]) -> Iterator[Finding]:
@@ -177,10 +177,10 @@ def check_environment(environ: Mapping[str, str]) -> Iterator[Finding]:
 def check_trial(trial: Mapping[str, Any], facts: Mapping[str, Any]) -> Iterator[Finding]:
     stage, error = trial["stage"], trial.get("error")
     if error and stage in ("torch", "torch_npu"):
-        cure = f"Source {SET_ENV}." if facts["torch_npu"] else "Install torch, or reinstall it."
+        fix = f"Source {SET_ENV}." if facts["torch_npu"] else "Install torch, or reinstall it."
         if facts["torch_npu"] and inventory.torch_is_cuda_build():
-            cure = f"Install the CPU build of torch: torch_npu refuses this CUDA build. {cure}"
-        yield Finding("error", f"import {stage} fails: {error}", cure)
+            fix = f"Install the CPU build of torch: torch_npu refuses this CUDA build. {fix}"
+        yield Finding("error", f"import {stage} fails: {error}", fix)
     elif error and stage == "megatron":
         yield Finding(
             "error",
@@ -206,9 +206,9 @@ def check_trial(trial: Mapping[str, Any], facts: Mapping[str, Any]) -> Iterator[
 
 
 def from_error(message: str) -> Finding:
-    """The adapter's own errors end with their cure."""
-    problem, _, cure = message.rpartition(". ")
-    return Finding("error", f"{problem}." if problem else cure, cure)
+    """The adapter's own errors end with their fix."""
+    problem, _, fix = message.rpartition(". ")
+    return Finding("error", f"{problem}." if problem else fix, fix)
 
 
 def _minor(version: str) -> tuple[int, ...]:

@@ -5,10 +5,13 @@ from __future__ import annotations
 import contextlib
 import importlib.util
 import os
+import platform
 import re
 import sys
 from importlib import metadata
 from pathlib import Path
+
+from npu_adapter.version import __version__
 
 DRIVER_INFO = Path("/usr/local/Ascend/driver/version.info")
 
@@ -18,6 +21,17 @@ def installed_version(distribution: str) -> str | None:
         return metadata.version(distribution)
     except metadata.PackageNotFoundError:
         return None
+
+
+def versions() -> dict[str, str | None]:
+    return {
+        "npu_adapter": __version__,
+        "python": platform.python_version(),
+        "torch": installed_version("torch"),
+        "torch_npu": installed_version("torch_npu"),
+        "cann": cann_version(),
+        "driver": driver_version(),
+    }
 
 
 def is_importable(package: str) -> bool:

@@ -42,14 +42,14 @@ _BREAKS_VLLM = {
 
 
 def advise(environ: Mapping[str, str], has_vllm: bool = False) -> Iterator[Finding]:
-    for names, (effect, cure) in _ADVISED.items():
+    for names, (effect, fix) in _ADVISED.items():
         if has_vllm and names[0] in _BREAKS_VLLM:
             value, part, way_out = _BREAKS_VLLM[names[0]]
             if value in environ.get(names[0], ""):
                 problem = f"{names[0]} holds {value}, which vLLM-Ascend's {part} refuses."
                 yield Finding("warning", problem, way_out)
         elif not any(name in environ for name in names):
-            yield Finding("note", f"{names[0]} is not set, so {effect}.", cure)
+            yield Finding("note", f"{names[0]} is not set, so {effect}.", fix)
 
 
 def check(environ: Mapping[str, str]) -> Iterator[Finding]:

@@ -14,10 +14,11 @@ class Chip:
     device_name: str
     #: Its number in torch_npu's ``SocVersion``.
     soc_version: int
+    cards_per_node: int = 8
 
 
 A2 = Chip("A2", "Ascend910B1", 220)
-A3 = Chip("A3", "Ascend910_9391", 250)
+A3 = Chip("A3", "Ascend910_9391", 250, cards_per_node=16)
 A5 = Chip("A5", "Ascend950PR_9599", 260)
 CHIPS = {chip.family: chip for chip in (A2, A3, A5)}
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from npu_adapter import torch_compat
-from npu_adapter.forwarding.questions import is_request
+from npu_adapter.translation.questions import is_request
 from npu_adapter.translation.spellings import to_npu
 
 Function = Callable[..., Any]

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from npu_adapter.errors import AdapterError
-from npu_adapter.forwarding import questions
+from npu_adapter.translation import questions
 
 
 def queries() -> list[str]:

@@ -2,50 +2,75 @@
 
 from __future__ import annotations
 
-import contextlib
-import json
+import importlib.util
 import os
+import signal
+import socket
 import sys
-import tempfile
-from collections import Counter
-from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
+from multiprocessing.connection import Connection
+from typing import IO, Any
 
-from npu_adapter.cli.output import format_bytes, print_json, print_section, print_table
-from npu_adapter.launch.ranks import REPORT, end_with_launcher, run_ranks
-from npu_adapter.patching.catalogue import built_in_patches
-from npu_adapter.settings import read_settings
+from npu_adapter.emulator.chips import current_chip
+from npu_adapter.errors import AdapterError
+from npu_adapter.launch import environment, process, script
 
-
-def launch(job: list[str], ranks: int, as_json: bool) -> int:
-    # A mistake in a switch is then told once, and not by every rank.
-    read_settings(os.environ, [patch.name for patch in built_in_patches()])
-    with tempfile.TemporaryDirectory(prefix="npu-adapter-") as folder:
-        files = [Path(folder, f"{rank}.json") for rank in range(ranks)]
-        failure = run_ranks(job, files, output=sys.stderr if as_json else None)
-        reports = [json.loads(file.read_text()) for file in files if file.exists()]
-    if as_json:
-        print_json({"device": "emulated", "failure": failure, "ranks": reports})
-    elif reports:
-        _print_report(reports, failure)
-    if failure:
-        print(f"npu-adapter: {failure}.", file=sys.stderr)
-    return int(bool(failure))
+_SECONDS_TO_STOP = 15
+_STOP_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT
 
 
-@contextlib.contextmanager
-def reporting() -> Iterator[None]:
-    """In a rank of a dry run, write its report when the script ends, however it ends."""
-    path, pid = os.environ.pop(REPORT, None), os.getpid()
-    rank = int(os.environ["RANK"]) if path else 0
-    end_with_launcher()
+def run(job: tuple[Any, ...], ranks: int, output: IO[str]) -> dict[str, Any]:
+    """`job` is for `script.load`. When one rank fails, the others are stopped."""
+    shared = environment.for_job(True, OMP_NUM_THREADS=str(max(1, (os.cpu_count() or 1) // ranks)))
+    if importlib.util.find_spec("psutil") is None:
+        raise AdapterError("a dry run needs psutil: pip install psutil, or the extra 'emulator'.")
+    from npu_adapter.launch import host_memory
+
+    if reason := host_memory.why_ranks_cannot_start(ranks):
+        raise AdapterError(reason)
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    signals: list[int] = []
+    for number in _STOP_SIGNALS:
+        if signal.getsignal(number) is not signal.SIG_IGN:  # As under nohup.
+            signal.signal(number, lambda number, frame: signals.append(number))
+    children: list[process.Child] = []
+
+    def failure() -> str | None:
+        for rank, status in enumerate(child.poll() for child in children):
+            if status == -signal.SIGKILL:
+                return f"rank {rank} was killed, as happens when the host runs out of memory"
+            if status:
+                return f"rank {rank} ended with status {status}; its error is above"
+        if signals:
+            return "the job was interrupted"
+        return host_memory.why_job_must_stop(child.pid for child in children)
+
     try:
-        yield
+        for rank in range(ranks):
+            own = {**shared, **environment.for_rank(rank, ranks, current_chip(), port)}
+            children.append(process.Child(f"{__name__}:_be_rank", *job, environ=own, output=output))
+        # Asked again once all have ended, since the last may have failed in between.
+        ended = process.wait_until(lambda: failure() or all(c.has_ended() for c in children))
+        reason = failure() if ended is True else ended
     finally:
-        if path and os.getpid() == pid:
-            Path(path + ".part").write_text(json.dumps(_usage(rank)))
-            os.replace(path + ".part", path)
+        process.stop(children, _SECONDS_TO_STOP)
+    reports = [report for child in children for report in child.messages]
+    return {"device": "emulated", "failure": reason, "ranks": reports}
+
+
+def _be_rank(parent: Connection, *job: Any) -> None:
+    """Report when the script ends, however it ends."""
+    rank, pid = int(os.environ["RANK"]), os.getpid()
+    try:
+        main = script.load(*job)
+    except AdapterError as error:
+        sys.exit(f"npu-adapter: {error}")
+    try:
+        main()
+    finally:
+        if os.getpid() == pid:
+            parent.send(_usage(rank))
 
 
 def _usage(rank: int) -> dict[str, Any]:
@@ -66,32 +91,3 @@ def _usage(rank: int) -> dict[str, Any]:
             for (operator, reason), calls in fallbacks.items()
         ],
     }
-
-
-def _print_report(reports: list[dict[str, Any]], failure: str | None) -> None:
-    extent = ", up to the failure" if failure else ""
-    print(f"\nDry run on EMULATED NPUs{extent}. It shows no speed, and no kernel's workspace.\n")
-    print_table(
-        [
-            (r["rank"], format_bytes(r["peak_memory_bytes"]), r["kernel_launches"], r["syncs"])
-            for r in reports
-        ],
-        ("RANK", "PEAK DEVICE MEMORY", "KERNEL LAUNCHES", "HOST SYNCS"),
-    )
-    collectives = [
-        (kind, r["rank"], traffic["calls"], format_bytes(traffic["bytes"]))
-        for r in reports
-        for kind, traffic in r["collectives"].items()
-    ]
-    kernels: Counter[str] = Counter()
-    fallbacks: Counter[tuple[str, str]] = Counter()
-    on_ai_cpu: Counter[str] = Counter()
-    for report in reports:
-        on_ai_cpu.update(report["ai_cpu"])
-        kernels.update(report["fused_kernels"])
-        fallbacks.update({(f["operator"], f["reason"]): f["calls"] for f in report["fallbacks"]})
-    print_section("collectives", sorted(collectives), ("COLLECTIVE", "RANK", "CALLS", "BYTES"))
-    print_section("fused kernels", list(kernels.items()), ("FUSED KERNEL", "CALLS, ALL RANKS"))
-    print_section("operators on the AI CPU", list(on_ai_cpu.items()), ("ON THE AI CPU", "CALLS"))
-    rows = [(operator, calls, reason) for (operator, reason), calls in fallbacks.items()]
-    print_section("fallbacks", rows, ("PLAIN TORCH INSTEAD OF", "CALLS", "REASON"))

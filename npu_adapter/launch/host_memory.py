@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from npu_adapter.cli.output import format_bytes
+import psutil
 
 # What a process holds of its own once torch is loaded, before Megatron and any tensor.
 _BYTES_OF_AN_IDLE_RANK = 150 * 2**20
@@ -21,8 +20,8 @@ def why_ranks_cannot_start(ranks: int) -> str | None:
     if needed <= free:
         return None
     return (
-        f"{ranks} ranks need at least {format_bytes(needed)} of host memory, and "
-        f"{format_bytes(free)} is available. Use fewer ranks."
+        f"{ranks} ranks need at least {needed / 2**30:.1f} GiB of host memory, and "
+        f"{free / 2**30:.1f} GiB is available. Use fewer ranks."
     )
 
 
@@ -30,24 +29,20 @@ def why_job_must_stop(pids: Iterable[int]) -> str | None:
     """Stop before the kernel ends some process, perhaps another's, without a word."""
     if (free := available()) > _RESERVE:
         return None
-    held = sum(_field(Path(f"/proc/{pid}/status"), "RssAnon") for pid in pids)
+    held = sum(m.rss - m.shared for m in (psutil.Process(pid).memory_info() for pid in pids))
     if held < 4 * _RESERVE:
         return None
     return (
-        f"the job does not fit in host memory: its ranks hold {format_bytes(held)}, and "
-        f"{format_bytes(free)} is left. {_FIX}"
+        f"the job does not fit in host memory: its ranks hold {held / 2**30:.1f} GiB, and "
+        f"{free / 2**30:.1f} GiB is left. {_FIX}"
     )
 
 
 def available() -> int:
     """The host's free memory, or the container's if that is less."""
-    free = _field(Path("/proc/meminfo"), "MemAvailable")
+    free = psutil.virtual_memory().available
     with contextlib.suppress(OSError, ValueError):  # No cgroup, or no limit.
         limit = int((_CGROUP / "memory.max").read_text())
-        free = min(free, limit - _field(_CGROUP / "memory.stat", "anon"))
+        used = dict(map(str.split, (_CGROUP / "memory.stat").read_text().splitlines()))
+        free = min(free, limit - int(used.get("anon", 0)))
     return free
-
-
-def _field(path: Path, name: str) -> int:
-    found = re.search(rf"^{name}:?\s+(\d+)( kB)?", path.read_text(), re.MULTILINE)
-    return int(found[1]) * (1024 if found[2] else 1) if found else 0

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import functools
 import importlib.util
 import operator
 import os
@@ -17,11 +18,18 @@ from typing import Any
 
 from npu_adapter.errors import AdapterError
 from npu_adapter.patching.activation import activate
-from npu_adapter.patching.catalogue import built_in_patches
-from npu_adapter.settings import NEVER_TRANSLATED, TRANSLATE, read_settings
+from npu_adapter.patching.catalogue import settings_in
+from npu_adapter.settings import NEVER_TRANSLATED, TRANSLATE
 from npu_adapter.translation.loading import translated_code
 
 _MAIN_PATH, _MAIN_NAME = "init_main_from_path", "init_main_from_name"
+
+
+def load(program: str, arguments: list[str], is_module: bool) -> Callable[[], None]:
+    """Activate the adapter for the program, and return the call that runs it."""
+    prepare(program, arguments, is_module)
+    activate()
+    return functools.partial(run_as_main, _find_main(program) if is_module else None)
 
 
 def prepare(program: str, arguments: list[str], is_module: bool = False) -> None:
@@ -33,7 +41,7 @@ def prepare(program: str, arguments: list[str], is_module: bool = False) -> None
     _translate([*_modules_in(folder), *([program.partition(".")[0]] if is_module else [])])
 
 
-def find_main(module: str) -> ModuleSpec:
+def _find_main(module: str) -> ModuleSpec:
     """What ``python -m`` would run. This imports the packages above it."""
     try:
         spec = importlib.util.find_spec(module)
@@ -81,7 +89,7 @@ def _modules_in(folder: Path) -> list[str]:
 
 
 def _translate(names: list[str]) -> None:
-    settings = read_settings(os.environ, [patch.name for patch in built_in_patches()])
+    settings = settings_in(os.environ)
     if settings.why_off("megatron_source", default=True):
         return
     names = [n for n in names if n.isidentifier() and n not in (*NEVER_TRANSLATED, *sys.modules)]

@@ -14,12 +14,17 @@ from typing import Any
 from npu_adapter import log, python_compat
 from npu_adapter.errors import AdapterError
 from npu_adapter.patching import import_hook, neighbours
-from npu_adapter.patching.catalogue import built_in_patches
+from npu_adapter.patching.catalogue import built_in_patches, settings_in
 from npu_adapter.patching.host import why_no_npu
 from npu_adapter.patching.registry import Registry
-from npu_adapter.settings import TRANSLATE, Settings, read_settings
+from npu_adapter.settings import TRANSLATE, Settings
 from npu_adapter.version import __version__
 
+#: What the command's own child processes run, by ``python -c``.
+CHILD_PROGRAM = (
+    "import sys; sys.path[:] = sys.argv[3:]; "
+    "from npu_adapter.launch.process import serve; serve(*sys.argv[1:3])"
+)
 _registry: Registry | None = None
 
 
@@ -32,14 +37,14 @@ def activate() -> Registry:
 
 
 def started_as_command() -> bool:
-    """Tell whether this process is ``npu-adapter`` or ``python -m npu_adapter``."""
+    """Tell whether this process is ``npu-adapter``, ``python -m npu_adapter`` or their child."""
     arguments = iter(sys.orig_argv[1:])
     for argument in arguments:
         # The interpreter's options that take a value. Each may be joined to it, as in -Bmname.
         if option := re.fullmatch(r"-[a-zA-Z]*?([cmWX])(.*)", argument, re.DOTALL):
             value = option[2] or next(arguments, "")
             if option[1] in "cm":
-                return (option[1], value) == ("m", "npu_adapter")
+                return (option[1], value) in (("m", "npu_adapter"), ("c", CHILD_PROGRAM))
         elif argument == "--check-hash-based-pycs":
             next(arguments, "")
         elif argument == "-" or not argument.startswith("-"):
@@ -49,7 +54,7 @@ def started_as_command() -> bool:
 
 def _build() -> Registry:
     patches = built_in_patches()
-    settings = read_settings(os.environ, [patch.name for patch in patches])
+    settings = settings_in(os.environ)
     if not settings.on:
         return Registry(patches, settings, idle="NPU_ADAPTER=0")
     idle = None if settings.emulate else why_no_npu()

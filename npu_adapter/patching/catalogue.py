@@ -5,8 +5,10 @@ from __future__ import annotations
 import functools
 import importlib
 import pkgutil
+from collections.abc import Mapping
 
 from npu_adapter.patching.patch import Patch
+from npu_adapter.settings import Settings, read_settings
 
 
 @functools.cache
@@ -24,6 +26,10 @@ def built_in_patches() -> list[Patch]:
             raise ValueError(f"{module} defines {patch.name}. Name it after its module.")
         patches.append(patch)
     return patches
+
+
+def settings_in(environ: Mapping[str, str]) -> Settings:
+    return read_settings(environ, list(patch_modules()))
 
 
 def _inside(package: str) -> list[str]:

@@ -10,9 +10,9 @@ from importlib.machinery import ExtensionFileLoader, ModuleSpec
 from types import CodeType, ModuleType
 from typing import Any
 
-from npu_adapter.forwarding import questions
 from npu_adapter.patching.registry import Registry
 from npu_adapter.settings import NEVER_TRANSLATED
+from npu_adapter.translation import questions
 
 
 class Finder:

@@ -5,10 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-
-class Chip(NamedTuple):
-    memory_bytes: int
-    cards_per_node: int
+from npu_adapter.emulator.chips import A2, A3, Chip
 
 
 class Rates(NamedTuple):
@@ -20,7 +17,8 @@ class Rates(NamedTuple):
     launch_seconds: float = 15e-6
 
 
-CHIPS = {"A2": Chip(64 * 2**30, 8), "A3": Chip(64 * 2**30, 16)}
+CHIPS = {"A2": A2, "A3": A3}
+CARD_MEMORY_BYTES = 64 * 2**30
 RATES = Rates()
 ORIGINS = {
     "matmul_flops": "a user's bf16 matmul on a 910B2",

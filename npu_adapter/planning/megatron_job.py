@@ -9,12 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npu_adapter.emulator.native import runtime
+from npu_adapter.emulator import shapes
 from npu_adapter.errors import AdapterError
 from npu_adapter.patching.activation import activate
 from npu_adapter.patching.patch import Patch, Target
-from npu_adapter.planning import values
-from npu_adapter.planning.host import UnwrittenHostMemory
 from npu_adapter.planning.steps import MOST_STEPS, Steps
 
 Original = Callable[..., Any]
@@ -73,7 +71,7 @@ def install(steps: Steps, scratch: str) -> None:
     schedule, step = functools.partial(_schedule, steps), functools.partial(_step, steps)
     targets = [
         target("training.arguments:validate_args", functools.partial(_arguments, scratch)),
-        target("core.transformer.moe.router:TopKRouter.routing", _route_evenly),
+        target("core.transformer.moe.router:TopKRouter.routing", route_evenly),
         target("core.dist_checkpointing.serialization:save", lambda *args, **kwargs: None),
         target("core.dist_checkpointing.serialization:load", _load_nothing),
         *(target(f"core.pipeline_parallel.schedules:{name}", schedule) for name in _SCHEDULES),
@@ -102,12 +100,12 @@ def _configure(original: Original, config: Any) -> None:
 
 
 def _build_optimizer(original: Original, *args: Any, **kwargs: Any) -> Any:
-    with UnwrittenHostMemory():
+    with shapes.UnwrittenHostMemory():
         return original(*args, **kwargs)
 
 
 def _step(steps: Steps, original: Original, *args: Any, **kwargs: Any) -> Any:
-    with UnwrittenHostMemory():
+    with shapes.UnwrittenHostMemory():
         return steps.around_step(original, *args, **kwargs)
 
 
@@ -140,10 +138,9 @@ def _schedule(steps: Steps, original: Original, **call: Any) -> Any:
         return original(**{**call, "num_microbatches": count})
 
 
-def _route_evenly(original: Original, router: Any, *args: Any, **kwargs: Any) -> Any:
+def route_evenly(original: Original, router: Any, *args: Any, **kwargs: Any) -> Any:
     probabilities, routing_map = original(router, *args, **kwargs)
-    values.overwritten(routing_map)
-    runtime.on_host(routing_map).copy_(_even_routes(*routing_map.shape, router.topk))
+    shapes.write(routing_map, _even_routes(*routing_map.shape, router.topk))
     return probabilities, routing_map
 
 

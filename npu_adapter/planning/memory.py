@@ -11,7 +11,7 @@ import torch_npu
 from torch import Tensor
 
 from npu_adapter import emulator
-from npu_adapter.emulator.native import runtime
+from npu_adapter.emulator.shapes import held_bytes
 
 _POINTS = 400
 
@@ -27,9 +27,9 @@ class Memory:
     def sample(self) -> None:
         in_backward = torch._C._current_graph_task_id() != -1
         if in_backward and not self._in_backward and self._course:
-            self._before_backward = max(self._before_backward, runtime.held_bytes())
+            self._before_backward = max(self._before_backward, held_bytes())
         self._in_backward = in_backward
-        self._course.append(runtime.held_bytes())
+        self._course.append(held_bytes())
 
     def after_first_step(self) -> None:
         self._course.clear()
@@ -39,7 +39,7 @@ class Memory:
         }
 
     def after_steady_step(self) -> None:
-        peak, at_rest = emulator.usage().peak_memory, runtime.held_bytes()
+        peak, at_rest = emulator.usage().peak_memory, held_bytes()
         parameters = [p for p in gc.get_objects() if issubclass(type(p), torch.nn.Parameter)]
         state: list[Any] = []
         for optimizer in self.optimizers.values():

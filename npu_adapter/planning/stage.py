@@ -3,48 +3,48 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
-from typing import Any
+import sys
+import traceback
+from typing import Any, TextIO
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from npu_adapter.emulator.native import runtime
+from npu_adapter.emulator import shapes
+from npu_adapter.emulator.chips import current_chip
 from npu_adapter.errors import AdapterError
-from npu_adapter.launch import script
-from npu_adapter.planning import files, megatron_job, peers
-from npu_adapter.planning.kernels import Kernels
+from npu_adapter.launch import environment, script
+from npu_adapter.planning import files, megatron_job
 from npu_adapter.planning.steps import Finished, Steps
-
-_CARDS_PER_NODE = 8
 
 
 def run(
-    rank: int, ranks: int, tape: peers.Tape, scratch: str, progress: Callable[[str], None]
+    rank: int, ranks: int, tape: shapes.Tape, scratch: str, label: str, terminal: TextIO
 ) -> dict[str, Any]:
     """Call it in a process of its own, after `script.prepare`."""
-    files.protect(scratch)
-    os.environ.update(
-        RANK=str(rank),
-        WORLD_SIZE=str(ranks),
-        LOCAL_RANK=str(rank % _CARDS_PER_NODE),
-        LOCAL_WORLD_SIZE=str(min(ranks, _CARDS_PER_NODE)),
-        MASTER_ADDR="127.0.0.1",
-        MASTER_PORT="0",
-    )
+
+    def progress(news: str) -> None:
+        print(f"planning {label} (rank {rank}): {news}", file=terminal, flush=True)
+
+    progress("building the model")
+    os.environ.update(environment.for_rank(rank, ranks, current_chip()))
     steps = Steps(progress)
-    runtime.use_shapes_alone(Kernels(steps.launch))
-    peers.install(rank, ranks, tape, steps.collective)
-    megatron_job.install(steps, scratch)
-    register_optimizer_step_post_hook(steps.after_torch_step)
-    vars(torch)["save"] = lambda *args, **kwargs: None
     try:
+        files.protect(scratch)
+        shapes.start(rank, ranks, tape, steps.launch, steps.collective)
+        megatron_job.install(steps, scratch)
+        register_optimizer_step_post_hook(steps.after_torch_step)
+        vars(torch)["save"] = lambda *args, **kwargs: None
         script.run_as_main()
     except Finished:
-        return {"rank": rank, **steps.record()}
+        return {"rank": rank, **steps.record(), "tape": tape}
+    except AdapterError as error:
+        return {"error": str(error)}
     except SystemExit as stop:
         if stop.code:
-            raise
-    raise AdapterError(
-        "the script ended before it had taken three optimizer steps. Give it more steps."
-    )
+            sys.stderr.flush()
+            return {"exit": str(stop.code)}
+    except BaseException as error:
+        reason = traceback.format_exception_only(error)[-1].strip()
+        return {"error": f"rank {rank} raised {reason}", "details": traceback.format_exc()}
+    return {"error": "the script ended before its third optimizer step. Give it more steps."}

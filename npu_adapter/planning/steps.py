@@ -10,11 +10,10 @@ from typing import Any
 import torch
 
 from npu_adapter import emulator
+from npu_adapter.emulator.shapes import Collective, Work
 from npu_adapter.errors import AdapterError
 from npu_adapter.ops.fallback import fallbacks
 from npu_adapter.planning.memory import Memory
-from npu_adapter.planning.peers import Collective
-from npu_adapter.planning.work import Work
 
 #: The first step, a steady one, and one with fewer micro-batches.
 MOST_STEPS = 3

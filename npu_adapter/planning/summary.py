@@ -12,13 +12,12 @@ from npu_adapter.planning import estimate
 _DEFAULT_BUFFER_MB = 200
 
 
-def summarize(stages: list[dict[str, Any]], chip_name: str) -> dict[str, Any]:
-    chip = estimate.CHIPS[chip_name]
+def summarize(stages: list[dict[str, Any]], chip: estimate.Chip) -> dict[str, Any]:
     ranks = [_stage(stage, chip) for stage in stages]
     seconds, tokens = estimate.step_seconds(stages, chip), stages[0].get("tokens")
     return {
-        "chip": chip_name,
-        "chip_memory_bytes": chip.memory_bytes,
+        "chip": chip.family,
+        "chip_memory_bytes": estimate.CARD_MEMORY_BYTES,
         "fits": all(rank["fits"] for rank in ranks),
         "step_seconds": seconds,
         "tokens_per_second": tokens and tokens / seconds,
@@ -33,6 +32,16 @@ def summarize(stages: list[dict[str, Any]], chip_name: str) -> dict[str, Any]:
         },
         "ranks": ranks,
     }
+
+
+def merit(plan: dict[str, Any]) -> tuple[int, float]:
+    """Sorts the fastest layout that fits first."""
+    if "error" in plan:
+        return 2, 0
+    if not plan["fits"]:
+        return 1, max(stage["peak_memory_bytes"] for stage in plan["ranks"])
+    # The batch may be among the varied flags.
+    return 0, -(plan["tokens_per_second"] or 1 / plan["step_seconds"])
 
 
 def buffer_bytes() -> int:
@@ -58,7 +67,7 @@ def _stage(stage: dict[str, Any], chip: estimate.Chip) -> dict[str, Any]:
     buffers = stage["communicators"] * buffer_bytes()
     return {
         "rank": stage["rank"],
-        "fits": stage["peak_memory_bytes"] + buffers <= chip.memory_bytes,
+        "fits": stage["peak_memory_bytes"] + buffers <= estimate.CARD_MEMORY_BYTES,
         **{key: stage[key] for key in ("peak_memory_bytes", "memory_bytes", "first_step")},
         "hccl_buffer_bytes": buffers,
         "collectives": [

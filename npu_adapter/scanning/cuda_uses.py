@@ -7,8 +7,8 @@ import re
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from npu_adapter.forwarding.questions import is_request
 from npu_adapter.translation.exemptions import NVIDIA_PACKAGES
+from npu_adapter.translation.questions import is_request
 from npu_adapter.translation.rewrite import catches_import_error
 from npu_adapter.translation.strings import is_cuda_string
 

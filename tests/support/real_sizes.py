@@ -47,27 +47,25 @@ class Findings:
 
 def step(model, run, changes):
     """A breached limit raises. `changes` are further keywords for the config."""
+    import torch_npu
     from megatron.core.transformer.moe.router import TopKRouter
 
     from npu_adapter import emulator
-    from npu_adapter.emulator.native import runtime
+    from npu_adapter.emulator import shapes
     from npu_adapter.ops.fallback import fallbacks
-    from npu_adapter.planning import megatron_job, peers
-    from npu_adapter.planning.kernels import Kernels
+    from npu_adapter.planning.megatron_job import route_evenly
 
     os.environ.update(NPU_ADAPTER_CHIP=run.chip, WORLD_SIZE=str(RANKS))
-    expert_rows = []
+    expert_rows, grouped_matmul = [], torch_npu.npu_grouped_matmul
 
-    class Watched(Kernels):
-        def answer(self, operator, arguments):
-            if operator is torch.ops.npu.npu_grouped_matmul.default:
-                expert_rows.append(len(arguments[0][0]))
-            return super().answer(operator, arguments)
+    def watched(inputs, *args, **kwargs):
+        expert_rows.append(len(inputs[0]))
+        return grouped_matmul(inputs, *args, **kwargs)
 
-    runtime.use_shapes_alone(Watched(lambda work: None))
-    peers.install(0, RANKS, {}, lambda collective: None)
+    torch_npu.npu_grouped_matmul = watched
+    shapes.start(ranks=RANKS)
     TopKRouter.routing = functools.partialmethod(
-        functools.partial(megatron_job._route_evenly, TopKRouter.routing)
+        functools.partial(route_evenly, TopKRouter.routing)
     )
     torch.npu.set_device(0)
     dist.init_process_group("hccl")

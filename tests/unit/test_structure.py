@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import graphlib
 import itertools
 import pkgutil
 import re
@@ -17,16 +18,23 @@ from tests.support.ranks import ROOT, on_npu
 PACKAGE = ROOT / "npu_adapter"
 LOGIC_PATH = re.compile(r"npu_adapter(\.\w+)+:[\w.]+")
 
-# What each package may import besides itself and the loose modules at the root.
+# What each package may use besides itself and the loose modules at the root.
 MAY_IMPORT = {
     "translation": set(),
     "ops": set(),
-    "emulator": {"patching"},
-    "patching": {"translation", "forwarding", "emulator"},
+    "emulator": set(),
+    "checkpoint": set(),
+    "patching": {"translation", "emulator"},
     "forwarding": {"patching", "translation"},
     "parallel": {"ops", "forwarding", "patching"},
-    "checkpoint": {"parallel"},
     "mcore": {"ops", "parallel", "checkpoint", "forwarding", "translation", "patching"},
+    "patches": {"mcore", "ops", "parallel", "checkpoint", "forwarding", "translation", "patching"},
+    "scanning": {"translation"},
+    "launch": {"patching", "translation", "emulator", "ops"},
+    "doctor": {"launch", "patching"},
+    "planning": {"launch", "patching", "emulator", "ops"},
+    "acceptance": {"doctor", "launch", "patching", "emulator", "ops", "parallel", "forwarding"},
+    "cli": {"acceptance", "doctor", "launch", "patching", "planning", "scanning"},
 }
 WITHOUT_MEGATRON = ["ops", "parallel", "emulator", "patching", "translation", "forwarding"]
 
@@ -37,24 +45,74 @@ def nodes(path):
 
 
 def imports(path):
+    """What it imports, and the logic that it names by a string."""
     for node in nodes(path):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom) and not node.level:
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            package = ".".join(["npu_adapter", *place_of(path)[: -node.level]])
+            module = ".".join(filter(None, [package * bool(node.level), node.module]))
+            yield from (f"{module}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Constant) and LOGIC_PATH.fullmatch(str(node.value)):
+            yield node.value.replace(":", ".")
+
+
+def place_of(path):
+    return path.relative_to(PACKAGE if path.is_relative_to(PACKAGE) else ROOT).with_suffix("").parts
+
+
+def files_of(package):
+    files = list(((ROOT if package == "patches" else PACKAGE) / package).rglob("*.py"))
+    assert files
+    return files
 
 
 def imports_of(package):
-    files = list((PACKAGE / package).rglob("*.py"))
-    assert files
-    return [(str(path.relative_to(ROOT)), name) for path in files for name in imports(path)]
+    return [(".".join(place_of(f)), name) for f in files_of(package) for name in imports(f)]
+
+
+def uses_of(files):
+    """Each file's place, with each of our names that it uses, in parts."""
+    found = [(place_of(path), name.split(".")) for path in files for name in imports(path)]
+    return [(place, tuple(name[1:])) for place, name in found if name[0] == "npu_adapter"]
+
+
+def test_the_layers_hold_every_package_and_no_cycle():
+    assert set(MAY_IMPORT) == {p.parent.name for p in PACKAGE.glob("*/__init__.py")} | {"patches"}
+    graphlib.TopologicalSorter(MAY_IMPORT).prepare()
 
 
 @pytest.mark.parametrize("package", MAY_IMPORT)
 def test_imports_point_one_way(package):
-    packages = {path.parent.name for path in PACKAGE.glob("*/__init__.py")} | {"patches"}
-    forbidden = {f"npu_adapter.{p}" for p in packages - MAY_IMPORT[package] - {package}}
-    assert not [(f, n) for f, n in imports_of(package) if ".".join(n.split(".")[:2]) in forbidden]
+    forbidden = {(other,) for other in MAY_IMPORT.keys() - MAY_IMPORT[package] - {package}}
+    assert not [use for use in uses_of(files_of(package)) if use[1][:1] in forbidden]
+
+
+def test_the_loose_modules_import_no_package():
+    uses = uses_of(PACKAGE.glob("[a-z]*.py"))
+    assert uses and not [(place, name) for place, name in uses if name[0] in MAY_IMPORT]
+
+
+def test_a_patch_uses_the_code_of_another_only_if_it_needs_that_patch():
+    needs = {patch.name: patch.needs for patch in built_in_patches()}
+    uses = [(place, name) for place, name in uses_of(files_of("patches")) if name[:1] == place[:1]]
+    assert uses
+    assert not [use for use in uses if use[1][2] not in (use[0][2], *needs[use[0][2]])]
+
+
+def test_the_planner_reaches_the_emulator_through_its_entry():
+    used = {name[1:] for _, name in uses_of(files_of("planning")) if name[0] == "emulator"}
+    inner = {("shapes", path.stem) for path in files_of("emulator/shapes")}
+    assert {name[:1] for name in used} - {()} == {("shapes",), ("chips",)}
+    assert not inner & {name[:2] for name in used}
+
+
+def test_one_module_starts_the_tools_processes():
+    starts = re.compile(r"\bsubprocess\.|\bos\.(fork|killpg|posix_spawn|system)\(")
+    tools = ("cli", "launch", "doctor", "planning", "acceptance", "scanning")
+    found = [path for tool in tools for path in files_of(tool) if starts.search(path.read_text())]
+    # What a fork does to the device is the subject of one probe.
+    assert found == [PACKAGE / "launch/process.py", PACKAGE / "acceptance/probes.py"]
 
 
 @pytest.mark.parametrize("package", WITHOUT_MEGATRON)

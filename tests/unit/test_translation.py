@@ -6,7 +6,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from npu_adapter import UnsupportedError
-from npu_adapter.forwarding.questions import question_lines
+from npu_adapter.translation.questions import question_lines
 from npu_adapter.translation.rewrite import translate
 from npu_adapter.translation.triton import triton_stand_in
 

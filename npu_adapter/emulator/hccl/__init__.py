@@ -15,6 +15,8 @@ from npu_adapter.emulator.native import runtime
 __all__ = ["ProcessGroupHCCL", "finish_all", "install"]
 
 ProcessGroupHCCL = runtime.ProcessGroupHCCL
+#: A run on shapes alone has another.
+group_type = Group
 _construct = ProcessGroupHCCL.__init__
 
 
@@ -37,7 +39,7 @@ def _init(self: Any, store: dist.Store, rank: int, size: int, timeout: Any = Non
     if not isinstance(options, ProcessGroupHCCL.Options):
         options = ProcessGroupHCCL.Options()
         options._timeout = timedelta(minutes=30) if timeout is None else timeout
-    _construct(self, rank, size, Group(store, rank, size, options))
+    _construct(self, rank, size, group_type(store, rank, size, options))
 
 
 def _communicator_name(self: Any, rank: int, **_: Any) -> str:

@@ -30,7 +30,6 @@ from npu_adapter.emulator.hccl.wire import Posted, Wire
 from npu_adapter.emulator.hccl.work import Batch, Work, overlap, unfinished
 from npu_adapter.emulator.native import runtime
 from npu_adapter.emulator.operators.definition import require
-from npu_adapter.patching.in_call import swapped
 
 Tensors = Sequence[Tensor]
 
@@ -54,9 +53,11 @@ def _collective(method: Callable[..., Work | Batch]) -> Callable[..., Work | Bat
 
 
 class Group:
+    wire_type: Any = Wire
+
     def __init__(self, store: dist.Store, rank: int, size: int, options: Any) -> None:
         self.rank, self.size, self.options = rank, size, options
-        self._wire = Wire(store, rank, size, options._timeout)
+        self._wire = self.wire_type(store, rank, size, options._timeout)
         self._coalesced: list[Work | Batch] | None = None
         self._closed: str | None = None
         self._calls = 0
@@ -250,8 +251,11 @@ class Group:
     def batch(self, kinds: Sequence[str], tensors: Tensors, peers: Sequence[int]) -> Batch:
         start = {"isend": self.send, "irecv": self.recv}
         operations = zip(kinds, tensors, peers, strict=True)
-        with swapped(self, _is_batching=True):
+        self._is_batching = True
+        try:
             return Batch([start[kind]([tensor], peer) for kind, tensor, peer in operations])
+        finally:
+            self._is_batching = False
 
     @_collective
     def barrier(self) -> Work:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from itertools import pairwise
 from types import SimpleNamespace
 from typing import Any
 
@@ -141,10 +142,29 @@ def _gradient(backward: str) -> Gradient:
     return Gradient(formula, saves=_SAVES.split())
 
 
+def _flops(call: Any) -> float:
+    """The two products of the forward pass, without the blocks that a causal mask hides."""
+    if ends := call.actual_seq_qlen:
+        spans = zip(pairwise((0, *ends)), pairwise((0, *call.actual_seq_kvlen)), strict=True)
+        keys_seen = sum((q[1] - q[0]) * (k[1] - k[0]) for q, k in spans) / ends[-1]
+    else:
+        keys_seen = call.key.shape[call.input_layout.index("S")]
+    if call.sparse_mode in (2, 3, 4):
+        keys_seen = min(keys_seen / 2, call.pre_tockens)
+    return 2 * call.query.numel() * keys_seen * (1 + call.value.numel() / call.key.numel())
+
+
 def _define(
     name: str, signature: str, run: Any, shapes: Any, gradient: Gradient | None = None
 ) -> None:
-    define(name + signature, _by_name(name, run), shapes=_by_name(name, shapes), gradient=gradient)
+    define(
+        name + signature,
+        _by_name(name, run),
+        shapes=_by_name(name, shapes),
+        gradient=gradient,
+        # A backward pass has five products.
+        flops=lambda call: _by_name(name, _flops)(**vars(call)) * (1 if gradient else 2.5),
+    )
     if name.endswith("_v3"):
         _register_fake(getattr(torch.ops.npu, name).default, shapes)
 

@@ -15,6 +15,8 @@ from npu_adapter.emulator.native import runtime
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 
+#: By operator, what `define` was told of its arithmetic.
+FLOPS: dict[Any, Callable[[Any], float] | None] = {}
 _libraries: dict[str, torch.library.Library] = {}
 _aten = torch.library.Library("aten", "IMPL")
 
@@ -41,6 +43,7 @@ def define(
     *,
     shapes: Callable[..., Any] | None = None,
     gradient: Gradient | None = None,
+    flops: Callable[[Any], float] | None = None,
 ) -> None:
     """Add ``torch.ops.npu.<name>`` with the real schema, and expose it as ``torch_npu.<name>``.
 
@@ -48,8 +51,9 @@ def define(
     every argument, defaults filled in and device tensors as CPU tensors on the same memory, so the
     call counts as one launch and only its results count as device memory. ``shapes`` serves meta
     and fake tensors, where the kernel itself cannot, and checks every limit that needs no values.
-    Without ``gradient``, backward leaves ``.grad`` at None, as the real library does. A second
-    definition replaces the first.
+    Without ``gradient``, backward leaves ``.grad`` at None, as the real library does. ``flops``
+    gives a plan the arithmetic of a call, whose arguments it gets as attributes; without it the
+    operator costs the bytes that it reads and writes. A second definition replaces the first.
     """
     name = schema.partition("(")[0]
     if name in _libraries:
@@ -57,6 +61,7 @@ def define(
     library = _libraries[name] = torch.library.Library("npu", "FRAGMENT")
     library.define(schema)
     op = _find(torch.ops.npu, name)
+    FLOPS[op] = flops
     library.impl(name, _on_device(op, kernel, count=True), "PrivateUse1")
     library.impl(name, _with_defaults(op, shapes or kernel), "Meta")
     if gradient is not None:

@@ -58,4 +58,5 @@ define(
     "int? group_list_type=0) -> Tensor(a!)",
     _add,
     shapes=_check,
+    flops=lambda call: 2 * call.x.numel() * call.weight.shape[1],
 )

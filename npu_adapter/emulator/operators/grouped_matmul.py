@@ -185,6 +185,11 @@ def _shapes(xs: Tensors, weights: Tensors, **options: Any) -> Tensors:
     return [x.new_empty(*x.shape[:-1], weight.shape[-1]) for x, weight in pairs]
 
 
+def _flops(call: Any) -> float:
+    """Each element of the left operand meets one row of a weight, whatever the groups."""
+    return 2 * sum(x.numel() for x in call.x) * call.weight[0].shape[-1]
+
+
 _SCHEMA = (
     "npu_grouped_matmul{}(Tensor[] x, Tensor[] weight, *, Tensor[]? bias=None, "
     "Tensor[]? scale=None, Tensor[]? offset=None, Tensor[]? antiquant_scale=None, "
@@ -197,5 +202,5 @@ _TUNING = (
     "int[]? tuning_config=None, int? output_dtype=None, int? x_dtype=None, int? weight_dtype=None, "
     "int? scale_dtype=None, int? per_token_scale_dtype=None"
 )
-define(_SCHEMA.format("", "Tensor", _TUNING), _with_tensor, shapes=_shapes)
-define(_SCHEMA.format(".List", "int[]", "ScalarType? output_dtype=None"), _with_list)
+define(_SCHEMA.format("", "Tensor", _TUNING), _with_tensor, shapes=_shapes, flops=_flops)
+define(_SCHEMA.format(".List", "int[]", "ScalarType? output_dtype=None"), _with_list, flops=_flops)

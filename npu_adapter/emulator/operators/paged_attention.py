@@ -55,7 +55,7 @@ def _operands(query: Tensor, key: Tensor, value: Tensor, call: Any) -> tuple[Ten
     groups = call.num_key_value_heads or heads
     require(layout in ("BSH", "BSND", "BNSD", "TND"), f"the emulator lacks the layout {layout}")
     for name, given in vars(call).items():
-        known = name in ("atten_mask", "block_table")
+        known = name in ("query", "key", "value", "atten_mask", "block_table")
         require(known or not isinstance(given, Tensor), f"the emulator lacks {name}")
     _need(
         query.dtype == key.dtype == value.dtype and query.dtype in (torch.float16, torch.bfloat16),
@@ -219,4 +219,18 @@ def _forward(query: Tensor, key: Tensor, value: Tensor, **given: Any) -> tuple[T
     return output, lse if call.softmax_lse_flag else lse.new_zeros(0)
 
 
-define(f"{_NAME}({_SCHEMA}) -> (Tensor, Tensor)", _forward, shapes=_allocate)
+def _flops(call: Any) -> float:
+    """Both products, over the cached keys that a causal mask leaves."""
+    q, k, v = _operands(call.query, call.key, call.value, call)
+    queries = _spans(q, None if _is_decode(q) else call.actual_seq_lengths)
+    if call.block_table is None:
+        keys = [span.stop - span.start for span in _spans(k, call.actual_seq_lengths_kv)]
+    else:
+        keys = (call.actual_seq_lengths_kv * len(queries))[: len(queries)]
+    is_causal = call.sparse_mode >= 2 and not _is_decode(q)
+    rows = (span.stop - span.start for span in queries)
+    pairs = sum(n * (seen - is_causal * n / 2) for n, seen in zip(rows, keys, strict=True))
+    return 2 * pairs * call.num_heads * (q.shape[-1] + v.shape[-1])
+
+
+define(f"{_NAME}({_SCHEMA}) -> (Tensor, Tensor)", _forward, shapes=_allocate, flops=_flops)

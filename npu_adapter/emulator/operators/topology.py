@@ -25,8 +25,8 @@ def _get_devices_topo(device_id: int, other_device_id: int) -> tuple[int, int]:
     if current_chip() is not A2:
         return _HCCS_SWITCH, 0
     cards = re.findall(r"\d+", os.environ.get("ASCEND_RT_VISIBLE_DEVICES", "")) or range(count)
-    is_one_mesh = int(cards[device_id]) // 8 == int(cards[other_device_id]) // 8
-    return _HCCS if is_one_mesh else _PCIE_SWITCH, 0
+    meshes = {int(cards[card]) // A2.cards_per_node for card in (device_id, other_device_id)}
+    return _HCCS if len(meshes) == 1 else _PCIE_SWITCH, 0
 
 
 sys.modules["acl"] = module_from_spec(ModuleSpec("acl", None))

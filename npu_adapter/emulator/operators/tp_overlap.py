@@ -131,10 +131,12 @@ define(
     f"{_QUANTISED}, int gather_index=0, bool gather_output=True, {_MODE}) -> (Tensor, Tensor)",
     _gather,
     shapes=_gather_shapes,
+    flops=lambda call: 2 * call.input.numel() * call.world_size * call.x2.shape[1],
 )
 define(
     "npu_mm_reduce_scatter_base(Tensor input, Tensor x2, str hcom, int world_size, *, "
     f'str reduce_op="sum", {_QUANTISED}, {_MODE}) -> Tensor',
     _scatter,
     shapes=_scatter_shapes,
+    flops=lambda call: 2 * call.input.numel() * call.x2.shape[1],
 )

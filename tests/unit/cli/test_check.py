@@ -51,7 +51,7 @@ def plant(folder, code):
     (folder / "sitecustomize.py").write_text(
         "import os, sys, time\n"
         "if 'acceptance.worker' in ' '.join(sys.orig_argv):\n"
-        "    import npu_adapter, torch, torch_npu\n"
+        "    import npu_adapter; npu_adapter.status(); import torch, torch_npu\n"
         + textwrap.indent(textwrap.dedent(code), "    ")
     )
     return {"PYTHONPATH": str(folder)}

@@ -5,14 +5,14 @@ from pathlib import Path
 
 import pytest
 
-from npu_adapter.cli.redaction import redacted
 from npu_adapter.doctor import diagnosis, inventory, launch_variables
+from npu_adapter.doctor.redaction import redacted
 from tests.support.command import npu_adapter
 
 
 def problems(report, level="error"):
     return "\n".join(
-        f"{f['problem']} {f['cure']}" for f in report["findings"] if f["level"] == level
+        f"{f['problem']} {f['fix']}" for f in report["findings"] if f["level"] == level
     )
 
 
@@ -77,7 +77,7 @@ def test_it_names_both_megatrons_and_every_patch_that_does_not_fit(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("environ", "level", "cure"),
+    ("environ", "level", "fix"),
     [
         ({"CUDA_VISIBLE_DEVICES": "0"}, "warning", "ASCEND_RT_VISIBLE_DEVICES"),
         ({"ASCEND_RT_VISIBLE_DEVICES": "1,0"}, "error", "0,1,2,3"),
@@ -91,11 +91,11 @@ def test_it_names_both_megatrons_and_every_patch_that_does_not_fit(tmp_path):
         ({"ASCEND_LAUNCH_BLOCKING": "1"}, "warning", "Unset it"),
     ],
 )
-def test_environment_mistakes(environ, level, cure):
+def test_environment_mistakes(environ, level, fix):
     findings = [*diagnosis.check_environment(environ), *launch_variables.check(environ)]
     (finding,) = (f for f in findings if f.level != "note")
     assert finding.level == level
-    assert cure in finding.cure
+    assert fix in finding.fix
 
 
 @pytest.mark.parametrize(
@@ -125,11 +125,11 @@ def test_no_advice_on_a_variable_that_is_set():
 
 
 def test_nothing_that_stops_vllm_is_advised_beside_it():
-    advice = " ".join(f.problem + f.cure for f in launch_variables.advise({}, has_vllm=True))
+    advice = " ".join(f.problem + f.fix for f in launch_variables.advise({}, has_vllm=True))
     assert "CPU_AFFINITY_CONF" in advice and "expandable" not in advice and "QUEUE" not in advice
     chosen = {"PYTORCH_NPU_ALLOC_CONF": "expandable_segments:True", "TASK_QUEUE_ENABLE": "2"}
     sleep, graphs = (f for f in launch_variables.advise(chosen, True) if f.level == "warning")
-    assert "sleep mode" in sleep.problem and "VLLM_ASCEND_TASK_QUEUE_ENABLE=1" in graphs.cure
+    assert "sleep mode" in sleep.problem and "VLLM_ASCEND_TASK_QUEUE_ENABLE=1" in graphs.fix
 
 
 def test_only_another_chip_than_a2_and_a3_is_reported():

@@ -78,6 +78,25 @@ def test_attention_has_the_width_of_its_values_on_every_torch_npu(tmp_path):
     assert npu_adapter("plan", "--json", "job.py", cwd=tmp_path).report["fits"]
 
 
+NODES = """
+import os, torch, torch.distributed as dist
+assert (os.environ["LOCAL_WORLD_SIZE"], torch.cuda.device_count()) == ("16", 16)
+assert "910_93" in torch.cuda.get_device_name()
+dist.init_process_group("nccl")
+weight = torch.nn.Parameter(torch.ones(8, device="cuda"))
+optimizer = torch.optim.SGD([weight], 0.1)
+while True:
+    dist.all_reduce(weight.data)
+    optimizer.step()
+"""
+
+
+def test_a_plan_for_a3_runs_on_that_chip_and_its_nodes(tmp_path):
+    (tmp_path / "job.py").write_text(NODES)
+    result = npu_adapter("plan", "--chip=a3", "--ranks=16", "--json", "job.py", cwd=tmp_path)
+    assert [row["between_nodes"] for row in result.report["ranks"][0]["collectives"]] == [False]
+
+
 HUGE = """
 import sys, torch
 width = int(sys.argv[sys.argv.index("--width") + 1])

@@ -84,12 +84,11 @@ CASES = {
 
 def counts(chip, shapes_alone):
     from npu_adapter import emulator
-    from npu_adapter.emulator.native import runtime
-    from npu_adapter.planning.kernels import Kernels
+    from npu_adapter.emulator import shapes
 
     os.environ["NPU_ADAPTER_CHIP"] = chip
     if shapes_alone:
-        runtime.use_shapes_alone(Kernels(lambda work: None))
+        shapes.start()
     found = {}
     for name, (call, *_) in CASES.items():
         emulator.reset_usage()

@@ -1,13 +1,33 @@
-"""A plan as text."""
+"""A dry run and a plan as text."""
 
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterable
 from typing import Any
 
 from npu_adapter.cli.output import format_bytes, print_section, print_table
 
 _PARTS = ("weights", "gradients", "optimizer", "activations", "temporaries")
+
+
+def print_dry_run(reports: list[dict[str, Any]], failure: str | None) -> None:
+    extent = ", up to the failure" if failure else ""
+    print(f"\nDry run on EMULATED NPUs{extent}. It shows no speed, and no kernel's workspace.\n")
+    print_table(
+        [
+            (r["rank"], format_bytes(r["peak_memory_bytes"]), r["kernel_launches"], r["syncs"])
+            for r in reports
+        ],
+        ("RANK", "PEAK DEVICE MEMORY", "KERNEL LAUNCHES", "HOST SYNCS"),
+    )
+    collectives = [
+        (kind, r["rank"], traffic["calls"], format_bytes(traffic["bytes"]))
+        for r in reports
+        for kind, traffic in r["collectives"].items()
+    ]
+    print_section("collectives", sorted(collectives), ("COLLECTIVE", "RANK", "CALLS", "BYTES"))
+    _print_kernels(reports, "RANKS")
 
 
 def print_plan(plan: dict[str, Any]) -> None:
@@ -40,16 +60,9 @@ def print_plan(plan: dict[str, Any]) -> None:
         for stage in stages
         for row in stage["collectives"]
     ]
-    kernels: Counter[str] = Counter()
-    fallbacks: Counter[tuple[str, str]] = Counter()
-    for stage in stages:
-        kernels.update(stage["fused_kernels"])
-        fallbacks.update({(f["operator"], f["reason"]): f["calls"] for f in stage["fallbacks"]})
     header = ("RANK", "GROUP", "COLLECTIVE", "WHERE", "CALLS", "BYTES IN A STEP")
     print_section("collectives", traffic, header)
-    print_section("fused kernels", list(kernels.items()), ("FUSED KERNEL", "CALLS, ALL STAGES"))
-    rows = [(operator, calls, reason) for (operator, reason), calls in fallbacks.items()]
-    print_section("fallbacks", rows, ("PLAIN TORCH INSTEAD OF", "CALLS", "REASON"))
+    _print_kernels(stages, "STAGES")
     print(f"\nEstimated step: {_speed(plan)}.")
     _print_error(plan)
     constants = plan["estimate"]["constants"].items()
@@ -70,6 +83,20 @@ def print_ranking(layouts: list[dict[str, Any]]) -> None:
     if "error" not in layouts[0]:
         print()
         _print_error(layouts[0])
+
+
+def _print_kernels(ranks: list[dict[str, Any]], scope: str) -> None:
+    def totals(counts: Iterable[dict[Any, int]]) -> list[tuple[Any, int]]:
+        return list(sum(map(Counter, counts), Counter()).items())
+
+    kernels = totals(rank["fused_kernels"] for rank in ranks)
+    print_section("fused kernels", kernels, ("FUSED KERNEL", f"CALLS, ALL {scope}"))
+    if "ai_cpu" in ranks[0]:
+        on_ai_cpu = totals(rank["ai_cpu"] for rank in ranks)
+        print_section("operators on the AI CPU", on_ai_cpu, ("ON THE AI CPU", "CALLS"))
+    plain = ({(f["operator"], f["reason"]): f["calls"]} for r in ranks for f in r["fallbacks"])
+    rows = [(operator, calls, reason) for (operator, reason), calls in totals(plain)]
+    print_section("fallbacks", rows, ("PLAIN TORCH INSTEAD OF", "CALLS", "REASON"))
 
 
 def _speed(plan: dict[str, Any]) -> str:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from npu_adapter.emulator.native import runtime
 from npu_adapter.errors import AdapterError
 
 # Lengths, masks and routes decide shapes, so they are computed up to a far larger size.
@@ -17,10 +18,6 @@ _MOST_NUMBERS = 2**12
 _MOST_INTEGERS = 2**22
 _MOST_FLAGS = 2**26
 _LIBRARIES = ("torch", "torch_npu", "npu_adapter", "megatron")
-
-
-class ValueNeededError(AdapterError):
-    """The job's course depends on a value that was not computed."""
 
 
 def tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:
@@ -47,6 +44,12 @@ def overwritten(tensor: Tensor) -> None:
         vars(storage).pop("holds_no_values", None)
 
 
+def write(tensor: Tensor, data: Tensor) -> None:
+    """Give a device tensor the values of a host tensor, without a launch."""
+    overwritten(tensor)
+    runtime.on_host(tensor).copy_(data.view(tensor.shape))
+
+
 def is_small(count: int, dtype: torch.dtype) -> bool:
     if dtype.is_floating_point or dtype.is_complex:
         return count <= _MOST_NUMBERS
@@ -60,16 +63,16 @@ def is_computed(tensor: Tensor) -> bool:
 def read_on_host(tensor: Tensor) -> None:
     """A loss may be logged as zero. A script's own count or condition may not be guessed."""
     if not tensor.is_floating_point() and not is_known(tensor):
-        reader = next(_frames_outside("torch", "torch_npu", "npu_adapter.planning"), None)
+        reader = next(_frames_outside("torch", "torch_npu", __package__), None)
         if reader and not _is_in(reader, *_LIBRARIES):
             raise needed("reads a count or a condition from a tensor")
 
 
-def needed(use: str) -> ValueNeededError:
-    frame = next(_frames_outside("torch", "torch_npu", "npu_adapter.planning"), None)
+def needed(use: str) -> AdapterError:
+    frame = next(_frames_outside("torch", "torch_npu", __package__), None)
     script = next(_frames_outside(*_LIBRARIES), None)
     places = dict.fromkeys(f"{f.f_code.co_filename}:{f.f_lineno}" for f in (frame, script) if f)
-    return ValueNeededError(
+    return AdapterError(
         f"{', called from '.join(places) or 'A backward pass'} {use} whose values depend on the "
         "weights. A plan has only their shapes. Leave that code out, or dry-run a smaller job "
         "with npu-adapter run --emulate."

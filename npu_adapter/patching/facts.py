@@ -8,10 +8,10 @@ from typing import Any
 
 from npu_adapter.errors import AdapterError, SettingsError
 from npu_adapter.patching.activation import activate
-from npu_adapter.patching.catalogue import built_in_patches, patch_modules
+from npu_adapter.patching.catalogue import built_in_patches, patch_modules, settings_in
 from npu_adapter.patching.patch import Patch, Target
 from npu_adapter.patching.registry import Registry
-from npu_adapter.settings import DISABLE, ENABLE, read_settings
+from npu_adapter.settings import DISABLE, ENABLE
 
 
 def describe(patch: Patch) -> dict[str, Any]:
@@ -36,9 +36,10 @@ def describe_all_here() -> list[dict[str, Any]]:
     except SettingsError:
         raise
     except AdapterError as error:
-        settings = read_settings(os.environ, [patch.name for patch in patches])
         cause = str(error).splitlines()[0]
-        registry = Registry(patches, settings, idle=f"{cause} (see npu-adapter doctor)")
+        registry = Registry(
+            patches, settings_in(os.environ), idle=f"{cause} (see npu-adapter doctor)"
+        )
     states = {record.name: record for record in registry.status()}
     return [
         {**describe(patch), "state": states[patch.name].state, "reason": states[patch.name].reason}

@@ -1,9 +1,9 @@
-"""Stands in for the other ranks. They are taken to hold what this one does."""
+"""Simulates the other ranks. They are taken to hold what this one does."""
 
 from __future__ import annotations
 
 import functools
-import os
+import inspect
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any, ClassVar, NamedTuple
@@ -17,8 +17,7 @@ from npu_adapter.emulator.hccl import group as real
 from npu_adapter.emulator.hccl.wire import Posted
 from npu_adapter.emulator.hccl.work import Work
 from npu_adapter.emulator.native import runtime
-from npu_adapter.patching.in_call import signature_of, swapped
-from npu_adapter.planning import values
+from npu_adapter.emulator.shapes import values
 
 Tensors = Sequence[Tensor]
 
@@ -41,22 +40,24 @@ Tape = dict[str, list[list[Any]]]
 def install(rank: int, ranks: int, tape: Tape, observe: Callable[[Collective], None]) -> None:
     import torch.testing._internal.distributed.fake_pg  # noqa: F401
 
-    _Group.tape, _Group.observe = tape, observe
-    vars(hccl)["Group"] = _Group
+    _Group.world, _Group.tape, _Group.observe = ranks, tape, observe
+    hccl.group_type = _Group
     initialize, new_group = dist.init_process_group, dist.new_group
 
     @functools.wraps(initialize)
     def init_process_group(*args: Any, **kwargs: Any) -> None:
-        given = signature_of(initialize).bind(*args, **kwargs).arguments
+        given = inspect.signature(initialize).bind(*args, **kwargs).arguments
         backend = _without_gloo(given.get("backend") or "cpu:gloo,npu:hccl")
         alone = {"init_method": None, "store": dist.HashStore(), "rank": rank, "world_size": ranks}
         initialize(**{**given, **alone, "backend": backend})
 
     @functools.wraps(new_group)
     def create(*args: Any, **kwargs: Any) -> Any:
-        given = signature_of(new_group).bind(*args, **kwargs).arguments
-        with swapped(_Group.naming, description=given.get("group_desc")):
-            return new_group(**{**given, "backend": _without_gloo(given.get("backend"))})
+        given = inspect.signature(new_group).bind(*args, **kwargs).arguments
+        _Group.description = given.get("group_desc")
+        group = new_group(**{**given, "backend": _without_gloo(given.get("backend"))})
+        _Group.description = None
+        return group
 
     for module in (dist, dist.distributed_c10d):
         vars(module).update(init_process_group=init_process_group, new_group=create)
@@ -82,18 +83,19 @@ class _NoWire:
 class _Group(real.Group):
     """The emulator's group keeps its checks and its counts. Only the data takes another way."""
 
+    wire_type = _NoWire
+    world: ClassVar[int]
     tape: ClassVar[Tape]
     observe: ClassVar[Any]
-    naming: ClassVar[dict[str, str | None]] = {}
+    description: ClassVar[str | None] = None
 
     def __init__(self, *args: Any) -> None:
-        with swapped(real, Wire=_NoWire):
-            super().__init__(*args)
+        super().__init__(*args)
         self._ranks = tuple(self.options.global_ranks_in_group or range(self.size))
-        whole = "world" if self.size == int(os.environ["WORLD_SIZE"]) else "unnamed"
-        name = self.naming.get("description") or whole
+        whole = "world" if self.size == self.world else "unnamed"
+        name = self.description or whole
         self._name = name.lower().replace("_group", "").replace("_", " ")
-        self._peer: int | None = None
+        self._peer = 0
         self._heard: dict[str, int] = {}
 
     @real._collective
@@ -108,15 +110,15 @@ class _Group(real.Group):
 
     @real._collective
     def send(self, tensors: Tensors, peer: int) -> Work:
-        with swapped(self, _peer=peer):
-            self._begin("send", [], tensors, ordered=False)
+        self._peer = peer
+        self._begin("send", [], tensors, ordered=False)
         self._tell("transfer", tensors[0])
         return self._done([], tensors, ordered=False)
 
     @real._collective
     def recv(self, tensors: Tensors, peer: int) -> Work:
-        with swapped(self, _peer=peer):
-            self._begin("recv", tensors, [], ordered=False)
+        self._peer = peer
+        self._begin("recv", tensors, [], ordered=False)
         self._hear("transfer", tensors[0])
         return self._done(tensors, ordered=False)
 
@@ -150,10 +152,10 @@ class _Group(real.Group):
     def _begin(self, kind: str, outputs: Tensors, inputs: Tensors, ordered: bool = True) -> None:
         super()._begin(kind, outputs, inputs, ordered)
         if self.size > 1:
-            ends = (self.rank, self._peer)
-            ranks = self._ranks if self._peer is None else [self._ranks[end or 0] for end in ends]
+            ends = self._ranks[self.rank], self._ranks[self._peer]
+            ranks = ends if kind in ("send", "recv") else self._ranks
             size = max(sum(tensor.nbytes for tensor in side) for side in (outputs, inputs))
-            type(self).observe(Collective(kind, self._name, tuple(ranks), size))
+            type(self).observe(Collective(kind, self._name, ranks, size))
 
     def _reduce(self, outputs: Tensors, inputs: Tensors, op: Any, start: int = 0) -> Work:
         count = sum(output.numel() for output in outputs)
@@ -184,7 +186,7 @@ class _Group(real.Group):
             )
             if data is not None and len(data) == sum(sizes):
                 for output, part in zip(outputs, data.split(sizes), strict=True):
-                    _write(output, part)
+                    values.write(output, part)
                 return
         for output in outputs:
             values.forget(output)
@@ -200,7 +202,7 @@ class _Group(real.Group):
             values.forget(tensor)
             return
         turn = self._heard[topic] = self._heard.get(topic, -1) + 1
-        _write(tensor, torch.tensor(told[min(turn, len(told) - 1)], device="cpu"))
+        values.write(tensor, torch.tensor(told[min(turn, len(told) - 1)], device="cpu"))
 
 
 def _is_message(tensor: Tensor) -> bool:
@@ -209,8 +211,3 @@ def _is_message(tensor: Tensor) -> bool:
 
 def _topic(message: str, tensor: Tensor) -> str:
     return f"{message} {tensor.dtype} {list(tensor.shape)}"
-
-
-def _write(tensor: Tensor, data: Tensor) -> None:
-    values.overwritten(tensor)
-    runtime.on_host(tensor).copy_(data.view(tensor.shape))

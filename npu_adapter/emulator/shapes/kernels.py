@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from npu_adapter.emulator.operators import tp_overlap
-from npu_adapter.planning import values, work
+from npu_adapter.emulator.shapes import values, work
 
 #: Returned to the emulator, which then computes the operator itself.
 COMPUTE = None
@@ -185,7 +185,7 @@ def _study(operator: Any, arguments: Sequence[Any], tensors: list[Tensor]) -> _C
         read,
         is_small and not is_random and not is_slow and schema.name.startswith("aten::"),
         work.of_operator(
-            schema.name,
+            operator,
             named,
             [tensors[place] for place in read],
             [*(twins[place] for place in written), *(t for t in outputs if not _among(t, twins))],
