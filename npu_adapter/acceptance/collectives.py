@@ -17,7 +17,7 @@ _DTYPES = (*KERNEL_DTYPES, torch.int32, torch.int64)
 _hccl = partial(
     check,
     ranks=1,
-    cure="No patch replaces this collective. Check the links between the cards with CANN's "
+    fix="No patch replaces this collective. Check the links between the cards with CANN's "
     "hccl_test, and that CANN is the one released with your torch_npu.",
 )
 

@@ -22,7 +22,7 @@ class Check:
         name: Its group and its own name, as in ``kernels.rms_norm``.
         claim: What holds if it passes.
         patch: The patch that relies on the claim, and so is the one to turn off.
-        cure: What to do where turning off `patch` is not the whole answer.
+        fix: What to do where turning off `patch` is not the whole answer.
         relied_on: False where the adapter takes a safe route, so the result is only information.
         ranks: The fewest ranks with which it means something. 0 if it needs no process group.
         follows: A check that must pass first, in another process.
@@ -32,7 +32,7 @@ class Check:
     name: str
     claim: str
     patch: str | None = None
-    cure: str = ""
+    fix: str = ""
     relied_on: bool = True
     ranks: int = 0
     follows: str | None = None

@@ -26,7 +26,7 @@ def _draw() -> Tensor:
     return torch.stack([normal, uniform, kept]).cpu()
 
 
-@check("a restored state repeats the numbers, and only it does", "rng_state", cure=_NO_REPLAY)
+@check("a restored state repeats the numbers, and only it does", "rng_state", fix=_NO_REPLAY)
 def replay() -> None:
     state, on_host = rng.get_state(), torch.get_rng_state()
     first, second = _draw(), _draw()
@@ -36,14 +36,14 @@ def replay() -> None:
     same("the repeated draw", _draw(), first)
 
 
-@check("randn, rand and dropout have the right mean and spread", "rng_state", cure=_NO_REPLAY)
+@check("randn, rand and dropout have the right mean and spread", "rng_state", fix=_NO_REPLAY)
 def distributions() -> None:
     found = torch.stack(torch.std_mean(_draw(), 1))
     wanted = torch.tensor([[1, 12**-0.5, 3**-0.5], [0, 0.5, 1]])
     expect(((found - wanted).abs() < 0.05 * wanted[0]).all(), f"spreads, means: {found.tolist()}")
 
 
-@check("a state is a seed and an offset of 8 bytes each, as on CUDA", "rng_state", cure=_NO_REPLAY)
+@check("a state is a seed and an offset of 8 bytes each, as on CUDA", "rng_state", fix=_NO_REPLAY)
 def state_layout() -> None:
     torch_npu.npu.manual_seed(2**40 + 7)
     start = torch.tensor(list(struct.pack("<QQ", 2**40 + 7, 0)), dtype=torch.uint8)

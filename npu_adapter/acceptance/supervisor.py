@@ -137,4 +137,4 @@ def _timed(check: Check, answer: dict[str, Any]) -> dict[str, Any]:
 
 def _fix(check: Check) -> str:
     switch = f"Turn off the patch {check.patch}: {DISABLE}={check.patch}." if check.patch else ""
-    return f"{switch} {check.cure}".strip()
+    return f"{switch} {check.fix}".strip()

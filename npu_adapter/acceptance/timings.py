@@ -32,12 +32,12 @@ _ROUNDS, _CALLS = 5, 5
 _EXPERTS, _TOP_K = 16, 8
 
 
-def timing(what: str, patch: str, *, cure: str = "") -> Callable[[Pair], Pair]:
+def timing(what: str, patch: str, *, fix: str = "") -> Callable[[Pair], Pair]:
     """Add a pair to the group ``timings``. Pass its large sizes through `size`."""
 
     def add(pair: Pair) -> Pair:
         name = pair.__name__.removesuffix("_")
-        add_check = check(what, patch, group="timings", name=name, cure=cure, relied_on=False)
+        add_check = check(what, patch, group="timings", name=name, fix=fix, relied_on=False)
         add_check(lambda: _measure(pair))
         return pair
 
@@ -150,7 +150,7 @@ def rotary() -> Any:
     return _trained(partial(rope.rotate, cos=cos, sin=sin), plain, _noise(len(angles), 1, 32, 128))
 
 
-@timing("the exact GELU, against its formula", "gelu", cure="GELU then takes the tanh form.")
+@timing("the exact GELU, against its formula", "gelu", fix="GELU then takes the tanh form.")
 def gelu() -> Any:
     x = _noise(size(4096), size(16384))
     return _trained(functional.gelu, lambda x: x * 0.5 * (1 + torch.erf(x * 0.5**0.5)), x)

@@ -47,7 +47,7 @@ _SUSPECTS = (
     "Mend any failure above first. Then find the patch to turn off by naming these in "
     "NPU_ADAPTER_DISABLE, one at a time: {}."
 )
-_RESUME_CURE = _SUSPECTS.format("checkpoint_preload, checkpoint_load, optimizer_step, attention")
+_RESUME_FIX = _SUSPECTS.format("checkpoint_preload, checkpoint_load, optimizer_step, attention")
 
 
 def _two_steps(run: Trainer) -> list[list[float | None]]:
@@ -96,7 +96,7 @@ def _plain_loss(weights: dict[str, Tensor], tokens: Tensor) -> Tensor:
 @check(
     "a Megatron step has the loss and gradient norm of plain torch, and lowers the loss",
     ranks=1,
-    cure=_SUSPECTS.format("attention, norm, swiglu, rope, optimizer_step"),
+    fix=_SUSPECTS.format("attention, norm, swiglu, rope, optimizer_step"),
 )
 def step() -> str:
     run = Trainer(_JOB)
@@ -116,7 +116,7 @@ def step() -> str:
     return margin(*errors)
 
 
-@check("a run with dropout saves a distributed checkpoint", ranks=1, cure=_RESUME_CURE)
+@check("a run with dropout saves a distributed checkpoint", ranks=1, fix=_RESUME_FIX)
 def save() -> None:
     with _deterministic():
         run = Trainer(replace(_JOB, dropout=0.1))
@@ -128,7 +128,7 @@ def save() -> None:
 @check(
     "new processes go on from that checkpoint, bit for bit",
     ranks=1,
-    cure=_RESUME_CURE,
+    fix=_RESUME_FIX,
     follows="training.save",
 )
 def resume() -> None:

@@ -113,7 +113,7 @@ def bias() -> str:
 @_check(
     "attention sinks",
     "attention",
-    cure="Or keep it on: only --softmax-type other than vanilla uses sinks, which need CANN 8.5.",
+    fix="Or keep it on: only --softmax-type other than vanilla uses sinks, which need CANN 8.5.",
 )
 def sink() -> str:
     return margin(
@@ -169,18 +169,18 @@ def _in_blocks(inputs: Any, options: Options, hidden: Tensor | None) -> str:
     return margin(*errors)
 
 
-@_check("blocks merge by their statistics, forward and backward", "context_parallel", cure=_NO_RING)
+@_check("blocks merge by their statistics, forward and backward", "context_parallel", fix=_NO_RING)
 def blocks() -> str:
     return _in_blocks(_inputs(keys=192), _OPTIONS, None)
 
 
-@_check("packed statistics lie in one block for each sequence", "context_parallel", cure=_NO_RING)
+@_check("packed statistics lie in one block for each sequence", "context_parallel", fix=_NO_RING)
 def packed_blocks() -> str:
     options = replace(_OPTIONS, packing=Packing(_ENDS, _ENDS))
     return _in_blocks(_inputs(keys=192, batch=1), options, _OTHER_DOCUMENT.repeat(1, 2))
 
 
-@_check("a block's backward rebuilds its dropout mask", "context_parallel", cure=_NO_RING)
+@_check("a block's backward rebuilds its dropout mask", "context_parallel", fix=_NO_RING)
 def block_dropout() -> str:
     options, state = replace(_OPTIONS, dropout=0.25), rng.get_state()
     query, key, value = leaves = [

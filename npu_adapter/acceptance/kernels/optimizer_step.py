@@ -27,7 +27,7 @@ def multi_tensor_passes() -> str:
 
 @check(
     "torch's AdamW takes the steps that it takes on the host",
-    cure="No patch replaces this operator. Install the CANN that was released with your torch_npu.",
+    fix="No patch replaces this operator. Install the CANN that was released with your torch_npu.",
 )
 def adam() -> str:
     start, gradients = noise(1000) * 0.1, noise(3, 1000)

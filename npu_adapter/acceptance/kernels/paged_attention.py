@@ -14,7 +14,7 @@ from npu_adapter.ops.paged_attention import Requests, paged_attention, unpaged_a
 
 _HEADS, _GROUPS = 8, 2
 _HALF = (torch.bfloat16, torch.float16)
-_CURE = "Generate with the legacy static engine then, without --flash-decode."
+_FIX = "Generate with the legacy static engine then, without --flash-decode."
 
 
 def _reference(query: Tensor, key: Tensor, value: Tensor, sink: Tensor | None = None) -> Tensor:
@@ -50,7 +50,7 @@ def _step(dtype: torch.dtype, block: int, width: int, sink: Tensor | None) -> fl
 @check(
     "npu_fused_infer_attention_score decodes from scattered blocks, and ignores their unused rows",
     "paged_attention",
-    cure=_CURE,
+    fix=_FIX,
     name="paged_attention",
 )
 def scattered_blocks() -> str:
@@ -61,7 +61,7 @@ def scattered_blocks() -> str:
 @check(
     "npu_fused_infer_attention_score decodes from the start of a static cache",
     "paged_attention",
-    cure=_CURE,
+    fix=_FIX,
 )
 def flash_decode() -> str:
     errors = []

@@ -49,7 +49,7 @@ def matmuls_in_pieces() -> str:
     "npu_all_gather_base_mm and npu_mm_reduce_scatter_base",
     "tp_overlap",
     ranks=2,
-    cure="Or keep the patch, and pass --tp-comm-overlap-pieces 4.",
+    fix="Or keep the patch, and pass --tp-comm-overlap-pieces 4.",
 )
 def fused_matmuls() -> str:
     sample = torch.empty(256, 256, dtype=torch.bfloat16, device="npu")

@@ -115,7 +115,7 @@ def _timings_by_a_clock_that_the_routes_advance():
         raise RuntimeError("out of memory")
 
     for pair in fast, slow, large:
-        timings.timing(f"a {pair.__name__} one", "rope", cure="And more.")(pair)
+        timings.timing(f"a {pair.__name__} one", "rope", fix="And more.")(pair)
     emulated = worker.run("timings.fast", "unused")
     timings.emulator = SimpleNamespace(is_running=lambda: False)
     names = "timings.fast", "timings.slow", "timings.large"
