@@ -56,7 +56,7 @@ def _on_host(
         return original(*args, **kwargs)
     with torch.no_grad():
         result = run(call)
-    return _finished(result) if call["async_op"] else None
+    return torch_compat.finished_work([result]) if call["async_op"] else None
 
 
 def _all_reduce(call: Arguments) -> torch.Tensor:
@@ -89,7 +89,3 @@ def _reduced(tensor: torch.Tensor, call: Arguments) -> torch.Tensor:
     gathered = [torch.empty_like(bits) for _ in range(ranks)]
     dist.all_gather(gathered, bits, group=call["group"])
     return reduction(torch.cat(gathered).cpu().view(torch.float64).view(ranks, *tensor.shape), 0)
-
-
-def _finished(result: torch.Tensor) -> Any:
-    return torch_compat.finished_work([result])

@@ -11,6 +11,7 @@ from npu_adapter.translation.exemptions import (
     TRITON_MODULES,
     UNDECLARED_PACKAGES,
 )
+from npu_adapter.translation.stand_in_imports import import_first
 from npu_adapter.translation.strings import DeviceStrings
 
 Rule = Literal["namespace", "methods", "is_cuda", "strings", "compile", "triton", "packages"]
@@ -21,24 +22,21 @@ RUNTIME = "__npu_adapter__"
 _CATCHES_IMPORT = {"ImportError", "ModuleNotFoundError", "Exception", "BaseException"}
 
 
-def translate(tree: ast.Module, leave: Collection[Rule] = (), any_name: bool = False) -> bool:
-    """Rewrite `tree` in place, except for the rules in `leave`. Return whether it changed."""
+def translate(tree: ast.Module, leave: Collection[Rule] = (), any_name: bool = False) -> None:
+    """Rewrite `tree` in place, except for the rules in `leave`."""
     rewriter = _Rewriter(tree, leave)
     # First, while torch.cuda still has its name.
     if "strings" not in leave:
-        strings = DeviceStrings(tree, rewriter.runtime, rewriter.torch_names, any_name)
-        strings.visit(tree)
-        rewriter.changed |= strings.changed
+        DeviceStrings(tree, rewriter.runtime, rewriter.torch_names, any_name).visit(tree)
     rewriter.visit(tree)
     if rewriter.uses_runtime:
-        _import_runtime(tree)
+        import_first(tree, "runtime", RUNTIME)
     ast.fix_missing_locations(tree)
-    return rewriter.changed or rewriter.uses_runtime
 
 
 class _Rewriter(ast.NodeTransformer):
     def __init__(self, tree: ast.Module, leave: Collection[Rule]) -> None:
-        self.changed = self.uses_runtime = False
+        self.uses_runtime = False
         self._guarded = False
         self._leave = set(leave)
         self.torch_names = {"torch"}
@@ -49,7 +47,6 @@ class _Rewriter(ast.NodeTransformer):
                 self._leave.add("is_cuda")
 
     def _fires(self, rule: Rule) -> bool:
-        self.changed |= rule not in self._leave
         return rule not in self._leave
 
     def _is_torch(self, node: ast.AST) -> bool:
@@ -182,11 +179,3 @@ def _defines_is_cuda(node: ast.AST) -> bool:
             if any("is_cuda" in (getattr(n, "name", ""), getattr(n, "id", "")) for n in named):
                 return True
     return False
-
-
-def _import_runtime(tree: ast.Module) -> None:
-    position = 0 if ast.get_docstring(tree, clean=False) is None else 1
-    while getattr(tree.body[position], "module", None) == "__future__":
-        position += 1
-    statement = ast.ImportFrom("npu_adapter.translation", [ast.alias("runtime", RUNTIME)], 0)
-    tree.body.insert(position, ast.copy_location(statement, tree.body[position]))

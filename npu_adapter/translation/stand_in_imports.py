@@ -34,12 +34,16 @@ def bind_stand_ins(tree: ast.Module, providers: Mapping[str, str]) -> None:
     binder = _Binder(tree, providers)
     binder.visit(tree)
     if binder.changed:
-        position = 0 if ast.get_docstring(tree, clean=False) is None else 1
-        while getattr(tree.body[position], "module", None) == "__future__":
-            position += 1
-        statement = ast.ImportFrom("npu_adapter.translation", [ast.alias("stand_ins", _RUNTIME)], 0)
-        tree.body.insert(position, ast.copy_location(statement, tree.body[position]))
+        import_first(tree, "stand_ins", _RUNTIME)
         ast.fix_missing_locations(tree)
+
+
+def import_first(tree: ast.Module, module: str, alias: str) -> None:
+    position = 0 if ast.get_docstring(tree, clean=False) is None else 1
+    while getattr(tree.body[position], "module", None) == "__future__":
+        position += 1
+    statement = ast.ImportFrom("npu_adapter.translation", [ast.alias(module, alias)], 0)
+    tree.body.insert(position, ast.copy_location(statement, tree.body[position]))
 
 
 class _Binder(ast.NodeTransformer):

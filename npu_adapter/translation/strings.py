@@ -70,7 +70,7 @@ class DeviceStrings(ast.NodeTransformer):
     def __init__(
         self, tree: ast.Module, runtime: Runtime, torch_names: set[str], any_name: bool
     ) -> None:
-        self.changed, self._any_name = False, any_name
+        self._any_name = any_name
         self._runtime, self._torch_names = runtime, torch_names
         self._text: set[ast.AST] = set()
         self._holders: set[str] = set()
@@ -118,7 +118,7 @@ class DeviceStrings(ast.NodeTransformer):
 
     def visit_Constant(self, node: ast.Constant) -> ast.AST:
         if _is_literal(node):
-            node.value, self.changed = str(node.value).replace("cuda", "npu", 1), True
+            node.value = str(node.value).replace("cuda", "npu", 1)
         return node
 
     # Where it is text.

@@ -23,11 +23,10 @@ def translated(source, leave=()):
 
 def is_untouched(source):
     tree = ast.parse(source)
-    changed = translate(tree)
-    same = ast.dump(tree, include_attributes=True) == ast.dump(
+    translate(tree)
+    return ast.dump(tree, include_attributes=True) == ast.dump(
         ast.parse(source), include_attributes=True
     )
-    return same and not changed
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from npu_adapter.errors import UnsupportedError
 from npu_adapter.mcore.attention.masks import is_more_than_causal
 from npu_adapter.ops.attention import Options
+from npu_adapter.patching.in_call import holding
 
 
 @dataclass
@@ -41,11 +42,8 @@ def run_and_compare(schedule: Callable[..., Any], call: dict[str, Any], group: A
     step = call["forward_step_func"]
 
     def forward_step(data_iterator: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
-        token = _running.set(chunks[id(model)])
-        try:
+        with holding(_running, chunks[id(model)]):
             return step(data_iterator, model, *args, **kwargs)
-        finally:
-            _running.reset(token)
 
     result = schedule(**{**call, "forward_step_func": forward_step})
     limited = sum(chunk.was_limited for chunk in chunks.values())

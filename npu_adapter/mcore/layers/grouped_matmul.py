@@ -12,6 +12,7 @@ from torch import Tensor
 from npu_adapter.mcore.main_grad import experts_accumulate, with_main_grad
 from npu_adapter.ops.grad_accumulation import accumulate_grouped
 from npu_adapter.ops.grouped_matmul import grouped_matmul
+from npu_adapter.patching.in_call import holding
 
 # The parameters of the running ``GroupedMLP`` that accumulate. It hands `gmm` only views of them.
 _accumulating: ContextVar[tuple[Any, ...]] = ContextVar("accumulating", default=())
@@ -22,11 +23,8 @@ def legacy_forward(original: Callable[..., Any], self: Any, *args: Any, **kwargs
     weights = self.weight1, self.weight2
     is_asked = getattr(self.config, "gemm_gradient_accumulation_fusion", False)
     accumulates = is_asked and experts_accumulate(self.config, weights)
-    token = _accumulating.set(weights if accumulates else ())
-    try:
+    with holding(_accumulating, weights if accumulates else ()):
         return original(self, *args, **kwargs)
-    finally:
-        _accumulating.reset(token)
 
 
 def gmm(x: Tensor, weights: Tensor, batch_sizes: Tensor, trans_b: bool = False) -> Tensor:

@@ -97,11 +97,7 @@ def load_checkpoint(original: Method, ddp_model: Any, optimizer: Any, *args: Any
     def load_steps(state: Any) -> None:
         for index, adam in adams.items():
             saved = state[index] if len(parts) > 1 else state
-            saved = saved.get("optimizer", saved)
-            step = saved["state"].get("common_step")
-            if step is None:
-                step = torch_state.step_of_groups(saved["param_groups"])
-            torch_state.set_step(adam, torch_state.as_step(step))
+            torch_state.set_step(adam, torch_state.saved_step(saved.get("optimizer", saved)))
 
     # The model's load_state_dict, which is then called as well, does nothing under FSDP2.
     with swapped(optimizer, load_state_dict=load_steps):

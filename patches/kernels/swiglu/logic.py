@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from npu_adapter.ops.fallback import falls_back
 from npu_adapter.ops.swiglu import swiglu
-from npu_adapter.patching.in_call import swapped
+from npu_adapter.patching.in_call import Overlay, swapped
 
 _VARIANT_SETTINGS = (
     "activation_func_clamp_value",
@@ -51,7 +51,7 @@ def with_fusion(original: Callable[..., Any], self: Any, *args: Any, **kwargs: A
         or _is_variant(*(getattr(config, name, None) for name in _VARIANT_SETTINGS))
     ):
         return original(self, *args, **kwargs)
-    with swapped(self, config=_WithFusion(config)):
+    with swapped(self, config=Overlay(config, bias_activation_fusion=True)):
         return original(self, *args, **kwargs)
 
 
@@ -60,16 +60,6 @@ def init_legacy_experts(original: Callable[..., Any], self: Any, *args: Any, **k
     original(self, *args, **kwargs)
     if self.config.gated_linear_unit and self.config.activation_func is functional.silu:
         self.activation_func_with_probs = lambda x, probs: swiglu(x, weights=probs)
-
-
-class _WithFusion:
-    bias_activation_fusion = True
-
-    def __init__(self, config: Any) -> None:
-        self._config = config
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._config, name)
 
 
 def _is_variant(*settings: Any) -> bool:

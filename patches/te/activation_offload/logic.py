@@ -10,7 +10,7 @@ import torch
 import torch_npu
 from torch import Tensor
 
-from npu_adapter.patching.in_call import bind, swapped
+from npu_adapter.patching.in_call import Overlay, bind, swapped
 
 Original = Callable[..., Any]
 
@@ -27,16 +27,9 @@ def linear_forward(original: Original, ctx: Any, input: Any, weight: Any, *args:
 
 def linear_backward(original: Original, ctx: Any, *gradients: Any) -> Any:
     """A weight comes back from the hooks as an alias, without what Megatron has noted on it."""
-    return original(_WithLiveWeight(ctx) if hasattr(ctx, "live_weight") else ctx, *gradients)
-
-
-class _WithLiveWeight:
-    def __init__(self, ctx: Any) -> None:
-        self._ctx = ctx
-        self.saved_tensors = ctx.saved_tensors[0], ctx.live_weight
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._ctx, name)
+    if hasattr(ctx, "live_weight"):
+        ctx = Overlay(ctx, saved_tensors=(ctx.saved_tensors[0], ctx.live_weight))
+    return original(ctx, *gradients)
 
 
 def experts(original: Original, self: Any, *args: Any, **kwargs: Any) -> Any:
