@@ -137,10 +137,8 @@ def each_sequence_alone():
 
 
 def in_one_batch():
-    from megatron.core.models.gpt import GPTModel
-
     trainer, tokens = Trainer(Job(sequence=8)), tokens_of_lengths_5_and_8()
-    gpt = GPTModel(trainer.config, trainer.layer_spec(), 64, 8, position_embedding_type="rope")
+    gpt = trainer.build_gpt()
     gpt.to(device()).load_state_dict(trainer.gpt.state_dict())
     real = torch.arange(8, device=device()) < torch.tensor([[5], [8]], device=device())
     results = {}
@@ -179,14 +177,13 @@ def test_padded_and_packed_batches_match_each_sequence_alone():
 
 def in_chunks(spec, window):
     from megatron.core.inference.contexts import StaticInferenceContext
-    from megatron.core.models.gpt import GPTModel
 
     from tests.support.gpt import fill_weights
 
     trainer = Trainer.__new__(Trainer)
-    trainer.job = Job(spec=spec, config={"window_size": window})
+    trainer.job = Job(spec=spec, sequence=8, config={"window_size": window})
     trainer.config = transformer_config(trainer.job)
-    gpt = GPTModel(trainer.config, trainer.layer_spec(), 64, 8, position_embedding_type="rope")
+    gpt = trainer.build_gpt()
     fill_weights(gpt.to(device()).eval())
     tokens, context, logits = tokens_of_lengths_5_and_8(), StaticInferenceContext(2, 8), []
     getattr(context, "config", context).materialize_only_last_token_logits = False

@@ -18,13 +18,11 @@ class Trainer(gpt.Trainer):
         super().__init__(job)
 
     def build_gpt(self):
-        from megatron.core.models.gpt import GPTModel
-
-        tied = self.second_use == "tied"
-        sizes = self.job.vocabulary, self.job.sequence
-        return GPTModel(
-            self.config, self.layer_spec(), *sizes, share_embeddings_and_output_weights=tied
-        )
+        options = {
+            "position_embedding_type": "learned_absolute",
+            "share_embeddings_and_output_weights": self.second_use == "tied",
+        }
+        return gpt.gpt_model(self.job, self.config, self.layer_spec(), **options)
 
     def loss(self, token_losses):
         loss, report = super().loss(token_losses)

@@ -11,7 +11,7 @@ from tests.parity import test_gated_delta_net, test_mamba
 from tests.support import generation
 from tests.support.errors import error_of
 from tests.support.generation import Case, assert_as_without_cache, gpt
-from tests.support.gpt import fill_weights, start_megatron, transformer_config
+from tests.support.gpt import fill_weights, gpt_model, start_megatron, transformer_config
 from tests.support.rank import device, megatron_release
 from tests.support.ranks import on_npu, on_reference
 from tests.support.releases import release_of
@@ -42,7 +42,6 @@ ON_TWO_RANKS = {"Mamba": Case(gpt(tp=2, **MAMBA)), "delta net": Case(gpt(tp=2, *
 
 def build(case):
     from megatron.core import parallel_state
-    from megatron.core.models.gpt import GPTModel
 
     config = transformer_config(case.job)
     if not parallel_state.is_initialized():
@@ -52,8 +51,7 @@ def build(case):
         model = test_mamba.hybrid_model(config, pattern=pattern, parallel_output=False)
     else:
         spec = test_gated_delta_net.block_spec(config)
-        options = {"parallel_output": False, "position_embedding_type": "rope"}
-        model = GPTModel(config, spec, case.job.vocabulary, generation.LONGEST, **options)
+        model = gpt_model(case.job, config, spec, parallel_output=False)
     fill_weights(model.to(device()))
     for name, weight in model.named_parameters():
         if "conv1d" in name or "in_proj.weight" in name:

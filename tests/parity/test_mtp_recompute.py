@@ -16,13 +16,10 @@ FULL = {"recompute_granularity": "full", "recompute_method": "uniform", "recompu
 
 class Predicting(gpt.Trainer):
     def build_gpt(self):
-        from megatron.core.models.gpt import GPTModel, gpt_layer_specs
+        from megatron.core.models.gpt import gpt_layer_specs
 
         spec = gpt_layer_specs.get_gpt_decoder_block_spec(self.config, True)
-        ahead = gpt_layer_specs.get_gpt_mtp_block_spec(self.config, spec, True)
-        return GPTModel(
-            self.config, spec, 64, 16, position_embedding_type="rope", mtp_block_spec=ahead
-        )
+        return gpt.gpt_model(self.job.but(spec="te"), self.config, spec)
 
     def model_inputs(self, rows):
         from megatron.core.packed_seq_params import PackedSeqParams

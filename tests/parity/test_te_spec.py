@@ -292,7 +292,6 @@ def test_layers_built_on_the_meta_device_get_the_same_values_and_marks():
 
 
 def with_multi_token_prediction(spec):
-    from megatron.core.models.gpt import GPTModel, gpt_layer_specs
     from megatron.core.transformer import multi_token_prediction
 
     if spec == "local":
@@ -301,11 +300,7 @@ def with_multi_token_prediction(spec):
 
     class Trainer(gpt.Trainer):
         def build_gpt(self):
-            layer = self.layer_spec()
-            head = gpt_layer_specs.get_gpt_mtp_block_spec(self.config, layer, spec == "te")
-            return GPTModel(
-                self.config, layer, 64, 16, position_embedding_type="rope", mtp_block_spec=head
-            )
+            return gpt.gpt_model(self.job, self.config, self.layer_spec())
 
         def model_inputs(self, rows):
             return {**super().model_inputs(rows), "loss_mask": torch.ones_like(rows[:, 1:]).float()}

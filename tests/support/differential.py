@@ -18,7 +18,7 @@ from tests.support import random_batches, specs, stock_mends, user_hooks
 from tests.support.context_parallel import cut_batch, cut_packed_batch, hidden_pairs
 from tests.support.differences import differences
 from tests.support.flat_parameters import FlatParameters
-from tests.support.gpt import Job, Trainer, start_megatron, transformer_config
+from tests.support.gpt import Job, Trainer, gpt_model, start_megatron, transformer_config
 from tests.support.random_batches import LENGTH, PACKS, PER_TOKEN, VOCABULARY
 from tests.support.rank import device, megatron_release, on_npu_side
 from tests.support.ranks import RankFailure, on_npu, on_reference
@@ -147,24 +147,11 @@ class CaseTrainer(Trainer):
         return variants.get_transformer_block_with_experimental_attention_variant_spec(self.config)
 
     def build_gpt(self):
-        from megatron.core import parallel_state
-        from megatron.core.models.gpt import GPTModel, gpt_layer_specs
-
-        config, spec, mtp = self.config, self.layer_spec(), None
-        if config.mtp_num_layers:
-            mtp = gpt_layer_specs.get_gpt_mtp_block_spec(config, spec, self.job.spec == "te")
-        positions = "rope" if self.job.llama else "learned_absolute"
-        return GPTModel(
-            config,
-            spec,
-            vocab_size=VOCABULARY,
-            max_sequence_length=LENGTH,
-            pre_process=parallel_state.is_pipeline_first_stage(),
-            post_process=parallel_state.is_pipeline_last_stage(),
-            position_embedding_type="mrope" if config.mrope_section else positions,
-            share_embeddings_and_output_weights=self.case.tied,
-            mtp_block_spec=mtp,
-        )
+        options = {"share_embeddings_and_output_weights": self.case.tied}
+        if self.config.mrope_section:
+            options["position_embedding_type"] = "mrope"
+        job = self.job.but(vocabulary=VOCABULARY)
+        return gpt_model(job, self.config, self.layer_spec(), **options)
 
     def freeze_and_hook(self):
         case, gpt, keys = self.case, self.gpt, self.flat.keys

@@ -106,7 +106,6 @@ class _Trainer(gpt.Trainer):
         self.optimizer = self.build_optimizer()
 
     def build_gpt(self):
-        from megatron.core.models.gpt import GPTModel
         from megatron.core.models.gpt import experimental_attention_variant_module_specs as variants
         from megatron.core.models.gpt import gpt_layer_specs as specs
 
@@ -118,9 +117,7 @@ class _Trainer(gpt.Trainer):
             spec = variants.get_transformer_block_with_experimental_attention_variant_spec(config)
         else:
             spec = specs.get_gpt_decoder_block_spec(config, True, config.normalization)
-        if config.mtp_num_layers:
-            options["mtp_block_spec"] = specs.get_gpt_mtp_block_spec(config, spec, True)
-        return GPTModel(config, spec, *sizes, **options)
+        return gpt.gpt_model(self.job.but(spec="te"), config, spec, **options)
 
     def micro_batches(self):
         tokens = self.job.sequence // self.config.context_parallel_size

@@ -192,13 +192,13 @@ JOB = gpt.Job()
 
 
 def megatron_gpt(tp, vocabulary):
-    from megatron.core.models.gpt import GPTModel, gpt_layer_specs
+    from megatron.core.models.gpt import gpt_layer_specs
 
     gpt.start_megatron(tp)
     config = gpt.transformer_config(JOB.but(tp=tp))
     spec = gpt_layer_specs.get_gpt_layer_local_spec(normalization="RMSNorm")
-    options = {"position_embedding_type": "rope", "parallel_output": False}
-    return GPTModel(config, spec, vocabulary, JOB.sequence, **options).to(device())
+    job = JOB.but(vocabulary=vocabulary)
+    return gpt.gpt_model(job, config, spec, parallel_output=False).to(device())
 
 
 @torch.no_grad()
