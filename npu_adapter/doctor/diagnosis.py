@@ -7,10 +7,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from packaging.version import Version
+
 from npu_adapter.doctor import inventory
 from npu_adapter.errors import AdapterError
 from npu_adapter.patching import releases
-from npu_adapter.patching.host import SET_ENV, check_pair, version_numbers
+from npu_adapter.patching.host import SET_ENV, check_pair
 
 # The CANN that each torch_npu was released with, newest first. From Ascend's compatibility table,
 # and for 2.10.0.post2 from its release branch, 26.0.0.
@@ -67,8 +69,9 @@ def check_versions(facts: Mapping[str, Any]) -> Iterator[Finding]:
 def _check_cann(wheel: str, cann: str) -> Iterator[Finding]:
     torch_npu = wheel.partition("+")[0]
 
-    def numbers(version: str) -> list[int]:
-        return [int(number) for number in re.findall(r"\d+", version)]
+    def numbers(version: str) -> tuple[int, ...]:
+        # A release candidate needs what its release does.
+        return *Version(version).release, Version(version).post or 0
 
     # A release that the table lacks needs at least what the one before it did.
     known = next((version for version in _CANN_FOR if numbers(version) <= numbers(torch_npu)), "")
@@ -211,8 +214,8 @@ def from_error(message: str) -> Finding:
     return Finding("error", f"{problem}." if problem else fix, fix)
 
 
-def _minor(version: str) -> tuple[int, ...]:
-    return version_numbers(version)[:2]
+def _minor(version: str) -> releases.Release:
+    return releases.release_of(version) or (0, 0)
 
 
 def _is_ascending(text: str) -> bool:

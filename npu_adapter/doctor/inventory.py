@@ -8,19 +8,12 @@ import os
 import platform
 import re
 import sys
-from importlib import metadata
 from pathlib import Path
 
+from npu_adapter.patching.releases import installed_version
 from npu_adapter.version import __version__
 
 DRIVER_INFO = Path("/usr/local/Ascend/driver/version.info")
-
-
-def installed_version(distribution: str) -> str | None:
-    try:
-        return metadata.version(distribution)
-    except metadata.PackageNotFoundError:
-        return None
 
 
 def versions() -> dict[str, str | None]:

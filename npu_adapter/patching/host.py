@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import importlib.util
-import re
 import sys
 
+from packaging.version import Version
+
 from npu_adapter.errors import AdapterError
+from npu_adapter.patching.releases import installed_version, release_of
 
 SET_ENV = (
     "CANN's set_env.sh (by default /usr/local/Ascend/cann/set_env.sh or "
@@ -30,29 +32,22 @@ def why_no_npu() -> str | None:
 
 def check_pair(torch_version: str, torch_npu_version: str) -> None:
     """Each torch_npu is built for the torch of the same major and minor number."""
-    torch, torch_npu = version_numbers(torch_version), version_numbers(torch_npu_version)
-    if torch[:2] != torch_npu[:2]:
+    if release_of(torch_version) != release_of(torch_npu_version):
+        torch, torch_npu = Version(torch_version), Version(torch_npu_version)
         raise AdapterError(
             f"torch_npu {torch_npu_version} does not work with torch {torch_version}. Install a "
-            f"matching pair: torch_npu=={'.'.join(map(str, torch[:2]))}.* for this torch, or "
-            f"torch=={'.'.join(map(str, torch_npu))} for this torch_npu."
+            f"matching pair: torch_npu=={torch.major}.{torch.minor}.* for this torch, or "
+            f"torch=={torch_npu.base_version} for this torch_npu."
         )
 
 
-def version_numbers(version: str) -> tuple[int, ...]:
-    """The first three numbers of a version such as ``2.10.0.post4`` or ``8.3.RC1``."""
-    return tuple(map(int, re.findall(r"\d+", version)[:3]))
-
-
 def _explain_failure(error: Exception) -> AdapterError:
-    from importlib import metadata
-
+    torch, torch_npu = installed_version("torch"), installed_version("torch_npu")
     try:
-        check_pair(metadata.version("torch"), metadata.version("torch_npu"))
+        if torch and torch_npu:
+            check_pair(torch, torch_npu)
     except AdapterError as mismatch:
         return mismatch
-    except metadata.PackageNotFoundError:
-        pass
     return AdapterError(
         f"torch_npu is installed but does not load: {error.__cause__ or error}\n"
         f"Most often CANN's libraries are not on the path: source {SET_ENV} and start again. "

@@ -2,6 +2,7 @@
 
 import numpy
 import pytest
+from packaging.version import Version
 
 from tests.support.checkpoints import assert_same, resume, save_midway, without
 from tests.support.gpt import Job, train
@@ -17,7 +18,7 @@ FLATTENED = "fully_sharded_model_space"
 def patch_state():
     import npu_adapter
 
-    assert hasattr(numpy, "product") == (int(numpy.__version__.split(".")[0]) < 2)
+    assert hasattr(numpy, "product") == (Version(numpy.__version__).major < 2)
     return next(s.state for s in npu_adapter.status() if s.name == "checkpoint_libraries")
 
 
