@@ -7,11 +7,11 @@ import pytest
 
 from npu_adapter.patching.releases import format_release
 from tests.support.probed_fields import fields_of, probed, probed_in, recorded
+from tests.support.ranks import training_path
 from tests.support.releases import installed_version, release_of
 
 #: Asked of a config that is not Megatron's.
 OF_OTHERS = {
-    "layer_types",  # Hugging Face's
     "model_type",  # Hugging Face's
     "model_config",  # Of the copy that tp_2d gives to Megatron's layers
 }
@@ -27,6 +27,8 @@ def test_every_probed_field_exists_in_some_release(fields_here):
     asked = probed()
     assert {"tp_comm_overlap", "cache_mla_latents", *OF_OTHERS} <= set(asked)
     known = {*recorded(), *fields_here, *OF_OTHERS}
+    if beside := training_path():
+        known |= fields_of(beside / "megatron")
     unknown = {name: places for name, places in asked.items() if name not in known}
     assert not unknown, "Correct the names, or rewrite the record: tests/support/probed_fields.py"
 

@@ -21,6 +21,7 @@ from npu_adapter.patching.releases import format_release, read_megatron
 ROOT = Path(__file__).parents[2]
 RECORD = ROOT / "tests/releases/probed_fields.json"
 
+_FOLDERS = ["patches", *(f"npu_adapter/{p}" for p in ("mcore", "planning", "checkpoint"))]
 # How the adapter and Megatron name a config or the parsed arguments.
 _SETTINGS = re.compile(r"(.*[._])?(config|args|settings)|s|saved")
 _DEFINES = re.compile(r"^class \w*Config\b|add_argument\(", re.MULTILINE)
@@ -29,8 +30,7 @@ _DEFINES = re.compile(r"^class \w*Config\b|add_argument\(", re.MULTILINE)
 def probed():
     """Each field with the places that ask for it. Those of the adapter's own flags are left out."""
     places = defaultdict(set)
-    files = {*ROOT.glob("npu_adapter/**/*.py"), *ROOT.glob("patches/**/*.py")}
-    for path in files - set(ROOT.glob("npu_adapter/emulator/**/*.py")):
+    for path in (path for folder in _FOLDERS for path in ROOT.glob(f"{folder}/**/*.py")):
         for name in probed_in(path.read_text(encoding="utf-8")):
             places[name].add(str(path.relative_to(ROOT)))
     options = [(patch.name, option) for patch in built_in_patches() for option in patch.options]
