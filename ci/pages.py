@@ -16,11 +16,22 @@ from npu_adapter.mcore.options.declarations import (
     Replacement,
     SpeedOnly,
 )
-from npu_adapter.patching.catalogue import built_in_patches
+from npu_adapter.patching.catalogue import built_in_patches, patch_modules
+from npu_adapter.patching.facts import releases_of
 
 DOCS = Path(__file__).parents[1] / "docs"
 START = "<!-- Generated from patches/ by `make docs`. -->\n"
 END = "<!-- End of the generated part. -->\n"
+KINDS = {
+    "device": "The device",
+    "kernels": "Kernels",
+    "te": "In place of TransformerEngine and Apex",
+    "features": "Features",
+    "frameworks": "Frameworks",
+}
+FIXES = """## Fixes of errors and hangs
+
+These occur on any device. [Fixes that change results](differences.md) have their own page."""
 
 
 def table(heads, rows):
@@ -41,8 +52,34 @@ def job(patch):
     return patch.reason + needs + ("" if patch.default else " **Off by default.**")
 
 
-def patch_table(patches):
-    return table(("Patch", "Job"), [(f"`{patch.name}`", job(patch)) for patch in patches])
+def patch_tables(patches):
+    kinds = defaultdict(list)
+    for patch in patches:
+        kinds[patch_modules()[patch.name].split(".")[-2]].append(patch)
+    fixes = [patch for patch in kinds.pop("fixes") if not patch.fix.differs]
+    parts = [
+        f"## {title}\n\n" + table(("Patch", "Job"), [(f"`{p.name}`", job(p)) for p in kinds[kind]])
+        for kind, title in KINDS.items()
+    ]
+    return "\n\n".join([*parts, FIXES, fix_table(fixes, "Job", job)])
+
+
+def link(reference):
+    page = f"pull/{reference[1:]}" if reference.startswith("#") else f"commit/{reference}"
+    return f"[{reference}](https://github.com/NVIDIA/Megatron-LM/{page})"
+
+
+def fix_table(patches, head, text_of):
+    rows = [
+        (f"`{p.name}`", releases_of(p), text_of(p), ", ".join(map(link, p.fix.upstream)))
+        for p in patches
+    ]
+    return table(("Patch", "Releases", head, "Upstream"), rows)
+
+
+def difference_table(patches):
+    fixes = [patch for patch in patches if patch.fix and patch.fix.differs]
+    return fix_table(fixes, "Without the fix", lambda patch: flags_as_code(patch.fix.differs))
 
 
 def declared(patch, kind):
@@ -98,7 +135,8 @@ def mindspeed_tables(patches):
 
 
 PAGES = {
-    "patches.md": patch_table,
+    "patches.md": patch_tables,
+    "differences.md": difference_table,
     "options.md": option_tables,
     "mindspeed.md": mindspeed_tables,
 }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+from typing import Any
 
 from npu_adapter.cli.output import add_json_option, print_json, print_table
 from npu_adapter.errors import SettingsError
@@ -34,6 +35,7 @@ def execute(args: argparse.Namespace) -> int:
             ("State here", patch["state"] + reason),
             ("Switch", patch["switch"]),
             *(("Supports", releases) for releases in [patch["framework"]] if releases),
+            *(_rows_of(patch["fix"]) if patch["fix"] else ()),
             *(("Needs", needed) for needed in patch["needs"]),
             *(("Translates", package) for package in patch["translates"]),
             *(("Stands in for", package) for package in patch["stand_ins"]),
@@ -41,3 +43,11 @@ def execute(args: argparse.Namespace) -> int:
         ]
     )
     return 0
+
+
+def _rows_of(fix: dict[str, Any]) -> list[tuple[str, str]]:
+    return [
+        ("Releases with the fault", fix["releases"]),
+        ("Upstream", ", ".join(fix["upstream"]) or "no issue or commit is known"),
+        ("Results without it", fix["differs"] or "the same, where the job runs"),
+    ]

@@ -1,4 +1,4 @@
-"""Weight gradients that go straight into ``main_grad``: the experts', and Apex's extension."""
+"""Weight gradients that go straight into ``main_grad``: of dense linears, and of experts."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from npu_adapter.ops.derivatives import first_order_only
+from npu_adapter.ops.grad_accumulation import accumulate
 from npu_adapter.patching.in_call import swapped
 
 
@@ -69,3 +70,17 @@ def placeholder(weight: Any) -> Tensor:
     weight.grad_added_to_main_grad = True
     is_added = getattr(weight, "zero_out_wgrad", False)
     return torch.zeros_like(weight) if is_added else torch.empty_like(weight)
+
+
+def weight_gradient(weight: Any, is_fused: bool, x: Tensor, grad_output: Tensor) -> Tensor | None:
+    """Return what autograd is to get. With `is_fused`, the gradient goes into ``main_grad``."""
+    # Megatron-FSDP makes its buffers during backward, and fills them from ``grad``.
+    has_buffer = getattr(weight, "main_grad", None) is not None
+    if not is_fused or not has_buffer or hasattr(weight, "__fsdp_param__"):
+        return rows(grad_output).t() @ rows(x)
+    accumulate(x, grad_output, weight.main_grad)
+    return placeholder(weight) if hasattr(weight, "grad_added_to_main_grad") else None
+
+
+def rows(x: Tensor) -> Tensor:
+    return x.flatten(0, -2)

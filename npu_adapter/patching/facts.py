@@ -9,8 +9,9 @@ from typing import Any
 from npu_adapter.errors import AdapterError, SettingsError
 from npu_adapter.patching.activation import activate
 from npu_adapter.patching.catalogue import built_in_patches, patch_modules, settings_in
-from npu_adapter.patching.patch import Patch, Target
+from npu_adapter.patching.patch import Patch
 from npu_adapter.patching.registry import Registry
+from npu_adapter.patching.releases import parse_release
 from npu_adapter.settings import DISABLE, ENABLE
 
 
@@ -24,8 +25,28 @@ def describe(patch: Patch) -> dict[str, Any]:
         "translates": list(patch.translates),
         "framework": patch.framework.releases if patch.framework else None,
         "stand_ins": [stand_in.package for stand_in in patch.stand_ins],
-        "targets": [{"path": t.path, "releases": _releases(t)} for t in patch.all_targets],
+        "targets": [
+            {"path": t.path, "releases": _releases(t.since, t.until)} for t in patch.all_targets
+        ],
+        "fix": patch.fix
+        and {
+            "releases": releases_of(patch),
+            "upstream": list(patch.fix.upstream),
+            "differs": patch.fix.differs,
+        },
     }
+
+
+def releases_of(patch: Patch) -> str:
+    """Those in which a fix has something to do."""
+    if patch.framework:
+        return patch.framework.releases
+    ours = [target for target in patch.targets if target.module.startswith("megatron.")]
+    starts = [target.since for target in ours] or [None]
+    ends = [target.until for target in ours] or [patch.fix and patch.fix.until]
+    since = min(filter(None, starts), key=parse_release) if all(starts) else None
+    until = max(filter(None, ends), key=parse_release) if all(ends) else None
+    return _releases(since, until) or "all"
 
 
 def describe_all_here() -> list[dict[str, Any]]:
@@ -47,9 +68,9 @@ def describe_all_here() -> list[dict[str, Any]]:
     ]
 
 
-def _releases(target: Target) -> str:
-    if target.since and target.until:
-        return f"{target.since} to {target.until}"
-    if target.since or target.until:
-        return f"from {target.since}" if target.since else f"up to {target.until}"
+def _releases(since: str | None, until: str | None) -> str:
+    if since and until:
+        return since if since == until else f"{since} to {until}"
+    if since or until:
+        return f"from {since}" if since else f"up to {until}"
     return ""

@@ -9,6 +9,9 @@ from collections.abc import Callable, Iterator, MutableMapping
 from contextvars import ContextVar
 from typing import Any
 
+#: What logic is given first: the function that it wraps.
+Original = Callable[..., Any]
+
 _ABSENT: Any = object()
 
 signature_of = functools.cache(inspect.signature)

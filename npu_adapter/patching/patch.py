@@ -131,13 +131,13 @@ class StandIn:
     seen_by: Sequence[str]
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Fix:
     """What is known of a fault that Megatron or a framework has on every device.
 
     Attributes:
         upstream: Its pull requests or issues, as ``"#5047"``, or commits. Empty if none is known.
-        differs: How results differ from the same release's on a GPU. None if the fix only
+        differs: What the same release computes instead, and so on a GPU. None if the fix only
             prevents an error, or changes no number.
         until: The last release that has the fault, for a patch that has no targets to tell.
     """

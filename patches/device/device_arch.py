@@ -13,7 +13,13 @@ PATCH = Patch(
     [
         Target(
             "<get_device_arch_version>()",
-            instead("npu_adapter.mcore.devices:get_device_arch_version"),
+            instead(f"{__name__}:get_device_arch_version"),
         ),
     ],
 )
+
+
+def get_device_arch_version() -> int:
+    from npu_adapter.translation.cuda_namespace import CAPABILITY
+
+    return CAPABILITY[0]

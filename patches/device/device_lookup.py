@@ -4,6 +4,9 @@ so ``--exit-signal-handler`` would end the run at its first step.
 Retire it when Megatron asks the process group for its device.
 """
 
+from typing import Any
+
+from npu_adapter.patching.in_call import Original
 from npu_adapter.patching.patch import Patch, Target
 from npu_adapter.patching.wrap import around
 
@@ -13,7 +16,16 @@ PATCH = Patch(
     [
         Target(
             "megatron.training.dist_signal_handler:get_device(local_rank)",
-            around("npu_adapter.mcore.devices:get_device"),
+            around(f"{__name__}:get_device"),
         )
     ],
 )
+
+
+def get_device(original: Original, local_rank: int | None = None) -> Any:
+    import torch
+
+    # The config also covers a group made with no backend named, or with one per device.
+    if "npu:hccl" not in torch.distributed.get_backend_config():
+        return original(local_rank)
+    return torch.device("npu" if local_rank is None else f"npu:{local_rank}")

@@ -5,7 +5,10 @@ assertion. TransformerEngine's linears do neither, and ours are built on Megatro
 Retire it when ``LinearWithFrozenWeight`` returns the bias's gradient.
 """
 
-from npu_adapter.patching.patch import Patch, Target
+from typing import Any
+
+from npu_adapter.patching.in_call import Original, bind
+from npu_adapter.patching.patch import Fix, Patch, Target
 from npu_adapter.patching.wrap import around
 
 PATCH = Patch(
@@ -14,9 +17,22 @@ PATCH = Patch(
     [
         Target(
             "megatron.core.tensor_parallel.layers:linear_with_frozen_weight",
-            around("npu_adapter.mcore.layers.linear_fixes:with_frozen_weight"),
+            around(f"{__name__}:with_frozen_weight"),
             parameters=["input", "weight", "bias", ...],
             shared=True,
         )
     ],
+    fix=Fix([], "The bias of a frozen weight does not train, in Megatron's own linears."),
 )
+
+
+def with_frozen_weight(original: Original, *args: Any, **kwargs: Any) -> Any:
+    call = bind(original, args, kwargs)
+    given = call.arguments
+    if given["grad_output_buffer"] is None:
+        given["wgrad_deferral_limit"] = None  # Only the output layer defers, but all are told.
+    bias = given["bias"]
+    if bias is None or not bias.requires_grad:
+        return original(*call.args, **call.kwargs)
+    given["bias"] = None
+    return original(*call.args, **call.kwargs) + bias

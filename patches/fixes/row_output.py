@@ -6,7 +6,7 @@ TransformerEngine's linear allows. The reductions now return an alias.
 Retire it when they no longer return their input.
 """
 
-from npu_adapter.patching.patch import Patch, Target
+from npu_adapter.patching.patch import Fix, Patch, Target
 from npu_adapter.patching.wrap import around
 
 PATCH = Patch(
@@ -15,7 +15,7 @@ PATCH = Patch(
     [
         Target(
             f"megatron.core.tensor_parallel.mappings:{reduction}.forward",
-            around("npu_adapter.mcore.layers.linear_fixes:not_a_view"),
+            around("npu_adapter.mcore.layers.hooks:not_a_view"),
             parameters=["ctx", "input_", ...],
             shared=True,
         )
@@ -24,4 +24,5 @@ PATCH = Patch(
             "_ReduceScatterToSequenceParallelRegion",
         )
     ],
+    fix=Fix([], None),
 )

@@ -33,15 +33,6 @@ CHUNKS = {"enable_chunked_prefill": True, "max_tokens": 64}
 PREFIXES = {"enable_prefix_caching": True}
 # Requests wait for blocks, and are paused for more. One more block takes the padding.
 EIGHT_BLOCKS = {"buffer_size_gb": 9 * 4096 / 2**30}
-YARN = {
-    "yarn_rotary_scaling_factor": 4.0,
-    "yarn_original_max_position_embeddings": 32,
-    "yarn_beta_fast": 32.0,
-    "yarn_beta_slow": 1.0,
-    "yarn_mscale": 1.0,
-    "yarn_mscale_all_dim": 0.0,
-    "yarn_correction_range_round_to_int": False,
-}
 
 # By group of ranks, the first release that has each case.
 ONE_RANK = {
@@ -50,7 +41,6 @@ ONE_RANK = {
     "static engine": (12, Case(gpt(HALF), "static")),
     "flash decode": (12, Case(gpt(HALF, flash_decode=True), "static")),
     "flash decode in fp32": (12, Case(gpt(flash_decode=True, rotary_interleaved=True), "legacy")),
-    "flash decode, gated": (16, Case(gpt(flash_decode=True, attention_output_gate=True), "legacy")),
     "chunked prefill": (15, Case(gpt(HALF), lengths=(3, 120, 70, 1), context=CHUNKS)),
     "shared prefix": (17, Case(gpt(HALF), shared=40, context=PREFIXES)),
     "shared prefix, its scores unasked": (
@@ -62,7 +52,6 @@ ONE_RANK = {
     "experts": (13, Case(gpt(HALF, **MOE, moe_grouped_gemm=True))),
     "window and sink": (15, Case(gpt(HALF, window_size=(15, 0), softmax_type="learnable"))),
     "sink": (15, Case(gpt(HALF, softmax_type="learnable"))),
-    "yarn": (15, Case(positions="yarn", attributes=YARN)),
     "mla": (13, Case(gpt(**MLA), "static")),
     "latents": (14, Case(gpt(**LATENTS, qk_layernorm=True), lengths=(70, 3, 62, 1))),
     "latents, one token": (
@@ -70,7 +59,6 @@ ONE_RANK = {
         Case(gpt(HALF, "local", **LATENTS, qk_layernorm=True), lengths=(1,)),
     ),
     "latents in chunks": (16, Case(gpt(**LATENTS), lengths=(3, 70), context=CHUNKS)),
-    "latents, static engine": (16, Case(gpt(**LATENTS), "static")),
 }
 EXPERTS_APART = {"expert_model_parallel_size": 2, "expert_tensor_parallel_size": 1}
 TWO_RANKS = {

@@ -1,9 +1,6 @@
 """Reference: stock Megatron on one rank."""
 
-import zlib
-
 import pytest
-import torch
 
 from tests.support import specs
 from tests.support.differential import Case, faults
@@ -114,78 +111,3 @@ def test_the_marks_agree_with_the_sharded_state_dict():
     ]
     wrong, checked = on_npu(marks_beside_shards, jobs, world=2)[1]
     assert not wrong and checked > 100
-
-
-class TiedAndPredicting(specs.Trainer):
-    def build_gpt(self):
-        from megatron.core import parallel_state
-        from megatron.core.models.gpt import GPTModel, gpt_layer_specs
-        from megatron.core.transformer import multi_token_prediction
-
-        if not on_npu_side():
-            # From 0.20, Megatron tests the layer against classes that need TransformerEngine.
-            multi_token_prediction.is_inference_column_parallel_linear = lambda layer: False
-        is_te = self.job.spec == "te"
-        spec = gpt_layer_specs.get_gpt_decoder_block_spec(self.config, is_te)
-        gpt = GPTModel(
-            self.config,
-            spec,
-            self.job.vocabulary,
-            self.job.sequence,
-            pre_process=parallel_state.is_pipeline_first_stage(),
-            post_process=parallel_state.is_pipeline_last_stage(),
-            position_embedding_type="rope",
-            share_embeddings_and_output_weights=True,
-            mtp_block_spec=gpt_layer_specs.get_gpt_mtp_block_spec(self.config, spec, is_te),
-        )
-        # Megatron cannot list this model's shards, by which the weights are otherwise filled.
-        gpt.sharded_state_dict = lambda **_: {}
-        for name, parameter in gpt.named_parameters():
-            generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
-            parameter.data.copy_(torch.randn(parameter.shape, generator=generator) * 0.2)
-        return gpt
-
-    def model_inputs(self, rows):
-        inputs = super().model_inputs(rows)
-        return {**inputs, "loss_mask": torch.ones_like(inputs["labels"]).float()}
-
-
-def gradient_of_the_table(job):
-    run = TiedAndPredicting(job)
-    run.run(2)
-    return run.gpt.embedding.word_embeddings.weight.main_grad
-
-
-PREDICTING = specs.configured(specs.MODELS["gpt"], mtp_num_layers=1, mtp_loss_scaling_factor=1.0)
-
-
-@pytest.mark.megatron(since="0.16")
-def test_a_tied_table_keeps_the_gradient_of_its_lookup_on_the_last_stage():
-    job = PREDICTING.but(pp=2)
-    stock = on_reference(gradient_of_the_table, job, world=2)
-    fused = specs.configured(job, gradient_accumulation_fusion=True)
-    found = on_npu(gradient_of_the_table, fused, world=2)
-    torch.testing.assert_close(found, stock, rtol=1e-3, atol=1e-5)
-
-
-class WithRates(TiedAndPredicting):
-    def build_optimizer(self):
-        optimizer = super().build_optimizer()
-        for group in optimizer.param_groups:  # As Megatron's scheduler does.
-            group["lr"] = group["max_lr"]
-        return optimizer
-
-
-def movement_of_the_table(job):
-    run = WithRates(job)
-    table = run.gpt.embedding.word_embeddings.weight
-    before = table.detach().clone()
-    run.run(1)
-    return (table.detach() - before).abs().max().item()
-
-
-@pytest.mark.megatron(since="0.16")
-def test_both_copies_of_the_table_take_the_decoupled_rate():
-    rates = {"decoupled_lr": 0.1, "decoupled_min_lr": 0.0, "weight_decay": 0.0}
-    moved = on_npu(movement_of_the_table, PREDICTING.but(pp=2, optimizer=rates), world=2)
-    assert moved == pytest.approx([0.1, 0.1], rel=1e-3)  # Adam's first step is its rate.

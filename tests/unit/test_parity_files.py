@@ -9,7 +9,20 @@ from npu_adapter.patching.catalogue import built_in_patches
 from tests.support.ranks import ROOT, clean_env
 
 #: They compute no number that stock Megatron or torch could confirm.
-NO_NUMBERS = {"checkpoint_copies", "device_arch", "torchft_staging", "torchft_streams"}
+NO_NUMBERS = {
+    "checkpoint_copies",
+    "device_arch",
+    "dsa_indexer_loss",
+    "eviction_stop_words",
+    "load_main_params",
+    "moe_loss_logging",
+    "moe_upcycling",
+    "muon_output_gate",
+    "optimizer_param_order",
+    "prefix_cache_leak",
+    "torchft_staging",
+    "torchft_streams",
+}
 
 
 def file_of(patch):

@@ -6,14 +6,16 @@ import graphlib
 import itertools
 import pkgutil
 import re
+import subprocess
+import sys
 from collections import defaultdict
 
 import pytest
 
-from npu_adapter.patching.catalogue import built_in_patches
+from npu_adapter.patching.catalogue import built_in_patches, patch_modules
 from npu_adapter.patching.patch import Hook
 from npu_adapter.patching.releases import NEWEST, OLDEST
-from tests.support.ranks import ROOT, on_npu
+from tests.support.ranks import ROOT, clean_env, on_npu
 
 PACKAGE = ROOT / "npu_adapter"
 LOGIC_PATH = re.compile(r"npu_adapter(\.\w+)+:[\w.]+")
@@ -128,22 +130,38 @@ def patch_files():
     return sorted([*ROOT.glob("patches/*/[a-z]*.py"), *ROOT.glob("patches/*/*/__init__.py")])
 
 
-def test_a_patch_holds_no_logic_and_builds_no_path_to_it():
+def test_a_table_holds_little_logic_and_builds_no_path_to_it():
     for path in patch_files():
-        for node in nodes(path):
-            if isinstance(node, ast.FunctionDef):
-                inner = [child for statement in node.body for child in ast.walk(statement)]
-                logic = (ast.Import, ast.ImportFrom, ast.FunctionDef)
-                assert not any(isinstance(child, logic) for child in inner), (path.name, node.name)
-            if isinstance(node, ast.JoinedStr):
-                assert "npu_adapter." not in ast.unparse(node), path.name
+        functions = [node for node in nodes(path) if isinstance(node, ast.FunctionDef)]
+        assert sum(f.end_lineno - f.lineno for f in functions) <= 60, f"make {path} a folder"
+        texts = [ast.unparse(node) for node in nodes(path) if isinstance(node, ast.JoinedStr)]
+        assert not [text for text in texts if "npu_adapter." in text], path
+
+
+def test_the_tables_import_neither_torch_nor_megatron():
+    code = (
+        f"import sys, {built_in_patches.__module__} as c; c.built_in_patches(); print(*sys.modules)"
+    )
+    loaded = subprocess.check_output(
+        [sys.executable, "-c", code], env=clean_env(NPU_ADAPTER="0"), text=True, timeout=60
+    ).split()
+    assert "npu_adapter.patches.fixes.unset_lr" in loaded and not {"torch", "megatron"} & {*loaded}
+
+
+def test_each_fix_and_nothing_else_declares_its_fault():
+    fixes = {name for name, module in patch_modules().items() if ".fixes." in module}
+    declared = {patch.name: patch.fix for patch in built_in_patches() if patch.fix}
+    assert set(declared) == fixes
+    references = [reference for fix in declared.values() for reference in fix.upstream]
+    assert all(re.fullmatch(r"#\d+|[0-9a-f]{10}", reference) for reference in references)
 
 
 def logic_paths():
     files = [*patch_files(), PACKAGE / "mcore/options/targets.py"]
     texts = [n.value for path in files for n in nodes(path) if isinstance(n, ast.Constant)]
     for path in patch_files():
-        package = ".".join(["npu_adapter", *path.parent.relative_to(ROOT).parts])
+        package = ".".join(["npu_adapter", *path.relative_to(ROOT).with_suffix("").parts])
+        package = package.removesuffix(".__init__")
         texts += [package + own for own in re.findall(r'f"\{__name__}(.*?)"', path.read_text())]
     return sorted({t for t in texts if isinstance(t, str) and re.match(r"npu_adapter\.\S*$", t)})
 

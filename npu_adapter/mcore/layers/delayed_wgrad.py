@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from npu_adapter.errors import UnsupportedError
-from npu_adapter.mcore.layers.weight_gradient import weight_gradient
+from npu_adapter.mcore.main_grad import weight_gradient
 from npu_adapter.ops.derivatives import first_order_only
 from npu_adapter.parallel.collectives import start_gather
 from npu_adapter.patching.in_call import swapped

@@ -1,4 +1,4 @@
-"""Whether a user's hook would see what a fast path does differently."""
+"""Users' hooks: whether one would see what a fast path does differently, and what it may change."""
 
 from __future__ import annotations
 
@@ -6,8 +6,9 @@ import functools
 from collections.abc import Iterable
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
+from npu_adapter.patching.in_call import Original
 from npu_adapter.torch_compat import forward_hooks
 
 # Their hooks gather weights or count, and keep no activation. They may be on every module.
@@ -21,3 +22,8 @@ def are_watched(modules: Iterable[nn.Module]) -> bool:
 def _origin(hook: Any) -> str:
     function = hook.func if isinstance(hook, functools.partial) else hook
     return getattr(function, "__module__", None) or ""
+
+
+def not_a_view(original: Original, *args: Any, **kwargs: Any) -> Tensor:
+    """Autograd forbids changing a function's result in place if it is the function's input."""
+    return original(*args, **kwargs).detach()

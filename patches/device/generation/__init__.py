@@ -19,40 +19,28 @@ PATCH = Patch(
     [
         Target(
             "<DynamicInferenceEngine>.__init__",
-            around("npu_adapter.mcore.generation.settings:refuse_engine"),
+            around(f"{__name__}.settings:refuse_engine"),
             until="0.12",
         ),
         Target(
             "<DynamicInferenceEngine>.__init__(self, controller, context, ...)",
-            around("npu_adapter.mcore.generation.settings:init_engine"),
+            around(f"{__name__}.settings:init_engine"),
             since="0.13",
         ),
         Target(
-            "<DynamicInferenceEngine>._add_request(self, request, ...)",
-            around("npu_adapter.mcore.generation.settings:add_request"),
-            since="0.17",
-            until="0.20",
-        ),
-        Target(
             f"{_INFERENCE}.contexts.dynamic_context:DynamicInferenceContext.__init__",
-            around("npu_adapter.mcore.generation.settings:init_context"),
+            around(f"{__name__}.settings:init_context"),
             since="0.14",
-        ),
-        Target(
-            f"{_INFERENCE}.contexts.dynamic_context:DynamicInferenceContext.from_config"
-            "(cls, inference_config, model, ...)",
-            around("npu_adapter.mcore.generation.settings:context_from_config"),
-            since="0.16",
-            until="0.16",
         ),
         Target(
             f"{_INFERENCE}.engines.static_engine:StaticInferenceEngine.__init__"
             "(self, text_generation_controller, ...)",
-            around("npu_adapter.mcore.generation.settings:init_static_engine"),
+            around(f"{__name__}.settings:init_static_engine"),
+            shared=True,
         ),
         Target(
             f"{_INFERENCE}.config:InferenceConfig.__post_init__",
-            around("npu_adapter.mcore.generation.settings:check_inference_config"),
+            around(f"{__name__}.settings:check_inference_config"),
             since="0.18",
         ),
         # The context allocates these for every MoE model. Only NVIDIA's kernels read them.
@@ -82,5 +70,5 @@ PATCH = Patch(
         ),
         Target("<top_p_filter>", around(f"{__name__}.logic:scatter_flags_as_bytes")),
     ],
-    feature=["npu_adapter.mcore.generation.settings:init_engine"],
+    feature=[f"{__name__}.settings:init_engine"],
 )

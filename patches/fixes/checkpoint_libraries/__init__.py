@@ -1,11 +1,9 @@
 """Older releases' checkpoint code predates the libraries that come with a current torch_npu: up to
 0.15 it calls ``numpy.product``, which NumPy 2 dropped, and 0.12 calls a function of torch's writer
 without an argument that has since become required.
-
-Retire it with Megatron 0.15.
 """
 
-from npu_adapter.patching.patch import Patch, Target
+from npu_adapter.patching.patch import Fix, Patch, Target
 from npu_adapter.patching.wrap import around, deferred
 
 _PACKAGE = "megatron.core.dist_checkpointing"
@@ -28,4 +26,5 @@ PATCH = Patch(
             until="0.12",
         ),
     ],
+    fix=Fix([], None),
 )

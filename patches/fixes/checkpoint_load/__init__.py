@@ -6,7 +6,7 @@ are read onto the host instead. Up to 0.20, --ckpt-step can mix two checkpoints 
 Retire it when Megatron checks its files first and reads objects onto the host.
 """
 
-from npu_adapter.patching.patch import Patch, Target
+from npu_adapter.patching.patch import Fix, Patch, Target
 from npu_adapter.patching.wrap import around
 
 _PACKAGE = "megatron.core.dist_checkpointing"
@@ -91,4 +91,5 @@ PATCH = Patch(
         ),
     ],
     after=["torch_fsdp2", "tp_2d"],
+    fix=Fix([], "Up to 0.20, --ckpt-step in the torch format mixes two checkpoints."),
 )

@@ -6,7 +6,7 @@ readers pass over.
 Retire it when Megatron replaces a checkpoint in one step.
 """
 
-from npu_adapter.patching.patch import Patch, Target
+from npu_adapter.patching.patch import Fix, Patch, Target
 from npu_adapter.patching.wrap import around
 
 PATCH = Patch(
@@ -41,4 +41,5 @@ PATCH = Patch(
             parameters=["self", "metadata", "results"],
         ),
     ],
+    fix=Fix([], None),
 )

@@ -1,11 +1,9 @@
 """Up to 0.17, --ckpt-format torch is written only by the first rank of each expert data-parallel
 group. Where tensor parallelism spans more ranks than the experts do, some shards have no such rank.
-They are never written, and the save reports success. Megatron's fc41581362 fixed that.
-
-Retire it with Megatron 0.17.
+They are never written, and the save reports success.
 """
 
-from npu_adapter.patching.patch import Patch, Target
+from npu_adapter.patching.patch import Fix, Patch, Target
 from npu_adapter.patching.wrap import around
 
 PATCH = Patch(
@@ -21,4 +19,5 @@ PATCH = Patch(
         )
     ],
     after=["checkpoint_save"],
+    fix=Fix(["#4678"], None),
 )

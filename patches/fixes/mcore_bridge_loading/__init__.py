@@ -5,7 +5,7 @@ bias of the checkpoint that the model lacks is dropped. The head is initialised;
 Retire it when mcore-bridge compares what it has loaded with the model and the checkpoint.
 """
 
-from npu_adapter.patching.patch import Framework, Patch, Target
+from npu_adapter.patching.patch import Fix, Framework, Patch, Target
 from npu_adapter.patching.wrap import around
 
 _BRIDGE = "mcore_bridge.bridge.gpt_bridge:GPTBridge"
@@ -26,4 +26,5 @@ PATCH = Patch(
         ),
     ],
     framework=Framework("mcore_bridge", "mcore-bridge", oldest="1.6", newest="1.6"),
+    fix=Fix([], "A new head starts from uninitialised memory."),
 )

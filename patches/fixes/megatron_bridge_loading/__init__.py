@@ -4,7 +4,7 @@ uninitialised memory in the parameter. The load raises instead, unless the model
 Retire it when Megatron-Bridge checks that a load has filled every parameter.
 """
 
-from npu_adapter.patching.patch import Framework, Patch, Target
+from npu_adapter.patching.patch import Fix, Framework, Patch, Target
 from npu_adapter.patching.wrap import around
 
 _BRIDGE = "megatron.bridge.models.conversion.model_bridge:MegatronModelBridge"
@@ -20,4 +20,5 @@ PATCH = Patch(
         ),
     ],
     framework=Framework("megatron.bridge", "megatron-bridge", oldest="0.5", newest="0.5"),
+    fix=Fix([], None),
 )

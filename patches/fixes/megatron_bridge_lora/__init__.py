@@ -11,7 +11,7 @@
 Retire it when tests/frameworks/verl/test_bridge.py passes without it.
 """
 
-from npu_adapter.patching.patch import Framework, Patch, Target
+from npu_adapter.patching.patch import Fix, Framework, Patch, Target
 from npu_adapter.patching.wrap import around
 
 _UTILS = "megatron.bridge.peft.utils"
@@ -53,4 +53,7 @@ PATCH = Patch(
         ),
     ],
     framework=Framework("megatron.bridge", "megatron-bridge", oldest="0.5", newest="0.5"),
+    fix=Fix(
+        [], "Under TP or EP, LoRA on experts and routers trains another model than it exports."
+    ),
 )

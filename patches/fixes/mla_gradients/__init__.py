@@ -9,7 +9,7 @@ the layout is refused.
 
 from npu_adapter.mcore.options.conditions import before
 from npu_adapter.mcore.options.declarations import Condition, Refusal
-from npu_adapter.patching.patch import Patch, Target
+from npu_adapter.patching.patch import Fix, Patch, Target
 from npu_adapter.patching.wrap import around
 
 _UNKNOWN = Condition(
@@ -53,4 +53,5 @@ PATCH = Patch(
         )
     ],
     feature=[f"{__name__}.logic:_summed"],
+    fix=Fix([], "Under TP, MLA's positional key and query norm get wrong gradients."),
 )

@@ -10,7 +10,7 @@ fp32 does not even call it.
 Retire it when Megatron offloads fp32 parameters with torch's Adam, and reads them at each step.
 """
 
-from npu_adapter.patching.patch import Patch, Target
+from npu_adapter.patching.patch import Fix, Patch, Target
 from npu_adapter.patching.wrap import around
 
 PATCH = Patch(
@@ -46,4 +46,5 @@ PATCH = Patch(
     ],
     after=["optimizer_precision"],
     feature=[f"{__name__}.logic:set_gradients"],
+    fix=Fix([], "With --optimizer-cpu-offload, the first step can undo a load."),
 )

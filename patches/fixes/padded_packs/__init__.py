@@ -1,12 +1,12 @@
 """With padding in a pack, a document starts at ``cu_seqlens_q_padded``. Multi-token prediction
-shifts its targets within ``cu_seqlens_q`` instead, so they cross documents (0.16 to 0.19, fixed by
-Megatron's d8144e7712), and MLA restarts its rotary positions there (0.13). Multi-token
-prediction also learns from the padding, unless the model is given a ``loss_mask`` that hides it.
+shifts its targets within ``cu_seqlens_q`` instead, so they cross documents (0.16 to 0.19), and MLA
+restarts its rotary positions there (0.13). Multi-token prediction also learns from the padding,
+unless the model is given a ``loss_mask`` that hides it.
 
 Retire it when Megatron leaves a pack's padding out of that loss.
 """
 
-from npu_adapter.patching.patch import Patch, Target
+from npu_adapter.patching.patch import Fix, Patch, Target
 from npu_adapter.patching.wrap import around
 
 _MTP = "megatron.core.transformer.multi_token_prediction"
@@ -49,5 +49,10 @@ PATCH = Patch(
             shared=True,
         ),
     ],
-    after=["auxiliary_losses", "mla_gradients"],
+    after=["mtp_loss_scale", "mla_gradients"],
+    fix=Fix(
+        ["d8144e7712"],
+        "Multi-token prediction learns from a pack's padding, and up to 0.19 across documents. On "
+        "0.13, MLA's positions are off.",
+    ),
 )

@@ -7,7 +7,7 @@ Retire it when Megatron sends the documents' lengths to every stage under this f
 """
 
 from npu_adapter.mcore.options.declarations import CheckArguments
-from npu_adapter.patching.patch import Patch, Target
+from npu_adapter.patching.patch import Fix, Patch, Target
 from npu_adapter.patching.wrap import around
 
 PATCH = Patch(
@@ -29,4 +29,7 @@ PATCH = Patch(
     options=[CheckArguments(f"{__name__}.logic:check_arguments")],
     feature=[f"{__name__}.logic:_read_ahead"],
     needs=["attention"],
+    fix=Fix(
+        [], "Under --reset-attention-mask, documents see each other on stages that get no mask."
+    ),
 )

@@ -5,7 +5,7 @@ them, but only when it is suspended and resumed. Here an idle engine compares th
 Retire it when Megatron forgets its prefixes after every change of the weights.
 """
 
-from npu_adapter.patching.patch import Patch, Target
+from npu_adapter.patching.patch import Fix, Patch, Target
 from npu_adapter.patching.wrap import around
 
 _ENGINES = "megatron.core.inference.engines"
@@ -38,4 +38,5 @@ PATCH = Patch(
         ),
     ],
     feature=[f"{__name__}.logic:_fingerprint"],
+    fix=Fix([], "After a refit, cached prefixes hold the keys of the old weights."),
 )

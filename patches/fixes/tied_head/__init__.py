@@ -6,7 +6,7 @@ Learned positions are copied to that stage too and never tied, so they are refus
 Retire it when Megatron no longer allocates that weight.
 """
 
-from npu_adapter.patching.patch import Patch, Target
+from npu_adapter.patching.patch import Fix, Patch, Target
 from npu_adapter.patching.wrap import around
 
 PATCH = Patch(
@@ -33,4 +33,5 @@ PATCH = Patch(
         ),
     ],
     feature=[f"{__name__}.logic:tie_in_state"],
+    fix=Fix([], None),
 )

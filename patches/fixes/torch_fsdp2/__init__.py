@@ -9,7 +9,7 @@ that it does not take.
 Retire it when Megatron resumes FSDP2 with torch's optimizers, and 0.18 is no longer supported.
 """
 
-from npu_adapter.patching.patch import Patch, Target
+from npu_adapter.patching.patch import Fix, Patch, Target
 from npu_adapter.patching.wrap import around
 
 PATCH = Patch(
@@ -75,4 +75,8 @@ PATCH = Patch(
         ),
     ],
     feature=[f"{__name__}.fsdp2:shard_by_layer"],
+    fix=Fix(
+        ["#5714"],
+        "--use-torch-fsdp2 does not divide a per-token loss, and up to 0.18 saves SwiGLU shuffled.",
+    ),
 )

@@ -24,10 +24,6 @@ PATCH = Patch(
         Target(f"{_CONFIG}._augment_mindspeed_defaults(self)", returning(None)),
         Target(f"{_CONFIG}._check_npu(self)", returning(None)),
         Target(
-            "mcore_bridge.model.register:get_mcore_model(config)",
-            around(f"{__name__}.logic:with_split_weights_marked"),
-        ),
-        Target(
             f"{_LAYER}._patch_apply_rotary_pos_emb(self)",
             around(f"{__name__}.logic:rope_on_the_kernel"),
         ),

@@ -23,27 +23,6 @@ def only_with_transformer_engine(original: Callable[[], None]) -> None:
         original()
 
 
-def with_split_weights_marked(original: Callable[[Any], Any], config: Any) -> Any:
-    """Before 0.18, Megatron marks a weight as split only while it initialises it.
-
-    A loaded embedding and output layer would count in the gradient norm on one rank only.
-    """
-    from megatron.core.tensor_parallel import layers
-
-    axes = {
-        layers.VocabParallelEmbedding: 0,
-        layers.ColumnParallelLinear: 0,
-        layers.RowParallelLinear: 1,
-    }
-    models = original(config)
-    for module in (module for model in models for module in model.modules()):
-        for kind, axis in axes.items():
-            weight = module.weight if isinstance(module, kind) else None
-            if weight is not None and not hasattr(weight, "tensor_model_parallel"):
-                layers.set_tensor_model_parallel_attributes(weight, True, axis, 1)
-    return models
-
-
 @contextlib.contextmanager
 def rope_on_the_kernel(original: Callable[[Any], Any], layer: Any) -> Iterator[None]:
     """For a layer's attention, it swaps Megatron's rotation for one in plain torch.

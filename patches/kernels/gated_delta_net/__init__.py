@@ -1,7 +1,6 @@
 """Megatron's gated delta net (Qwen3-Next, Qwen3.5) needs flash-linear-attention's Triton kernels,
 and torch_npu has none that can train it. Chunked forms on matmuls take their place. The layer also
-gets what some releases lack: packed sequences, generation, and a right gradient for its output
-norm under tensor parallelism without sequence parallelism.
+gets what some releases lack: packed sequences and generation.
 
 Retire it when torch_npu can train the gated delta rule, and Megatron lets a backend register it.
 """
@@ -31,7 +30,6 @@ _GENERATION_SINCE_0_21 = [
     "npu_adapter.ops.ssm.convolution:causal_conv1d_varlen_carry_states",
 ]
 
-_norm = around(f"{__name__}.logic:apply_gated_norm")
 
 PATCH = Patch(
     "gated_delta_net",
@@ -47,8 +45,6 @@ PATCH = Patch(
             for name, path in _BEFORE_0_18.items()
         ),
         Target("<gdn_kernels>:causal_conv1d", _CONVOLUTION, since="0.18"),
-        Target("<apply_gated_norm>", _norm, until="0.20"),
-        Target("<GatedDeltaNet>._apply_gated_norm", _norm, since="0.20", until="0.20"),
         Target(
             "<GatedDeltaNet>.forward(self, hidden_states, attention_mask, ...)",
             around(f"{__name__}.logic:forward"),

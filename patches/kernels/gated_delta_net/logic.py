@@ -1,5 +1,4 @@
-"""What Megatron's gated delta net lacks besides kernels, in some releases: packed sequences,
-generation, and the sum of its norm's gradient over the tensor-parallel ranks.
+"""What Megatron's gated delta net lacks besides kernels: packed sequences and generation.
 
 Megatron's own forward always runs. It is only handed kernels that know about the sequences.
 """
@@ -13,8 +12,6 @@ from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
 
-import torch
-from megatron.core.tensor_parallel import copy_to_tensor_model_parallel_region
 from npu_adapter.patches.kernels.gated_delta_net.delta_states import States, states_for
 from torch import Tensor
 
@@ -24,23 +21,8 @@ from npu_adapter.ops.ssm.gated_delta_rule import chunk_gated_delta_rule
 from npu_adapter.ops.ssm.packed import read_bounds
 from npu_adapter.ops.ssm.slots import write_slots
 from npu_adapter.patching.in_call import bind, swapped
-from npu_adapter.torch_compat import parameters_replaced
 
 _SILU = ("silu", "swish")
-
-
-def apply_gated_norm(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
-    """Each rank applies the one output norm to its own heads, so its gradient is a partial sum."""
-    group = self.pg_collection.tp
-    # With sequence parallelism, Megatron sums the gradients of every norm.
-    if group.size() == 1 or self.config.sequence_parallel or not torch.is_grad_enabled():
-        return original(self, *args, **kwargs)
-    summed = {
-        name: copy_to_tensor_model_parallel_region(parameter, group=group)
-        for name, parameter in self.out_norm.named_parameters()
-    }
-    with parameters_replaced(self.out_norm, summed):
-        return original(self, *args, **kwargs)
 
 
 def forward(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:

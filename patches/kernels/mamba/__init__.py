@@ -1,13 +1,12 @@
 """Megatron's Mamba-2 mixer needs mamba-ssm and causal-conv1d, and generates on Triton kernels of
-its own. torch_npu has none that can train it. Chunked forms on matmuls take their place. Three
-places where the mixer loses a sequence's state in silence are fixed too.
+its own. torch_npu has none that can train it. Chunked forms on matmuls take their place.
 
 Retire it when torch_npu can train the scan, and Megatron lets a backend register it.
 """
 
 from npu_adapter.mcore.options.declarations import SpeedOnly
 from npu_adapter.patching.patch import Patch, Target
-from npu_adapter.patching.wrap import around, constant, deferred, instead, returning
+from npu_adapter.patching.wrap import constant, deferred, instead, returning
 
 _SSM = "megatron.core.ssm"
 _MIXER = f"{_SSM}.mamba_mixer"
@@ -53,20 +52,6 @@ PATCH = Patch(
         Target(
             f"{_MIXER}:_check_mamba_sequence_packing_support", returning((True, None)), since="0.16"
         ),
-        Target(
-            f"{_MIXER}:MambaMixer._ssm_training(self, zxBCdt, packed_seq_params)",
-            around(f"{__name__}.logic:train_packed"),
-            since="0.17",
-            until="0.19",
-        ),
-        Target(
-            f"{_MIXER}:MambaMixer._ssm_prefill"
-            "(self, zxBCdt, conv_state, ssm_state, seq_idx, cu_seqlens, ...)",
-            around(f"{__name__}.logic:prefill"),
-            since="0.16",
-            until="0.19",
-        ),
-        Target("<ssm_decode>", around(f"{__name__}.logic:decode")),
         # It asks for TransformerEngine only to order the tokens of packed sequences.
         Target(
             f"{_SSM}.mamba_context_parallel:tex",

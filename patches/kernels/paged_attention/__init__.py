@@ -4,7 +4,7 @@ over their caches with flash-attn or FlashMLA. Those methods become the NPU's pa
 Retire it when Megatron lets a backend register attention over a cache.
 """
 
-from npu_adapter.mcore.options.declarations import CheckConfig, Refusal
+from npu_adapter.mcore.options.declarations import Refusal
 from npu_adapter.patching.patch import Patch, Target
 from npu_adapter.patching.wrap import around, constant, deferred, instead, returning
 
@@ -48,16 +48,6 @@ PATCH = Patch(
             "apply_rotary_pos_emb_with_cos_sin(t, cos, sin, rotary_interleaved)",
             instead(f"{__name__}.positions:rotate_by_table"),
         ),
-        *(
-            Target(
-                f"{_CONTEXT}:DynamicInferenceContext.apply_rotary_emb_{operand}",
-                around(f"{__name__}.positions:with_yarn_scale"),
-                parameters=["self", operand, f"{operand}_emb", "config", ...],
-                since="0.15",
-                until="0.18",
-            )
-            for operand in ("query", "key")
-        ),
         # Without its Triton kernel, the context writes to the cache by indexing.
         Target(f"{_CONTEXT}:triton_append_key_value_cache", constant(None), since="0.15"),
         Target(
@@ -76,7 +66,6 @@ PATCH = Patch(
             since="0.14",
         ),
     ],
-    options=[CheckConfig("npu_adapter.mcore.generation.settings:check_flash_decode")],
     operators=["npu_fused_infer_attention_score"],
     when_off=[Refusal("flash_decode")],
 )

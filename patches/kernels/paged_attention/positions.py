@@ -2,14 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from npu_adapter.ops.rope import rotate
-from npu_adapter.patching.in_call import signature_of
 
 
 def rotate_by_table(
@@ -33,13 +29,3 @@ def rotate_by_table(
     width = cos.shape[-1]
     rotated = rotate(t[..., :width], cos, sin, rotary_interleaved)
     return rotated if width == t.shape[-1] else torch.cat([rotated, t[..., width:]], -1)
-
-
-def with_yarn_scale(original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
-    """Before 0.19, attention passes YaRN's scale everywhere but to the dynamic context."""
-    from megatron.core.models.common.embeddings import yarn_rotary_pos_embedding as yarn
-
-    given = signature_of(original).bind(*args, **kwargs).arguments
-    if "mscale" not in given:
-        kwargs["mscale"] = yarn._yarn_get_concentration_factor_from_config(given["config"])
-    return original(*args, **kwargs)

@@ -38,7 +38,7 @@ PATCH = Patch(
         # Rows that are in order are not copied, and a hook may change them in place.
         Target(
             "megatron.core.tensor_parallel.mappings:_AllToAll.forward(ctx, group, input, ...)",
-            around("npu_adapter.mcore.layers.linear_fixes:not_a_view"),
+            around("npu_adapter.mcore.layers.hooks:not_a_view"),
             shared=True,
         ),
         Target(

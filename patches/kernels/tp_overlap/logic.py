@@ -10,7 +10,7 @@ from torch import Tensor
 
 from npu_adapter.errors import UnsupportedError
 from npu_adapter.mcore.layers import delayed_wgrad
-from npu_adapter.mcore.layers.weight_gradient import rows, weight_gradient
+from npu_adapter.mcore.main_grad import rows, weight_gradient
 from npu_adapter.ops.derivatives import first_order_only
 from npu_adapter.ops.tp_overlap import gather_matmul, matmul_scatter
 from npu_adapter.parallel.collectives import start_gather, start_reduce_scatter

@@ -67,13 +67,6 @@ PATCH = Patch(
             around(f"{__name__}.logic:final_norm_follows_layers"),
         ),
         Target(
-            f"{_CORE}.transformer.multi_latent_attention:FusedMLASelfAttention.sharded_state_dict"
-            "(self, prefix, sharded_offsets, metadata)",
-            around(f"{__name__}.logic:with_fused_norm"),
-            since="0.17",
-            until="0.18",
-        ),
-        Target(
             f"{_CORE}.transformer.multi_latent_attention:QuantizedTensor",
             instead(f"{__name__}.logic:QuantizedTensor"),
             since="0.20",

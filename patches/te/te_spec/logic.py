@@ -27,17 +27,6 @@ def final_norm_follows_layers(
     return block
 
 
-def with_fused_norm(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """MLA saves its fused down projection in two halves, and forgets the norm inside it."""
-    call = bind(original, args, kwargs)
-    call.apply_defaults()
-    attention, prefix, *others = call.args
-    prefix += "linear_qkv_down_proj."
-    whole = attention.linear_qkv_down_proj.sharded_state_dict(prefix, *others)
-    norm = {key: value for key, value in whole.items() if key.startswith(f"{prefix}layer_norm_")}
-    return {**original(*args, **kwargs), **norm}
-
-
 def version_of_masks() -> Any:
     """The first TransformerEngine whose attention takes the padding masks that ours does."""
     from packaging.version import Version

@@ -20,6 +20,12 @@ def test_explain_takes_a_name_as_typed():
         assert part in result.stdout
 
 
+def test_explain_tells_a_fixs_releases_its_upstream_and_what_it_changes():
+    shown = " ".join(npu_adapter("explain", "moe_aux_loss_sigmoid").stdout.split())
+    for part in ("with the fault 0.14 to 0.16", "Upstream #2765", "without it The balancing loss"):
+        assert part in shown
+
+
 def test_mistakes_end_with_status_2_and_no_traceback():
     for result in npu_adapter("explain", "nrom"), npu_adapter("list", NPU_ADAPTER_DISABLE="nrom"):
         assert (result.returncode, result.stdout) == (2, "")

@@ -12,7 +12,6 @@ import torch
 
 from tests.support import miniature
 from tests.support.errors import error_of
-from tests.support.gpt import start_megatron
 from tests.support.ranks import on_npu
 
 pytestmark = pytest.mark.megatron(since="0.16")
@@ -56,11 +55,6 @@ BRIDGE = {
         class Qwen3_5MoeGatedDeltaNet:
             def forward(self, hidden_states, **kwargs):
                 return hidden_states.cumsum(0), None
-    """,
-    "mcore_bridge/model/register.py": """
-        from megatron.core.tensor_parallel import VocabParallelEmbedding
-        def get_mcore_model(config):
-            return [VocabParallelEmbedding(8, 4, init_method=None, config=config)]
     """,
     "mcore_bridge/tuners/lora.py": """
         def is_torch_npu_available():
@@ -137,20 +131,6 @@ def test_only_our_row_parallel_linear_gets_ours_as_its_adapter(tmp_path):
 
 def test_off_it_needs_transformer_engine(tmp_path):
     assert "transformer_engine" in on_npu(start, tmp_path, False, init=False)[0]
-
-
-def marks_of_a_loaded_embedding(folder):
-    start(folder)
-    start_megatron()
-    from mcore_bridge.model.register import get_mcore_model
-    from megatron.core import ModelParallelConfig
-
-    (embedding,) = get_mcore_model(ModelParallelConfig(perform_initialization=False))
-    return embedding.weight.tensor_model_parallel, embedding.weight.partition_dim
-
-
-def test_a_loaded_embedding_is_marked_as_split(tmp_path):
-    assert on_npu(marks_of_a_loaded_embedding, tmp_path) == [(True, 0)]
 
 
 def gated_delta_net_configs(folder):

@@ -1,0 +1,40 @@
+"""Megatron rounds an fp32 residual to the layer's type, as it should only under autocast."""
+
+from typing import Any
+
+from npu_adapter.mcore.options.declarations import CheckConfig
+from npu_adapter.patching.in_call import Original
+from npu_adapter.patching.patch import Fix, Patch, Target
+from npu_adapter.patching.wrap import around
+
+_DROPOUT = "megatron.core.fusions.fused_bias_dropout"
+
+PATCH = Patch(
+    "fp32_residual",
+    "Keeps the residual in fp32 under --fp32-residual-connection.",
+    [
+        Target(
+            f"{_DROPOUT}:_bias_dropout_add_func(x_with_bias, residual, prob, training)",
+            around(f"{__name__}:add_in_fp32"),
+            until="0.16",
+        )
+    ],
+    options=[CheckConfig(f"{__name__}:send_residual_in_fp32")],
+    fix=Fix(["#3504"], "--fp32-residual-connection ends at the first sum."),
+)
+
+
+def add_in_fp32(original: Original, x_with_bias: Any, residual: Any, *args: Any) -> Any:
+    import torch
+
+    x, bias = x_with_bias
+    if x.dtype != residual.dtype == torch.float32 and not torch.is_autocast_enabled(x.device.type):
+        x_with_bias = x.float(), None if bias is None else bias.float()
+    return original(x_with_bias, residual, *args)
+
+
+def send_residual_in_fp32(config: Any) -> None:
+    import torch
+
+    if config.fp32_residual_connection and config.pipeline_dtype is not None:
+        config.pipeline_dtype = torch.float32

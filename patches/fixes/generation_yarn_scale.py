@@ -1,0 +1,33 @@
+"""Attention passes YaRN's scale everywhere but to the dynamic context."""
+
+from typing import Any
+
+from npu_adapter.patching.in_call import Original, signature_of
+from npu_adapter.patching.patch import Fix, Patch, Target
+from npu_adapter.patching.wrap import around
+
+_CONTEXT = "megatron.core.inference.contexts.dynamic_context:DynamicInferenceContext"
+
+PATCH = Patch(
+    "generation_yarn_scale",
+    "Applies YaRN's scale in the dynamic engine.",
+    [
+        Target(
+            f"{_CONTEXT}.apply_rotary_emb_{operand}(self, {operand}, {operand}_emb, config, ...)",
+            around(f"{__name__}:with_yarn_scale"),
+            since="0.15",
+            until="0.18",
+        )
+        for operand in ("query", "key")
+    ],
+    fix=Fix([], "The dynamic engine ignores YaRN's scale."),
+)
+
+
+def with_yarn_scale(original: Original, *args: Any, **kwargs: Any) -> Any:
+    from megatron.core.models.common.embeddings import yarn_rotary_pos_embedding as yarn
+
+    given = signature_of(original).bind(*args, **kwargs).arguments
+    if "mscale" not in given:
+        kwargs["mscale"] = yarn._yarn_get_concentration_factor_from_config(given["config"])
+    return original(*args, **kwargs)

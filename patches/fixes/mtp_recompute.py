@@ -1,0 +1,73 @@
+"""Multi-token prediction with full recomputation ends in a TypeError: up to 0.17 for packed
+batches, whose parameters are saved as if they were a tensor, and on 0.18 for any batch, since the
+padding mask is passed to a function that does not take it.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from npu_adapter.patching.in_call import Original, signature_of
+from npu_adapter.patching.patch import Fix, Patch, Target
+from npu_adapter.patching.wrap import around
+
+_FORWARD = (
+    "megatron.core.transformer.multi_token_prediction:"
+    "MultiTokenPredictionLayer._checkpointed_forward"
+)
+
+PATCH = Patch(
+    "mtp_recompute",
+    "Lets multi-token prediction run with full recomputation on Megatron 0.14 to 0.18.",
+    [
+        Target(
+            _FORWARD,
+            around(f"{__name__}:saving_only_tensors"),
+            parameters=["self", "forward_func", ...],
+            since="0.14",
+            until="0.17",
+        ),
+        Target(
+            _FORWARD,
+            around(f"{__name__}:with_padding_mask"),
+            parameters=["self", "hidden_states", "decoder_input", ...],
+            since="0.18",
+            until="0.18",
+        ),
+    ],
+    fix=Fix(["#4593"], None),
+)
+
+
+def saving_only_tensors(
+    original: Original, self: Any, forward_func: Callable[..., Any], *args: Any, **kwargs: Any
+) -> Any:
+    from torch import Tensor
+
+    names = [name for name, value in kwargs.items() if isinstance(value, Tensor)]
+    others = {name: value for name, value in kwargs.items() if name not in names}
+    positional = len(args)
+
+    def forward(*saved: Any) -> Any:
+        tensors = dict(zip(names, saved[positional:], strict=True))
+        return forward_func(*saved[:positional], **tensors, **others)
+
+    return original(self, forward, *args, *(kwargs[name] for name in names))
+
+
+def with_padding_mask(original: Original, self: Any, *args: Any, **kwargs: Any) -> Any:
+    if "padding_mask" in kwargs and "padding_mask" not in signature_of(original).parameters:
+        self = _WithPaddingMask(self, kwargs.pop("padding_mask"))
+    return original(self, *args, **kwargs)
+
+
+class _WithPaddingMask:
+    """The layer as one micro-batch sees it, in the forward pass and when it is recomputed."""
+
+    def __init__(self, layer: Any, mask: Any) -> None:
+        self._layer, self._mask = layer, mask
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._layer, name)
+
+    def _proj_and_transformer_layer(self, **kwargs: Any) -> Any:
+        return self._layer._proj_and_transformer_layer(padding_mask=self._mask, **kwargs)

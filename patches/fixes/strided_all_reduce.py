@@ -1,0 +1,20 @@
+"""Megatron sums a contiguous copy of a strided tensor, and returns what it was given."""
+
+from typing import Any
+
+from npu_adapter.patching.in_call import Original
+from npu_adapter.patching.patch import Fix, Patch, Target
+from npu_adapter.patching.wrap import around
+
+_MAPPINGS = "megatron.core.tensor_parallel.mappings"
+
+PATCH = Patch(
+    "strided_all_reduce",
+    "Sums a non-contiguous tensor over the tensor-parallel ranks.",
+    [Target(f"{_MAPPINGS}:_reduce(input_, ...)", around(f"{__name__}:reduce"), until="0.18")],
+    fix=Fix(["#5338"], "A non-contiguous tensor is not summed over the TP ranks."),
+)
+
+
+def reduce(original: Original, input_: Any, *args: Any, **kwargs: Any) -> Any:
+    return original(input_.contiguous(), *args, **kwargs)
