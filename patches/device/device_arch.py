@@ -11,10 +11,7 @@ PATCH = Patch(
     "device_arch",
     "Answers Megatron's query for the GPU architecture without touching a card.",
     [
-        Target(
-            "<get_device_arch_version>()",
-            instead(f"{__name__}:get_device_arch_version"),
-        ),
+        Target("<get_device_arch_version>()", instead(f"{__name__}:get_device_arch_version")),
     ],
 )
 

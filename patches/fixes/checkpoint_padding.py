@@ -17,9 +17,9 @@ PATCH = Patch(
     [
         Target(
             "megatron.core.optimizer.distrib_optimizer:"
-            "DistributedOptimizer.sharded_param_state_fully_reshardable",
+            "DistributedOptimizer.sharded_param_state_fully_reshardable"
+            "(self, model_sharded_state_dict, ...)",
             around(f"{__name__}:with_unpadded_offsets"),
-            parameters=["self", "model_sharded_state_dict", ...],
             since="0.15",
             until="0.19",
         )

@@ -18,16 +18,13 @@ PATCH = Patch(
         Target(
             f"{_SCHEDULES}:forward_step_calc_loss(model, output_tensor, loss_func, config, ...)",
             around(f"{__name__}:set_indexer_scale"),
-            since="0.16",
-            until="0.18",
         ),
         Target(
-            f"{_DSA}:DSAttention.forward(self, query, ...)",
-            around(f"{__name__}:sparse_attention"),
-            since="0.16",
-            until="0.18",
+            f"{_DSA}:DSAttention.forward(self, query, ...)", around(f"{__name__}:sparse_attention")
         ),
     ],
+    since="0.16",
+    until="0.18",
     fix=Fix(
         ["#4070"], "The indexer's gradient grows with the micro-batches, and misses the loss scale."
     ),

@@ -16,9 +16,7 @@ PATCH = Patch(
     "Trains recomputed layers whose input comes from frozen ones.",
     [
         Target(
-            f"megatron.core.transformer.{path}.forward",
-            around(f"{__name__}:forward"),
-            shared=True,
+            f"megatron.core.transformer.{path}.forward", around(f"{__name__}:forward"), shared=True
         )
         for path in (
             "transformer_block:TransformerBlock",

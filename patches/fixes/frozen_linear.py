@@ -16,9 +16,9 @@ PATCH = Patch(
     "Trains the bias of a linear whose weight is frozen.",
     [
         Target(
-            "megatron.core.tensor_parallel.layers:linear_with_frozen_weight",
+            "megatron.core.tensor_parallel.layers:"
+            "linear_with_frozen_weight(input, weight, bias, ...)",
             around(f"{__name__}:with_frozen_weight"),
-            parameters=["input", "weight", "bias", ...],
             shared=True,
         )
     ],

@@ -14,9 +14,10 @@ PATCH = Patch(
     "gated_delta_net_norm",
     "Sums the gradient of a gated delta net's output norm over the ranks.",
     [
-        Target("<apply_gated_norm>", _norm, until="0.20"),
-        Target("<GatedDeltaNet>._apply_gated_norm", _norm, since="0.20", until="0.20"),
+        Target("<apply_gated_norm>", _norm),
+        Target("<GatedDeltaNet>._apply_gated_norm", _norm, since="0.20"),
     ],
+    until="0.20",
     fix=Fix([], "Under TP without sequence parallelism, the ranks' output norms drift apart."),
 )
 

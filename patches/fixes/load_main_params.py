@@ -19,16 +19,15 @@ PATCH = Patch(
         Target(
             f"{_OPTIMIZER}._build_model_param_to_state_dict_param_map(self, state_dict)",
             around(f"{__name__}:match_whole_names"),
-            since="0.14",
             until="0.16",
         ),
         Target(
             f"{_CHAIN}._split_state_dict(self, state_dict)",
             around(f"{__name__}:split_state_dict"),
-            since="0.14",
             until="0.17",
         ),
     ],
+    since="0.14",
     fix=Fix(
         ["#3569", "#3676"],
         "With EP, --load-main-params-from-ckpt rounds the experts' master weights.",

@@ -18,17 +18,9 @@ PATCH = Patch(
     "Makes Mamba decode with its present weights after a load or a refit.",
     [
         Target(
-            f"{_MIXER}._get_decode_A_neg_exp",
-            around(f"{__name__}:live_decay"),
-            parameters=["self"],
-            since="0.18",
+            f"{_MIXER}._get_decode_A_neg_exp(self)", around(f"{__name__}:live_decay"), since="0.18"
         ),
-        Target(
-            f"{_MIXER}._use_inference_param_caches",
-            returning(False),
-            parameters=["self"],
-            since="0.21",
-        ),
+        Target(f"{_MIXER}._use_inference_param_caches(self)", returning(False), since="0.21"),
     ],
     fix=Fix([], "After a refit in eval mode, Mamba decodes with old weights."),
 )

@@ -9,7 +9,6 @@ from npu_adapter.patching.wrap import around
 
 _BRIDGE = "mcore_bridge.bridge.gpt_bridge:GPTBridge"
 
-
 PATCH = Patch(
     "mcore_bridge_lora_bias",
     "Saves mcore-bridge's LoRA of layers with biases.",

@@ -17,7 +17,6 @@ _IMPLIED: dict[str, dict[str, Any]] = {
 }
 _NORMALIZED = ("deepseek_v3", "dots1", "glm4_moe", "glm4_moe_lite")
 
-
 PATCH = Patch(
     "mcore_bridge_routers",
     "Reads the router settings that a Hugging Face config only implies.",

@@ -12,7 +12,6 @@ from npu_adapter.patching.wrap import around
 
 _FSDP = "megatron.core.distributed.fsdp.src.megatron_fsdp"
 
-
 PATCH = Patch(
     "megatron_fsdp_frozen",
     "Lets Megatron-FSDP train a model that has frozen parameters.",
@@ -20,15 +19,14 @@ PATCH = Patch(
         Target(
             f"{_FSDP}.param_and_grad_buffer:ParamAndGradBuffer.reduce_scatter_gradients(self, ...)",
             around(f"{__name__}:reduce_trained_groups"),
-            since="0.16",
         ),
         Target(
             f"{_FSDP}.megatron_fsdp:MegatronFSDP._register_fsdp_hooks(self, root_module)",
             around(f"{__name__}:skip_frozen"),
-            since="0.16",
             until="0.17",
         ),
     ],
+    since="0.16",
     fix=Fix(["#3287"], None),
 )
 

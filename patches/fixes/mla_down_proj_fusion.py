@@ -16,16 +16,14 @@ PATCH = Patch(
         Target(
             f"{_MLA}._qkv_down_projection(self, hidden_states)",
             around(f"{__name__}:fused_down_projection"),
-            since="0.17",
-            until="0.18",
         ),
         Target(
             f"{_MLA}.sharded_state_dict(self, prefix, sharded_offsets, metadata)",
             around(f"{__name__}:with_fused_norm"),
-            since="0.17",
-            until="0.18",
         ),
     ],
+    since="0.17",
+    until="0.18",
     fix=Fix(["#5383"], "A checkpoint lacks the norm before the fused projection."),
 )
 

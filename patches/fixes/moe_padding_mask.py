@@ -17,17 +17,15 @@ PATCH = Patch(
         Target(
             f"{_MOE}.router:TopKRouter._apply_expert_bias(self, routing_map, padding_mask)",
             around(f"{__name__}:apply_expert_bias"),
-            since="0.16",
-            until="0.19",
         ),
         Target(
-            f"{_MOE}.moe_utils:switch_load_balancing_loss_func",
+            f"{_MOE}.moe_utils:switch_load_balancing_loss_func"
+            "(probs, tokens_per_expert, total_num_tokens, ...)",
             around(f"{__name__}:balance_without_tokens"),
-            parameters=["probs", "tokens_per_expert", "total_num_tokens", ...],
-            since="0.16",
-            until="0.19",
         ),
     ],
+    since="0.16",
+    until="0.19",
     fix=Fix(
         ["#6114"],
         "With a padding mask, the expert bias counts the wrong tokens, and a micro-batch of "

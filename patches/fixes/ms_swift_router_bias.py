@@ -11,7 +11,6 @@ from npu_adapter.patching.wrap import around
 
 _UTILS = "swift.megatron.utils.megatron_lm_utils"
 
-
 PATCH = Patch(
     "ms_swift_router_bias",
     "Keeps the routers' biases in fp32.",

@@ -20,16 +20,14 @@ PATCH = Patch(
     "Lets multi-token prediction run with full recomputation on Megatron 0.14 to 0.18.",
     [
         Target(
-            _FORWARD,
+            f"{_FORWARD}(self, forward_func, ...)",
             around(f"{__name__}:saving_only_tensors"),
-            parameters=["self", "forward_func", ...],
             since="0.14",
             until="0.17",
         ),
         Target(
-            _FORWARD,
+            f"{_FORWARD}(self, hidden_states, decoder_input, ...)",
             around(f"{__name__}:with_padding_mask"),
-            parameters=["self", "hidden_states", "decoder_input", ...],
             since="0.18",
             until="0.18",
         ),

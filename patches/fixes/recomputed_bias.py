@@ -16,17 +16,10 @@ PATCH = Patch(
     "Lets an MLP with biases be recomputed.",
     [
         Target(
-            f"megatron.core.{module}:CheckpointFunction.forward",
+            "<recomputation>:CheckpointFunction.forward(ctx, run_function, ...)",
             around(f"{__name__}:forward"),
-            parameters=["ctx", "run_function", ...],
-            since=since,
-            until=until,
             shared=True,
         )
-        for module, since, until in [
-            ("tensor_parallel.random", None, "0.20"),
-            ("activation_policy.recompute.checkpointing", "0.21", None),
-        ]
     ],
     fix=Fix([], None),
 )

@@ -16,9 +16,9 @@ PATCH = Patch(
     "Dispatches replayed routes that name an expert twice.",
     [
         Target(
-            "megatron.core.transformer.moe.token_dispatcher:MoEAlltoAllTokenDispatcher.preprocess",
+            "megatron.core.transformer.moe.token_dispatcher:"
+            "MoEAlltoAllTokenDispatcher.preprocess(self, routing_map)",
             around(f"{__name__}:preprocess"),
-            parameters=["self", "routing_map"],
             since="0.17",
             shared=True,
         )

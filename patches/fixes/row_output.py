@@ -14,9 +14,8 @@ PATCH = Patch(
     "Lets a row-parallel linear's result be changed in place, as sequential experts' biases do.",
     [
         Target(
-            f"megatron.core.tensor_parallel.mappings:{reduction}.forward",
+            f"megatron.core.tensor_parallel.mappings:{reduction}.forward(ctx, input_, ...)",
             around("npu_adapter.mcore.layers.hooks:not_a_view"),
-            parameters=["ctx", "input_", ...],
             shared=True,
         )
         for reduction in (

@@ -13,7 +13,6 @@ from npu_adapter.patching.wrap import around
 _SCHEDULER = "megatron.core.optimizer_param_scheduler:OptimizerParamScheduler"
 _BOUNDS = ("max_lr", "min_lr", "start_wd", "end_wd")
 
-
 PATCH = Patch(
     "scheduler_override",
     "Lets a resumed job override its learning rate.",

@@ -15,9 +15,9 @@ PATCH = Patch(
     "Builds the optimizer before a scheduler has set its learning rate.",
     [
         Target(
-            "megatron.core.optimizer:_get_megatron_optimizer_based_on_param_groups",
+            "megatron.core.optimizer:_get_megatron_optimizer_based_on_param_groups"
+            "(config, model_chunks, param_groups, ...)",
             around(f"{__name__}:build"),
-            parameters=["config", "model_chunks", "param_groups", ...],
             shared=True,
         )
     ],

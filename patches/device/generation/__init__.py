@@ -12,7 +12,6 @@ from npu_adapter.patching.wrap import around, instead, returning
 _INFERENCE = "megatron.core.inference"
 _SPECULATION = f"{_INFERENCE}.text_generation_controllers.mtp_utils_triton"
 
-
 PATCH = Patch(
     "generation",
     "Runs Megatron's inference engines without CUDA graphs, FlashInfer, NVLink and Triton.",

@@ -11,9 +11,7 @@ from npu_adapter.mcore.options.declarations import SpeedOnly
 from npu_adapter.patching.patch import Patch, Target
 from npu_adapter.patching.wrap import around
 
-_FSDP = "megatron.core.distributed.fsdp."
 _OPTIMIZER = "megatron.core.optimizer.distrib_optimizer:DistributedOptimizer."
-
 
 PATCH = Patch(
     "megatron_fsdp",

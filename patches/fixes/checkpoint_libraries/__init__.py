@@ -14,9 +14,7 @@ PATCH = Patch(
     [
         *(
             Target(
-                f"{_PACKAGE}.{module}:np",
-                deferred(f"{__name__}.logic:with_product"),
-                until="0.15",
+                f"{_PACKAGE}.{module}:np", deferred(f"{__name__}.logic:with_product"), until="0.15"
             )
             for module in ("mapping", "validation", "exchange_utils")
         ),

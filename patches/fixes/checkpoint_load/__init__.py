@@ -20,62 +20,49 @@ PATCH = Patch(
     "Refuses damaged checkpoints before reading, and reads objects that were saved on a GPU.",
     [
         Target(
-            f"{_PACKAGE}.strategies.torch:TorchDistLoadShardedStrategy.load",
+            f"{_PACKAGE}.strategies.torch:TorchDistLoadShardedStrategy.load"
+            "(self, sharded_state_dict, checkpoint_dir, ...)",
             around(f"{__name__}.distributed:load"),
-            parameters=["self", "sharded_state_dict", "checkpoint_dir", ...],
         ),
         # Where each rank reads on its own.
         Target(
-            f"{_PACKAGE}.serialization:load",
+            f"{_PACKAGE}.serialization:load(sharded_state_dict, checkpoint_dir, ...)",
             around(f"{__name__}.distributed:load_without_exchange"),
-            parameters=["sharded_state_dict", "checkpoint_dir", ...],
             since="0.18",
             shared=True,
         ),
         # Where the common state is one more object among the others.
         Target(
-            f"{_PACKAGE}.serialization:load_common_state_dict",
+            f"{_PACKAGE}.serialization:load_common_state_dict(checkpoint_dir, ...)",
             around(f"{__name__}.distributed:load_common_state_dict"),
-            parameters=["checkpoint_dir", ...],
             since="0.19",
         ),
         Target(
-            f"{_PACKAGE}.strategies.common:TorchCommonLoadStrategy.load_common",
+            f"{_PACKAGE}.strategies.common:TorchCommonLoadStrategy.load_common"
+            "(self, checkpoint_dir)",
             _common,
-            parameters=["self", "checkpoint_dir"],
             until="0.16",
         ),
+        Target(f"{_PACKAGE}.strategies.common:load_common(checkpoint_dir)", _common, since="0.17"),
         Target(
-            f"{_PACKAGE}.strategies.common:load_common",
-            _common,
-            parameters=["checkpoint_dir"],
-            since="0.17",
-        ),
-        Target(
-            f"{_PACKAGE}.core:maybe_load_config",
+            f"{_PACKAGE}.core:maybe_load_config(checkpoint_dir)",
             around(f"{__name__}.distributed:maybe_load_config"),
-            parameters=["checkpoint_dir"],
         ),
         Target(
-            f"{_READER}read_metadata",
-            around(f"{__name__}.distributed:read_metadata"),
-            parameters=["self", ...],
+            f"{_READER}read_metadata(self, ...)", around(f"{__name__}.distributed:read_metadata")
         ),
         Target(
-            f"{_READER}prepare_local_plan",
+            f"{_READER}prepare_local_plan(self, plan)",
             around(f"{__name__}.distributed:prepare_local_plan"),
-            parameters=["self", "plan"],
         ),
         Target(
-            f"{_TRAINING}_load_base_checkpoint",
+            f"{_TRAINING}_load_base_checkpoint(load_dir, args, rank0, ...)",
             around(f"{__name__}.training_load:load_base_checkpoint"),
-            parameters=["load_dir", "args", "rank0", ...],
             shared=True,
         ),
         Target(
-            f"{_TRAINING}read_metadata",
+            f"{_TRAINING}read_metadata(tracker_filename)",
             around(f"{__name__}.training_load:read_metadata"),
-            parameters=["tracker_filename"],
         ),
         Target(
             f"{_TRAINING}load_checkpoint",
@@ -84,9 +71,8 @@ PATCH = Patch(
             shared=True,
         ),
         Target(
-            f"{_TRAINING}_resolve_load_iteration",
+            f"{_TRAINING}_resolve_load_iteration(load_dir, ckpt_step)",
             around(f"{__name__}.training_load:resolve_load_iteration"),
-            parameters=["load_dir", "ckpt_step"],
             since="0.21",
         ),
     ],

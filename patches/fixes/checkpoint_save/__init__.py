@@ -14,31 +14,30 @@ PATCH = Patch(
     "Keeps a checkpoint whole until the one that is saved over it is complete.",
     [
         Target(
-            "megatron.core.dist_checkpointing.serialization:save",
+            "megatron.core.dist_checkpointing.serialization:"
+            "save(sharded_state_dict, checkpoint_dir, ...)",
             around(f"{__name__}.replacing:save"),
-            parameters=["sharded_state_dict", "checkpoint_dir", ...],
             shared=True,
         ),
         Target(
-            "megatron.training.checkpointing:save_checkpoint",
+            "megatron.training.checkpointing:save_checkpoint(iteration, model, ...)",
             around(f"{__name__}.training_save:save_checkpoint"),
-            parameters=["iteration", "model", ...],
             shared=True,
         ),
         Target(
-            "megatron.training.checkpointing:cleanup_old_non_persistent_checkpoint",
+            "megatron.training.checkpointing:"
+            "cleanup_old_non_persistent_checkpoint(save_dir, leave_ckpt_num, do_async)",
             around(f"{__name__}.training_save:cleanup_old_non_persistent_checkpoint"),
-            parameters=["save_dir", "leave_ckpt_num", "do_async"],
         ),
         Target(
-            "torch.distributed.checkpoint.filesystem:FileSystemWriter.write_data",
+            "torch.distributed.checkpoint.filesystem:"
+            "FileSystemWriter.write_data(self, plan, planner)",
             around(f"{__name__}.replacing:write_data"),
-            parameters=["self", "plan", "planner"],
         ),
         Target(
-            "torch.distributed.checkpoint.filesystem:FileSystemWriter.finish",
+            "torch.distributed.checkpoint.filesystem:"
+            "FileSystemWriter.finish(self, metadata, results)",
             around(f"{__name__}.replacing:finish"),
-            parameters=["self", "metadata", "results"],
         ),
     ],
     fix=Fix([], None),

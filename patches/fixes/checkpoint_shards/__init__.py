@@ -11,9 +11,8 @@ PATCH = Patch(
     "Writes every shard of the torch format when the experts are split less than the other layers.",
     [
         Target(
-            "megatron.training.checkpointing:save_checkpoint",
+            "megatron.training.checkpointing:save_checkpoint(iteration, model, ...)",
             around(f"{__name__}.logic:save_checkpoint"),
-            parameters=["iteration", "model", ...],
             until="0.17",
             shared=True,
         )

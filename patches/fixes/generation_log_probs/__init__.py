@@ -7,7 +7,6 @@ chunk, and after a cached prefix, the prompt's are those of other tokens.
 from npu_adapter.patching.patch import Fix, Patch, Target
 from npu_adapter.patching.wrap import around
 
-_ENGINE = "megatron.core.inference.engines.dynamic_engine:DynamicInferenceEngine"
 _CONTEXT = "megatron.core.inference.contexts.dynamic_context:DynamicInferenceContext"
 
 PATCH = Patch(
@@ -15,13 +14,13 @@ PATCH = Patch(
     "Keeps log-probabilities with their tokens through evictions, chunks and stop words.",
     [
         Target(
-            f"{_ENGINE}.post_process_requests(self, request_ids, finished_request_ids, ...)",
+            "<DynamicInferenceEngine>.post_process_requests"
+            "(self, request_ids, finished_request_ids, ...)",
             around(f"{__name__}.logic:post_process_requests"),
-            since="0.16",
             until="0.19",
         ),
         Target(
-            f"{_ENGINE}._add_request(self, request, ...)",
+            "<DynamicInferenceEngine>._add_request(self, request, ...)",
             around(f"{__name__}.logic:bypass_prefix_cache"),
             since="0.17",
             until="0.20",
@@ -29,7 +28,6 @@ PATCH = Patch(
         Target(
             f"{_CONTEXT}.add_request(self, req, ...)",
             around(f"{__name__}.logic:note_next_prompt_token"),
-            since="0.16",
             until="0.19",
         ),
         Target(
@@ -38,6 +36,7 @@ PATCH = Patch(
             until="0.19",
         ),
     ],
+    since="0.16",
     fix=Fix(
         ["#3777", "#5167"],
         "Chunked prefill, stop words, evictions and cached prefixes give other tokens' "

@@ -15,14 +15,14 @@ PATCH = Patch(
     "Initialises a new head, and stops a job whose weights mcore-bridge has loaded only in part.",
     [
         Target(
-            f"{_BRIDGE}.load_weights",
+            f"{_BRIDGE}.load_weights"
+            "(self, mg_models, hf_model_dir, peft_format, adapter_name, ...)",
             around(f"{__name__}.logic:load_every_parameter"),
-            parameters=["self", "mg_models", "hf_model_dir", "peft_format", "adapter_name", ...],
         ),
         Target(
-            f"{_BRIDGE}._set_layer_state",
+            f"{_BRIDGE}._set_layer_state"
+            "(self, mg_layer, hf_state_dict, hf_prefix, layer_idx, to_mcore)",
             around(f"{__name__}.logic:read_every_bias"),
-            parameters=["self", "mg_layer", "hf_state_dict", "hf_prefix", "layer_idx", "to_mcore"],
         ),
     ],
     framework=Framework("mcore_bridge", "mcore-bridge", oldest="1.6", newest="1.6"),

@@ -14,9 +14,9 @@ PATCH = Patch(
     "Stops a job whose parameters Megatron-Bridge has left unfilled.",
     [
         Target(
-            f"{_BRIDGE}.load_weights_hf_to_megatron",
+            f"{_BRIDGE}.load_weights_hf_to_megatron"
+            "(self, hf_pretrained, megatron_model, allowed_mismatched_params)",
             around(f"{__name__}.logic:load_every_parameter"),
-            parameters=["self", "hf_pretrained", "megatron_model", "allowed_mismatched_params"],
         ),
     ],
     framework=Framework("megatron.bridge", "megatron-bridge", oldest="0.5", newest="0.5"),

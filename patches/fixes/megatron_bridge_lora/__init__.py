@@ -22,34 +22,26 @@ PATCH = Patch(
     "Fixes Megatron-Bridge's LoRA on experts and routers under tensor and expert parallelism.",
     [
         Target(
-            f"{_UTILS}:ParallelLinearAdapter.__init__",
+            f"{_UTILS}:ParallelLinearAdapter.__init__(self, in_features, out_features, dim, ...)",
             around(f"{__name__}.logic:build_adapter"),
-            parameters=["self", "in_features", "out_features", "dim", ...],
         ),
         Target(
-            f"{_UTILS}:ParallelLinearAdapter.forward",
+            f"{_UTILS}:ParallelLinearAdapter.forward(self, x, ...)",
             around(f"{__name__}.logic:on_the_whole_sequence"),
-            parameters=["self", "x", ...],
         ),
         Target(
-            f"{_UTILS}:GroupedExpertLinearAdapter.__init__",
+            f"{_UTILS}:GroupedExpertLinearAdapter.__init__"
+            "(self, in_features, out_features, dim, ...)",
             around(f"{__name__}.logic:build_per_expert_adapter"),
-            parameters=["self", "in_features", "out_features", "dim", ...],
         ),
         Target(
-            f"{_UTILS}:GroupedExpertLinearAdapter._gather_along_last_dim",
+            f"{_UTILS}:GroupedExpertLinearAdapter._gather_along_last_dim(self, tensor)",
             around(f"{__name__}.logic:without_a_gather"),
-            parameters=["self", "tensor"],
         ),
+        Target(f"{_UTILS}:pad_seq_to_mult(x, mult)", around(f"{__name__}.logic:unpadded")),
         Target(
-            f"{_UTILS}:pad_seq_to_mult",
-            around(f"{__name__}.logic:unpadded"),
-            parameters=["x", "mult"],
-        ),
-        Target(
-            f"{_EXPORT}.build_adapter_conversion_tasks",
+            f"{_EXPORT}.build_adapter_conversion_tasks(self, megatron_model, ...)",
             around(f"{__name__}.logic:export_gates_first"),
-            parameters=["self", "megatron_model", ...],
         ),
     ],
     framework=Framework("megatron.bridge", "megatron-bridge", oldest="0.5", newest="0.5"),

@@ -23,26 +23,16 @@ PATCH = Patch(
     [
         Target(
             "megatron.core.transformer.multi_latent_attention:"
-            "MLASelfAttention.get_query_key_value_tensors",
+            "MLASelfAttention.get_query_key_value_tensors(self, hidden_states, ...)",
             around(f"{__name__}.logic:get_query_key_value_tensors"),
-            parameters=["self", "hidden_states", ...],
-            until="0.21",
             shared=True,
         ),
-        *(
-            Target(
-                f"megatron.core.distributed.finalize_model_grads:_allreduce_{kind}_grads",
-                around(f"{__name__}.logic:reduce_norm_gradients"),
-                parameters=["model", "config", ...],
-                since=since,
-                until=until,
-            )
-            for kind, since, until in [
-                ("layernorm", None, "0.12"),
-                ("non_tensor_model_parallel", "0.13", "0.21"),
-            ]
+        Target(
+            "<allreduce_norm_grads>(model, config, ...)",
+            around(f"{__name__}.logic:reduce_norm_gradients"),
         ),
     ],
+    until="0.21",
     options=[
         Refusal(
             "multi_latent_attention",

@@ -11,19 +11,17 @@ PATCH = Patch(
     "Resumes each of ms-swift's ranks from its own random state.",
     [
         Target(
-            f"{_UTILS}:_get_rng_state",
+            f"{_UTILS}:_get_rng_state(fsdp_dtensor, data_parallel_random_init)",
             around(f"{__name__}.logic:random_state_of_every_rank"),
-            parameters=["fsdp_dtensor", "data_parallel_random_init"],
         ),
         Target(
-            f"{_UTILS}:load_mcore_checkpoint",
+            f"{_UTILS}:load_mcore_checkpoint(args, ddp_models, ...)",
             around(f"{__name__}.logic:resume_from_own_random_state"),
-            parameters=["args", "ddp_models", ...],
         ),
         Target(
-            "swift.megatron.utils.megatron_fsdp_checkpoint:load_checkpoint",
+            "swift.megatron.utils.megatron_fsdp_checkpoint:"
+            "load_checkpoint(args, state_dict, model, checkpoint_dir)",
             around(f"{__name__}.logic:load_fsdp_with_own_random_state"),
-            parameters=["args", "state_dict", "model", "checkpoint_dir"],
         ),
     ],
     framework=Framework("swift.megatron", "ms-swift", oldest="4.6", newest="4.6"),

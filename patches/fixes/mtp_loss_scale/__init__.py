@@ -17,16 +17,15 @@ PATCH = Patch(
             around(f"{__name__}.logic:postprocess"),
             since="0.14",
             until="0.16",
-            shared=True,
         ),
         Target(
             f"{_MTP}:process_mtp_loss(hidden_states, labels, loss_mask, ...)",
             around(f"{__name__}.logic:process_mtp_loss"),
             since="0.17",
             until="0.20",
-            shared=True,
         ),
     ],
+    shared=True,
     fix=Fix(
         ["#3396", "#3297"], "Under CP, multi-token prediction averages over each rank's own tokens."
     ),

@@ -19,28 +19,25 @@ PATCH = Patch(
     [
         Target(
             "megatron.core.optimizer.distrib_optimizer:"
-            "DistributedOptimizer._build_model_and_main_param_groups",
+            "DistributedOptimizer._build_model_and_main_param_groups"
+            "(cls, gbuf_ranges, param_gbuf_map, opt_group_ranges, config)",
             around(f"{__name__}.logic:with_detached_shards"),
-            parameters=["cls", "gbuf_ranges", "param_gbuf_map", "opt_group_ranges", "config"],
             until="0.19",
         ),
         Target(
             "megatron.core.optimizer.cpu_offloading.hybrid_optimizer:"
-            "HybridDeviceOptimizer._set_sub_optimizer_grads",
+            "HybridDeviceOptimizer._set_sub_optimizer_grads(self)",
             around(f"{__name__}.logic:set_gradients"),
-            parameters=["self"],
         ),
         Target(
             "megatron.core.optimizer.cpu_offloading.hybrid_optimizer:"
-            "HybridDeviceOptimizer._register_load_state_dict_hooks",
+            "HybridDeviceOptimizer._register_load_state_dict_hooks(self)",
             around(f"{__name__}.logic:register_hooks"),
-            parameters=["self"],
         ),
         Target(
             "megatron.core.optimizer.distrib_optimizer:"
-            "DistributedOptimizer._copy_model_params_to_main_params",
+            "DistributedOptimizer._copy_model_params_to_main_params(self, ...)",
             around(f"{__name__}.logic:reload_weights"),
-            parameters=["self", ...],
             shared=True,
         ),
     ],

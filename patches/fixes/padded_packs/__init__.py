@@ -19,32 +19,30 @@ PATCH = Patch(
     [
         Target(
             "megatron.core.transformer.multi_latent_attention:"
-            "MLASelfAttention.get_query_key_value_tensors",
+            "MLASelfAttention.get_query_key_value_tensors"
+            "(self, hidden_states, key_value_states, position_ids, ...)",
             _by_padded_lengths,
-            parameters=["self", "hidden_states", "key_value_states", "position_ids", ...],
             since="0.13",
             until="0.13",
             shared=True,
         ),
         Target(
-            f"{_MTP}:_roll_tensor_packed_seq",
+            f"{_MTP}:_roll_tensor_packed_seq(tensor, shifts, dims, packed_seq_params, cp_group)",
             _by_padded_lengths,
-            parameters=["tensor", "shifts", "dims", "packed_seq_params", "cp_group"],
             since="0.16",
             until="0.19",
         ),
         Target(
-            "megatron.core.models.gpt.gpt_model:GPTModel._postprocess",
+            "megatron.core.models.gpt.gpt_model:"
+            "GPTModel._postprocess(self, hidden_states, input_ids, position_ids, labels, ...)",
             around(f"{__name__}.logic:postprocess"),
-            parameters=["self", "hidden_states", "input_ids", "position_ids", "labels", ...],
             since="0.16",
             until="0.16",
             shared=True,
         ),
         Target(
-            f"{_MTP}:process_mtp_loss",
+            f"{_MTP}:process_mtp_loss(hidden_states, labels, loss_mask, ...)",
             around(f"{__name__}.logic:process_mtp_loss"),
-            parameters=["hidden_states", "labels", "loss_mask", ...],
             since="0.17",
             shared=True,
         ),

@@ -21,50 +21,39 @@ PATCH = Patch(
     "Reduces each gradient, and counts it in the norm, as its parameter is sharded.",
     [
         Target(
-            f"{_LAYERS}:VocabParallelEmbedding.__init__",
+            f"{_LAYERS}:VocabParallelEmbedding.__init__(self, ...)",
             around(f"{__name__}.logic:init_embedding"),
-            parameters=["self", ...],
             until="0.17",
-            shared=True,
         ),
         Target(
-            f"{_LAYERS}:ColumnParallelLinear.__init__",
+            f"{_LAYERS}:ColumnParallelLinear.__init__(self, ...)",
             around(f"{__name__}.logic:init_column"),
-            parameters=["self", ...],
             until="0.18",
-            shared=True,
         ),
         Target(
-            f"{_LAYERS}:RowParallelLinear.__init__",
-            around(f"{__name__}.logic:init_row"),
-            parameters=["self", ...],
-            shared=True,
+            f"{_LAYERS}:RowParallelLinear.__init__(self, ...)", around(f"{__name__}.logic:init_row")
         ),
         Target(
-            "megatron.core.transformer.dot_product_attention:DotProductAttention.__init__",
+            "megatron.core.transformer.dot_product_attention:"
+            "DotProductAttention.__init__(self, ...)",
             around(f"{__name__}.logic:init_attention"),
-            parameters=["self", ...],
             since="0.15",
             until="0.20",
-            shared=True,
         ),
         Target(
-            "megatron.core.transformer.moe.experts:GroupedMLP.__init__",
+            "megatron.core.transformer.moe.experts:GroupedMLP.__init__(self, ...)",
             around(f"{__name__}.logic:init_legacy_experts"),
-            parameters=["self", ...],
             until="0.16",
-            shared=True,
         ),
         *(
             Target(
-                f"megatron.core.transformer.module:MegatronModule.{method}",
+                f"megatron.core.transformer.module:MegatronModule.{method}(self, ...)",
                 around(f"{__name__}.logic:keeping_marks"),
-                parameters=["self", ...],
-                shared=True,
             )
             for method in ("_apply", "load_state_dict")
         ),
     ],
+    shared=True,
     after=["swiglu", "embedding", "attention", "context_parallel"],
     feature=[f"{__name__}.logic:init_row"],
     fix=Fix(

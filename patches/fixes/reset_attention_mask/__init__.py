@@ -15,9 +15,9 @@ PATCH = Patch(
     "Keeps documents apart on pipeline stages that are given no attention mask.",
     [
         Target(
-            f"megatron.core.pipeline_parallel.schedules:forward_backward_{schedule}",
+            f"megatron.core.pipeline_parallel.schedules:forward_backward_{schedule}"
+            "(forward_step_func, data_iterator, model, num_microbatches, ...)",
             around(f"{__name__}.logic:run_schedule"),
-            parameters=["forward_step_func", "data_iterator", "model", "num_microbatches", ...],
             shared=True,
         )
         for schedule in (

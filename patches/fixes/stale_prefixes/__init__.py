@@ -8,35 +8,19 @@ Retire it when Megatron forgets its prefixes after every change of the weights.
 from npu_adapter.patching.patch import Fix, Patch, Target
 from npu_adapter.patching.wrap import around
 
-_ENGINES = "megatron.core.inference.engines"
-
 PATCH = Patch(
     "stale_prefixes",
     "Forgets the prefix cache when the weights have changed between requests.",
     [
-        *(
-            Target(
-                f"{_ENGINES}.{owner}.add_request",
-                around(f"{__name__}.logic:add_request"),
-                parameters=["self", "request_id", ...],
-                since=since,
-                until=until,
-                shared=True,
-            )
-            for owner, since, until in [
-                ("dynamic_engine:DynamicInferenceEngine", "0.17", "0.20"),
-                ("dynamic.requests:RequestIntakeMixin", "0.21", None),
-            ]
-        ),
+        Target("<add_request>(self, request_id, ...)", around(f"{__name__}.logic:add_request")),
         Target(
-            f"{_ENGINES}.dynamic_engine:DynamicInferenceEngine.resume",
+            "<DynamicInferenceEngine>.resume(self)",
             around(f"{__name__}.logic:resume"),
-            parameters=["self"],
-            since="0.17",
             until="0.19",
-            shared=True,
         ),
     ],
+    since="0.17",
+    shared=True,
     feature=[f"{__name__}.logic:_fingerprint"],
     fix=Fix([], "After a refit, cached prefixes hold the keys of the old weights."),
 )

@@ -15,20 +15,14 @@ PATCH = Patch(
     [
         Target(
             "megatron.core.models.common.language_module.language_module:"
-            "LanguageModule.tie_embeddings_and_output_weights_state_dict",
+            "LanguageModule.tie_embeddings_and_output_weights_state_dict"
+            "(self, sharded_state_dict, output_layer_weight_key, first_stage_word_emb_key, ...)",
             around(f"{__name__}.logic:tie_in_state"),
-            parameters=[
-                "self",
-                "sharded_state_dict",
-                "output_layer_weight_key",
-                "first_stage_word_emb_key",
-                ...,
-            ],
         ),
         Target(
-            "megatron.core.distributed.distributed_data_parallel:DistributedDataParallel.__init__",
+            "megatron.core.distributed.distributed_data_parallel:"
+            "DistributedDataParallel.__init__(self, config, ddp_config, module, ...)",
             around(f"{__name__}.logic:init_data_parallel"),
-            parameters=["self", "config", "ddp_config", "module", ...],
             shared=True,
         ),
     ],

@@ -18,58 +18,52 @@ PATCH = Patch(
     [
         Target(
             "megatron.core.distributed.torch_fully_sharded_data_parallel:"
-            "TorchFullyShardedDataParallel.__init__",
+            "TorchFullyShardedDataParallel.__init__"
+            "(self, config, ddp_config, module, sub_modules_to_wrap, ...)",
             around(f"{__name__}.fsdp2:shard_by_layer"),
-            parameters=["self", "config", "ddp_config", "module", "sub_modules_to_wrap", ...],
             shared=True,
         ),
         Target(
-            "megatron.core.distributed.data_parallel_base:_BaseDataParallel.finish_grad_sync",
+            "megatron.core.distributed.data_parallel_base:_BaseDataParallel.finish_grad_sync(self)",
             around(f"{__name__}.fsdp2:finish_grad_sync"),
-            parameters=["self"],
             since="0.16",
             until="0.18",
         ),
         Target(
             "megatron.core.distributed.torch_fully_sharded_data_parallel:"
-            "TorchFullyShardedDataParallel.scale_gradients",
+            "TorchFullyShardedDataParallel.scale_gradients(self, scaling_factor)",
             around(f"{__name__}.fsdp2:scale_gradients"),
-            parameters=["self", "scaling_factor"],
         ),
         Target(
-            "megatron.core.transformer.mlp:MLP.sharded_state_dict",
+            "megatron.core.transformer.mlp:MLP.sharded_state_dict(self, prefix, ...)",
             around(f"{__name__}.fsdp2:gated_mlp_state"),
-            parameters=["self", "prefix", ...],
             until="0.18",
             shared=True,
         ),
         Target(
-            "torch.distributed.checkpoint.filesystem:FileSystemReader.set_up_storage_reader",
+            "torch.distributed.checkpoint.filesystem:"
+            "FileSystemReader.set_up_storage_reader(self, metadata, ...)",
             around(f"{__name__}.fsdp2_swiglu:set_up_reader"),
-            parameters=["self", "metadata", ...],
         ),
         Target(
-            "megatron.core.dist_checkpointing.optimizer:get_optim_param_to_id_map",
+            "megatron.core.dist_checkpointing.optimizer:"
+            "get_optim_param_to_id_map(optim_params_iter)",
             around(f"{__name__}.fsdp2:number_parameters"),
-            parameters=["optim_params_iter"],
         ),
         Target(
-            "megatron.core.optimizer.optimizer:ChainedOptimizer.state_dict",
+            "megatron.core.optimizer.optimizer:ChainedOptimizer.state_dict(self)",
             around(f"{__name__}.fsdp2:chained_state_dict"),
-            parameters=["self"],
             since="0.16",
             shared=True,
         ),
         Target(
             "megatron.core.optimizer.optimizer:"
-            "Float16OptimizerWithFloat16Params._get_model_and_main_params_data_float16",
+            "Float16OptimizerWithFloat16Params._get_model_and_main_params_data_float16(self)",
             around(f"{__name__}.fsdp2:weights_and_masters"),
-            parameters=["self"],
         ),
         Target(
-            "megatron.training.checkpointing:load_checkpoint",
+            "megatron.training.checkpointing:load_checkpoint(ddp_model, optimizer, ...)",
             around(f"{__name__}.fsdp2:load_checkpoint"),
-            parameters=["ddp_model", "optimizer", ...],
             since="0.16",
             shared=True,
         ),

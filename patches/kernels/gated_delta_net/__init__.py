@@ -30,7 +30,6 @@ _GENERATION_SINCE_0_21 = [
     "npu_adapter.ops.ssm.convolution:causal_conv1d_varlen_carry_states",
 ]
 
-
 PATCH = Patch(
     "gated_delta_net",
     "Trains and runs the gated delta net of Qwen3-Next and Qwen3.5 in chunks, on matmuls.",
