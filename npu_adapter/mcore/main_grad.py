@@ -11,10 +11,10 @@ from torch import Tensor
 
 from npu_adapter.ops.derivatives import first_order_only
 from npu_adapter.ops.grad_accumulation import accumulate
-from npu_adapter.patching.in_call import swapped
+from npu_adapter.patching.in_call import Original, swapped
 
 
-def with_the_extension(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def with_the_extension(original: Original, *args: Any, **kwargs: Any) -> Any:
     """For where Megatron imports the extension inside a function."""
     from megatron.core.tensor_parallel.layers import fused_weight_gradient_mlp_cuda
 

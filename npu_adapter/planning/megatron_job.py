@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,10 +11,9 @@ from torch import Tensor
 from npu_adapter.emulator import shapes
 from npu_adapter.errors import AdapterError
 from npu_adapter.patching.activation import activate
+from npu_adapter.patching.in_call import Original
 from npu_adapter.patching.patch import Patch, Target
 from npu_adapter.planning.steps import MOST_STEPS, Steps
-
-Original = Callable[..., Any]
 
 _MOST_LAYERS = 1024
 _NO_FILES = (

@@ -6,7 +6,8 @@ padding mask is passed to a function that does not take it.
 from collections.abc import Callable
 from typing import Any
 
-from npu_adapter.patching.in_call import Original, signature_of
+from npu_adapter.mcore.compat import takes
+from npu_adapter.patching.in_call import Original
 from npu_adapter.patching.patch import Fix, Patch, Target
 from npu_adapter.patching.wrap import around
 
@@ -53,7 +54,7 @@ def saving_only_tensors(
 
 
 def with_padding_mask(original: Original, self: Any, *args: Any, **kwargs: Any) -> Any:
-    if "padding_mask" in kwargs and "padding_mask" not in signature_of(original).parameters:
+    if "padding_mask" in kwargs and not takes(original, "padding_mask"):
         self = _WithPaddingMask(self, kwargs.pop("padding_mask"))
     return original(self, *args, **kwargs)
 

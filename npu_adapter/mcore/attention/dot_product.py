@@ -12,7 +12,6 @@ from __future__ import annotations
 
 import contextlib
 import copy
-from collections.abc import Callable
 from itertools import pairwise
 from typing import Any, Protocol
 
@@ -27,7 +26,7 @@ from npu_adapter.mcore.layers.hooks import are_watched
 from npu_adapter.ops.attention import Options, Packing, attention
 from npu_adapter.ops.attention.options import check
 from npu_adapter.ops.memo import derived
-from npu_adapter.patching.in_call import bind
+from npu_adapter.patching.in_call import Original, bind
 
 _CAUSAL_TYPES = ("causal", "padding_causal", "causal_bottom_right")
 _UNFUSED_BACKENDS = ("unfused", "local")
@@ -46,7 +45,7 @@ class AttentionAcrossRanks(Protocol):
 
 
 def init(
-    original: Callable[..., Any],
+    original: Original,
     self: Any,
     config: Any,
     *args: Any,
@@ -70,7 +69,7 @@ def init(
 
 
 def forward(
-    original: Callable[..., Any],
+    original: Original,
     self: Any,
     query: Tensor,
     key: Tensor,
@@ -113,7 +112,7 @@ def forward(
 
 
 def adjust_key_value(
-    original: Callable[..., Any], self: Any, inference_context: Any, *args: Any, **kwargs: Any
+    original: Original, self: Any, inference_context: Any, *args: Any, **kwargs: Any
 ) -> Any:
     """Once the cache holds a token, Megatron asks for ``no_mask``: right for one new token only.
 

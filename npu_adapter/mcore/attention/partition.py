@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,6 +11,7 @@ from torch import Tensor
 
 from npu_adapter.errors import UnsupportedError
 from npu_adapter.parallel.context.order import zigzag_positions
+from npu_adapter.patching.in_call import Original
 
 _NOT_PER_TOKEN = ("attention_mask", "cu_seqlens", "cu_seqlens_padded", "max_seqlen")
 
@@ -32,7 +32,7 @@ def tex_stand_in(tex: Any) -> Any:
     return tex or SimpleNamespace(thd_get_partitioned_indices=thd_get_partitioned_indices)
 
 
-def get_thd_batch_on_this_cp_rank(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def get_thd_batch_on_this_cp_rank(original: Original, *args: Any, **kwargs: Any) -> Any:
     """Upstream's asserts a TransformerEngine version, unless there is one rank."""
     from megatron.core import parallel_state
 

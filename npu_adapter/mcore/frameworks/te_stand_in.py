@@ -10,10 +10,8 @@ from typing import Any, NoReturn
 from torch import nn
 
 from npu_adapter.errors import UnsupportedError
+from npu_adapter.mcore.te.installed import OFFERED_VERSION
 from npu_adapter.translation.stand_ins import module
-
-# The release whose interface our layers offer. Frameworks choose their code paths by it.
-_VERSION = "2.0.0"
 
 
 def transformer_engine() -> ModuleType:
@@ -37,7 +35,7 @@ def transformer_engine() -> ModuleType:
         fp8_autocast=_without_fp8,
         fp8_model_init=_without_fp8,
     )
-    return module("transformer_engine", __version__=_VERSION, pytorch=pytorch)
+    return module("transformer_engine", __version__=str(OFFERED_VERSION), pytorch=pytorch)
 
 
 def transformer_engine_torch() -> ModuleType:

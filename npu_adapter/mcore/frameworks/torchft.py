@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,8 +10,10 @@ import torch
 import torch_npu
 from torch import accelerator
 
+from npu_adapter.patching.in_call import Original
 
-def get_stream_context(original: Callable[..., Any], stream: Any) -> Any:
+
+def get_stream_context(original: Original, stream: Any) -> Any:
     on_npu = stream is not None and stream.device.type == "npu"
     return _on_stream(stream) if on_npu else original(stream)
 
@@ -35,7 +37,7 @@ def synchronize() -> None:
     torch_npu.npu.current_stream().synchronize()
 
 
-def to_cpu(original: Callable[..., Any], values: list[Any], pin_memory: bool) -> list[Any]:
+def to_cpu(original: Original, values: list[Any], pin_memory: bool) -> list[Any]:
     on_npu = [isinstance(v, torch.Tensor) and v.device.type == "npu" for v in values]
     if any(on_npu):
         # The copies run on the transport's stream, which does not wait for the optimizer's.

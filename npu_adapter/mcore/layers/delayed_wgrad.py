@@ -19,9 +19,8 @@ from npu_adapter.errors import UnsupportedError
 from npu_adapter.mcore.main_grad import weight_gradient
 from npu_adapter.ops.derivatives import first_order_only
 from npu_adapter.parallel.collectives import start_gather
-from npu_adapter.patching.in_call import swapped
+from npu_adapter.patching.in_call import Original, swapped
 
-Original = Callable[..., Any]
 Gradients = Sequence[Tensor | None]
 
 # Not per thread: recomputation runs in autograd's.

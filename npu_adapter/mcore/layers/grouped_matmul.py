@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
@@ -12,13 +11,13 @@ from torch import Tensor
 from npu_adapter.mcore.main_grad import experts_accumulate, with_main_grad
 from npu_adapter.ops.grad_accumulation import accumulate_grouped
 from npu_adapter.ops.grouped_matmul import grouped_matmul
-from npu_adapter.patching.in_call import holding
+from npu_adapter.patching.in_call import Original, holding
 
 # The parameters of the running ``GroupedMLP`` that accumulate. It hands `gmm` only views of them.
 _accumulating: ContextVar[tuple[Any, ...]] = ContextVar("accumulating", default=())
 
 
-def legacy_forward(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+def legacy_forward(original: Original, self: Any, *args: Any, **kwargs: Any) -> Any:
     """Megatron's own fusion leaves these weights to autograd, where hooks see their gradients."""
     weights = self.weight1, self.weight2
     is_asked = getattr(self.config, "gemm_gradient_accumulation_fusion", False)
@@ -41,7 +40,7 @@ def gmm(x: Tensor, weights: Tensor, batch_sizes: Tensor, trans_b: bool = False) 
     return with_main_grad(grouped_matmul(x, weights.detach(), counts), x, [owner], add)
 
 
-def grouped_mlp_modules(original: Callable[..., Any], self: Any, moe_use_grouped_gemm: bool) -> Any:
+def grouped_mlp_modules(original: Original, self: Any, moe_use_grouped_gemm: bool) -> Any:
     if not moe_use_grouped_gemm:
         return original(self, moe_use_grouped_gemm)
     from megatron.core.transformer.moe.experts import GroupedMLPSubmodules, TEGroupedMLP

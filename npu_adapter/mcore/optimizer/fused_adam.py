@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ from npu_adapter.mcore.optimizer.groups import Group
 from npu_adapter.mcore.optimizer.torch_state import MOMENTS
 from npu_adapter.ops import optimizer_step
 from npu_adapter.ops.fallback import falls_back, why_not_kernel_input
+from npu_adapter.patching.in_call import Original
 
 # With any of these, a group asks for one of torch's own implementations.
 _TORCH_SWITCHES = ("amsgrad", "maximize", "capturable", "differentiable", "fused", "foreach")
@@ -90,7 +90,7 @@ def local(tensor: Any) -> Tensor:
     return tensor.to_local() if hasattr(tensor, "placements") else tensor
 
 
-def with_fused_adam(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def with_fused_adam(original: Original, *args: Any, **kwargs: Any) -> Any:
     """Only the AdamW that Megatron builds itself is changed."""
     built = original(*args, **kwargs)
     inner = built[0] if isinstance(built, tuple) else getattr(built, "optimizer", None)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -10,9 +10,7 @@ import torch
 from npu_adapter.errors import UnsupportedError
 from npu_adapter.mcore.optimizer.sliced_adam import DEFAULT_SLICES, MASTER, SlicedAdam
 from npu_adapter.mcore.te.installed import has_transformer_engine
-from npu_adapter.patching.in_call import swapped
-
-Original = Callable[..., Any]
+from npu_adapter.patching.in_call import Original, swapped
 
 _PRECISION, _SWAP = "--use-precision-aware-optimizer", "--swap-optimizer"
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import pkgutil
 from argparse import ArgumentParser
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from npu_adapter.mcore.options.config_flags import flag_names
@@ -14,10 +14,8 @@ from npu_adapter.mcore.options.declared import all_flags, declared
 from npu_adapter.mcore.options.mindspeed_flags import MindSpeedFlags
 from npu_adapter.mcore.options.refusals import refuse_unsupported
 from npu_adapter.mcore.options.speed_only import replace_speed_only
-from npu_adapter.patching.in_call import bind, swapped
+from npu_adapter.patching.in_call import Original, bind, swapped
 from npu_adapter.python_compat import actions_of
-
-Original = Callable[..., Any]
 
 
 def parse_args(original: Original, extra_args_provider: Any = None, *args: Any, **kw: Any) -> Any:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 from npu_adapter.errors import UnsupportedError
 from npu_adapter.mcore.options.declarations import NeedsPatch, Refusal
 from npu_adapter.mcore.options.declared import declared, declared_when_off
 from npu_adapter.patching.activation import activate
+from npu_adapter.patching.in_call import Original
 from npu_adapter.translation.packages import is_usable
 
 
@@ -27,7 +27,7 @@ def refuse_unsupported(settings: Any) -> None:
         )
 
 
-def refuse_call(original: Callable[..., Any], call: NeedsPatch, /, *args: Any, **kw: Any) -> Any:
+def refuse_call(original: Original, call: NeedsPatch, /, *args: Any, **kw: Any) -> Any:
     for entry in activate().off():
         is_missed = entry.is_missed and entry.patch.name == call.patch
         if is_missed and not (call.unless and is_usable(call.unless)):

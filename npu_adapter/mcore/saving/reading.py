@@ -15,9 +15,7 @@ from torch.distributed.tensor import DTensor
 
 from npu_adapter.checkpoint.agreement import failing_together
 from npu_adapter.errors import CheckpointError
-from npu_adapter.patching.in_call import bind, holding
-
-Method = Callable[..., Any]
+from npu_adapter.patching.in_call import Original, bind, holding
 
 # Ahead of torch's own readers, which start at 10.
 _PRIORITY = 7
@@ -72,7 +70,7 @@ def reading(*groups: Any) -> Iterator[None]:
             raise
 
 
-def loading_together(original: Method, args: Any, kwargs: Any) -> list[Any]:
+def loading_together(original: Original, args: Any, kwargs: Any) -> list[Any]:
     """``dist_checkpointing.load`` is known to be a collective only if it validates."""
     given = bind(original, args, kwargs).arguments
     if given.get("validate_access_integrity", True):
@@ -80,12 +78,12 @@ def loading_together(original: Method, args: Any, kwargs: Any) -> list[Any]:
     return list(_collective.get())
 
 
-def before_load(prepare: Callable[[Any, Any], Any]) -> Method:
+def before_load(prepare: Callable[[Any, Any], Any]) -> Original:
     """Make logic around ``dist_checkpointing.load`` from a function that checks its template
     against the folder, and returns the template to load. If it raises on one rank, all raise."""
 
     def load(
-        original: Method, sharded_state_dict: Any, checkpoint_dir: Any, *args: Any, **kwargs: Any
+        original: Original, sharded_state_dict: Any, checkpoint_dir: Any, *args: Any, **kwargs: Any
     ) -> Any:
         groups = loading_together(original, (sharded_state_dict, checkpoint_dir, *args), kwargs)
         with Load(groups).together():

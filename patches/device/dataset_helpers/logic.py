@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import importlib
 import platform
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from npu_adapter.errors import AdapterError
+from npu_adapter.patching.in_call import Original
 
 
 def _load_error() -> ImportError | None:
@@ -20,7 +19,7 @@ def _load_error() -> ImportError | None:
     return None
 
 
-def compile_helpers(original: Callable[..., Any]) -> None:
+def compile_helpers(original: Original) -> None:
     if (error := _load_error()) is None:
         return
     folder = Path(original.__code__.co_filename).parent

@@ -12,8 +12,10 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from npu_adapter.patching.in_call import Original
 
-def scatter_flags_as_bytes(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+
+def scatter_flags_as_bytes(original: Original, *args: Any, **kwargs: Any) -> Any:
     """Top-p scatters a flag for each word. CANN does that on the AI CPU for bool, not for uint8."""
     with _FlagsAsBytes():
         return original(*args, **kwargs)

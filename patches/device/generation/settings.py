@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
 from npu_adapter.errors import UnsupportedError
 from npu_adapter.log import is_rank_zero, warn_once
 from npu_adapter.mcore.options.speed_only import replace_speed_only
-from npu_adapter.patching.in_call import bind
+from npu_adapter.patching.in_call import Original, bind
 
 _LATENT_BLOCK = 64
 
@@ -27,12 +26,12 @@ def _replace(settings: Any) -> None:
     replace_speed_only(settings)
 
 
-def check_inference_config(original: Callable[..., Any], self: Any, *args: Any) -> None:
+def check_inference_config(original: Original, self: Any, *args: Any) -> None:
     _replace(self)
     original(self, *args)
 
 
-def init_context(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> None:
+def init_context(original: Original, self: Any, *args: Any, **kwargs: Any) -> None:
     call = bind(original, (self, *args), kwargs).arguments
     if "inference_config" in call:
         settings = call["inference_config"]
@@ -48,7 +47,7 @@ def init_context(original: Callable[..., Any], self: Any, *args: Any, **kwargs: 
     original(call.pop("self"), **call)
 
 
-def init_static_engine(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> None:
+def init_static_engine(original: Original, self: Any, *args: Any, **kwargs: Any) -> None:
     from megatron.core.utils import get_model_config
 
     original(self, *args, **kwargs)
@@ -61,7 +60,7 @@ def init_static_engine(original: Callable[..., Any], self: Any, *args: Any, **kw
         )
 
 
-def init_engine(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> None:
+def init_engine(original: Original, self: Any, *args: Any, **kwargs: Any) -> None:
     """Megatron finds these faults in the first step. The static engine goes on without this one."""
     from megatron.core.utils import get_model_config
 
@@ -82,7 +81,7 @@ def init_engine(original: Callable[..., Any], self: Any, *args: Any, **kwargs: A
     original(*call.args, **call.kwargs)
 
 
-def refuse_engine(original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+def refuse_engine(original: Original, *args: Any, **kwargs: Any) -> None:
     raise UnsupportedError(
         "The dynamic engine of Megatron 0.12 runs only on a package that NVIDIA has not published. "
         "Use StaticInferenceEngine, or Megatron 0.13 or later."

@@ -12,10 +12,8 @@ import torch_npu
 
 from npu_adapter.errors import UnsupportedError
 from npu_adapter.log import logger
-from npu_adapter.patching.in_call import bind, swapped
+from npu_adapter.patching.in_call import Original, bind, swapped
 from npu_adapter.translation.cuda_namespace import cuda
-
-Original = Callable[..., Any]
 
 _SWITCHES = ("profile", "use_nsys_profiler", "use_pytorch_profiler")
 _HISTORY_ENTRIES = 100_000  # As in Megatron.

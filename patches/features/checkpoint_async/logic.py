@@ -3,23 +3,21 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 from npu_adapter.errors import UnsupportedError
 from npu_adapter.mcore.saving import async_writer
+from npu_adapter.patching.in_call import Original
 from npu_adapter.translation.packages import is_usable
-
-Method = Callable[..., Any]
 
 
 def get_async_strategy(
-    original: Method, async_strategy: str = "nvrx", module: str | None = None
+    original: Original, async_strategy: str = "nvrx", module: str | None = None
 ) -> Any:
     return original("mcore" if async_strategy == "nvrx" else async_strategy, module)
 
 
-def strategy_for_dtensors(original: Method, *args: Any, **kwargs: Any) -> Any:
+def strategy_for_dtensors(original: Original, *args: Any, **kwargs: Any) -> Any:
     """For torch_dcp and fsdp_dtensor, Megatron passes arguments that its own writer lacks."""
     name, parts = original(*args, **kwargs)
     return name, {
@@ -29,7 +27,9 @@ def strategy_for_dtensors(original: Method, *args: Any, **kwargs: Any) -> Any:
     }
 
 
-def request_for_dtensors(original: Method, writer: Any, pending: Any, *args: Any, **kw: Any) -> Any:
+def request_for_dtensors(
+    original: Original, writer: Any, pending: Any, *args: Any, **kw: Any
+) -> Any:
     request = original(writer, pending, *args, **kw)
     if not isinstance(writer, async_writer.FileSystemWriterAsync):
         return request
@@ -37,7 +37,7 @@ def request_for_dtensors(original: Method, writer: Any, pending: Any, *args: Any
     return request._replace(finalize_fns=[finalize])
 
 
-def unless_nvidias_is_installed(original: Method, *args: Any, **kwargs: Any) -> Any:
+def unless_nvidias_is_installed(original: Original, *args: Any, **kwargs: Any) -> Any:
     if is_usable("nvidia_resiliency_ext"):
         raise UnsupportedError(
             "Megatron would save asynchronously through nvidia-resiliency-ext, which does not run "

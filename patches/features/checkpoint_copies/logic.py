@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 from npu_adapter.checkpoint.copies import FAULT
 from npu_adapter.errors import CheckpointError
+from npu_adapter.patching.in_call import Original
 
 
-def save(original: Callable[..., Any], sharded_state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+def save(original: Original, sharded_state_dict: Any, *args: Any, **kwargs: Any) -> Any:
     from megatron.core.dist_checkpointing.dict_utils import nested_values
 
     for entry in nested_values(sharded_state_dict):

@@ -15,11 +15,11 @@ from npu_adapter.checkpoint.snapshot import Bucket, Snapshot, map_tensors, snaps
 from npu_adapter.errors import CheckpointError
 from npu_adapter.mcore.saving import origin
 from npu_adapter.mcore.saving.report import Report, cause_of, report_on
-from npu_adapter.patching.in_call import Overlay
+from npu_adapter.patching.in_call import Original, Overlay
 
 
 def preload_tensors(
-    original: Callable[..., Any], write_buckets: list[Bucket], non_blocking: bool = True
+    original: Original, write_buckets: list[Bucket], non_blocking: bool = True
 ) -> Snapshot:
     return snapshot(write_buckets)
 
@@ -38,7 +38,7 @@ def prepare_write_data(original: Callable[..., None], self: Any, plan: Any, plan
     self.write_buckets = map_tensors(self.write_buckets, lambda item, _: tensors[id(item)])
 
 
-def get_save_function_and_args(original: Callable[..., Any], self: Any) -> tuple[Any, Any, Any]:
+def get_save_function_and_args(original: Original, self: Any) -> tuple[Any, Any, Any]:
     """Stage now. The request that Megatron builds from this then holds no live tensor."""
     save, preload, args = original(self)
     if preload is None:

@@ -20,11 +20,12 @@ from npu_adapter.parallel.context.dropout import own_dropout_stream
 from npu_adapter.parallel.context.order import require_even_chunks, zigzag
 from npu_adapter.parallel.context.ring import ring_attention
 from npu_adapter.parallel.context.ulysses import ulysses_attention
+from npu_adapter.patching.in_call import Original
 
 Attention = Callable[[Tensor, Tensor, Tensor, Options], Tensor]
 
 
-def init(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> None:
+def init(original: Original, self: Any, *args: Any, **kwargs: Any) -> None:
     original(self, *args, **kwargs)
     config = self.config
     # With these, each micro-batch brings a group of its own.

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from npu_adapter.errors import UnsupportedError
-from npu_adapter.patching.in_call import swapped
+from npu_adapter.patching.in_call import Original, swapped
 
 # Megatron's names for them.
 ULYSSES, RING, BOTH = "a2a", "p2p", "a2a+p2p"
@@ -91,7 +91,7 @@ def check_arguments(args: Any) -> None:
         )
 
 
-def without_default_algorithm(original: Callable[..., Any], parser: Any) -> Any:
+def without_default_algorithm(original: Original, parser: Any) -> Any:
     parser = original(parser)
     parser.set_defaults(cp_comm_type=[None])  # Upstream's ["p2p"] would look like a choice.
     return parser

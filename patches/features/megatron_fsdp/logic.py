@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,12 +11,10 @@ from torch.distributed.tensor import DTensor
 
 from npu_adapter.mcore.optimizer import torch_state
 from npu_adapter.mcore.options.speed_only import replace_speed_only
-from npu_adapter.patching.in_call import bind, swapped
-
-Method = Callable[..., Any]
+from npu_adapter.patching.in_call import Original, bind, swapped
 
 
-def without_fusion(original: Method, *args: Any, **kwargs: Any) -> Any:
+def without_fusion(original: Original, *args: Any, **kwargs: Any) -> Any:
     """Autograd delivers the weight gradients, and Megatron-FSDP adds them up itself."""
     given = bind(original, args, kwargs).arguments
     layers = list(given["module"].modules())
@@ -34,7 +31,7 @@ def without_fusion(original: Method, *args: Any, **kwargs: Any) -> Any:
     return original(*args, **kwargs)
 
 
-def preprocess(original: Method, *args: Any, **kwargs: Any) -> Any:
+def preprocess(original: Original, *args: Any, **kwargs: Any) -> Any:
     """Megatron looks SwiGLU's weights up through a Float16Module, which an fp32 model lacks."""
     model = bind(original, args, kwargs).arguments["model"]
     parameters, look_up = dict(model.named_parameters()), model.get_parameter
@@ -51,7 +48,7 @@ def _is_adam(optimizer: Any) -> bool:
     return optimizer.optimizer is not None and torch_state.is_adam(optimizer.optimizer)
 
 
-def allocate_state(original: Method, self: Any) -> None:
+def allocate_state(original: Original, self: Any) -> None:
     """Megatron steps with zero gradients for this, which decays the weights and the moments."""
     if _is_adam(self):
         torch_state.allocate(self.optimizer)
@@ -59,7 +56,7 @@ def allocate_state(original: Method, self: Any) -> None:
         original(self)
 
 
-def sharded_state(original: Method, self: Any, is_loading: bool = False) -> Any:
+def sharded_state(original: Original, self: Any, is_loading: bool = False) -> Any:
     """A rank never steps a parameter of which it holds nothing, so it has no state for it."""
     if _is_adam(self):
         torch_state.allocate(self.optimizer)

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 from megatron.core.utils import get_model_config
 from npu_adapter.patches.features.tp_2d import checks, model, steps
 
 from npu_adapter.mcore.tp_2d import shards
-
-Original = Callable[..., Any]
+from npu_adapter.patching.in_call import Original
 
 _saved_args: Any = None
 

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
-from npu_adapter.patching.in_call import Overlay, signature_of
+from npu_adapter.mcore.compat import takes
+from npu_adapter.patching.in_call import Original, Overlay
 
 
 def with_product(numpy: Any) -> Overlay:
     return Overlay(numpy, product=numpy.prod)
 
 
-def write_item(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    if "serialization_format" in signature_of(original).parameters:
+def write_item(original: Original, *args: Any, **kwargs: Any) -> Any:
+    if takes(original, "serialization_format"):
         from torch.distributed.checkpoint.filesystem import SerializationFormat
 
         kwargs.setdefault("serialization_format", SerializationFormat.TORCH_SAVE)

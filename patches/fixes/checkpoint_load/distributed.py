@@ -7,7 +7,6 @@ outcome of that step before any rank reads. Where Megatron turns that off, it is
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
@@ -17,19 +16,17 @@ from torch.distributed.checkpoint.planner import LoadItemType
 from npu_adapter.errors import CheckpointError
 from npu_adapter.mcore.saving import drafts, integrity, origin
 from npu_adapter.mcore.saving.reading import Load, loading_together, reading, restoring, under_way
-from npu_adapter.patching.in_call import bind, holding
-
-Method = Callable[..., Any]
+from npu_adapter.patching.in_call import Original, bind, holding
 
 _unshared: ContextVar[tuple[Any, ...]] = ContextVar("load_without_exchange", default=())
 
 
-def load_without_exchange(original: Method, *args: Any, **kwargs: Any) -> Any:
+def load_without_exchange(original: Original, *args: Any, **kwargs: Any) -> Any:
     with holding(_unshared, tuple(loading_together(original, args, kwargs))):
         return original(*args, **kwargs)
 
 
-def load(original: Method, self: Any, sharded_state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+def load(original: Original, self: Any, sharded_state_dict: Any, *args: Any, **kwargs: Any) -> Any:
     from megatron.core.dist_checkpointing.dict_utils import nested_values
 
     with restoring(on=BaseException) as keep:
@@ -40,12 +37,12 @@ def load(original: Method, self: Any, sharded_state_dict: Any, *args: Any, **kwa
             return original(self, sharded_state_dict, *args, **kwargs)
 
 
-def load_common_state_dict(original: Method, *args: Any, **kwargs: Any) -> Any:
+def load_common_state_dict(original: Original, *args: Any, **kwargs: Any) -> Any:
     with reading():
         return original(*args, **kwargs)
 
 
-def load_common(original: Method, *args: Any, **kwargs: Any) -> Any:
+def load_common(original: Original, *args: Any, **kwargs: Any) -> Any:
     folder = bind(original, args, kwargs).arguments["checkpoint_dir"]
     # An object store's address is no folder.
     if os.path.isdir(folder):
@@ -54,7 +51,7 @@ def load_common(original: Method, *args: Any, **kwargs: Any) -> Any:
     return original(*args, **kwargs)
 
 
-def maybe_load_config(original: Method, checkpoint_dir: Any) -> Any:
+def maybe_load_config(original: Original, checkpoint_dir: Any) -> Any:
     """Every reader of Megatron's begins here."""
     if checkpoint_dir:
         drafts.recover(checkpoint_dir)
@@ -76,7 +73,7 @@ def _is_plain(reader: Any) -> bool:
     return type(reader).read_data is FileSystemReader.read_data and os.path.isdir(reader.path)
 
 
-def read_metadata(original: Method, self: Any, *args: Any, **kwargs: Any) -> Any:
+def read_metadata(original: Original, self: Any, *args: Any, **kwargs: Any) -> Any:
     if not _is_plain(self) or kwargs.get("rank") is not None:
         return original(self, *args, **kwargs)
     path = os.path.join(self.path, ".metadata")
@@ -99,7 +96,7 @@ def _note(fault: CheckpointError) -> CheckpointError:
     return fault
 
 
-def prepare_local_plan(original: Method, self: Any, plan: Any) -> Any:
+def prepare_local_plan(original: Original, self: Any, plan: Any) -> Any:
     with (under_way.get() or Load([])).together():
         if _is_plain(self):
             integrity.check_archives(filter(None, (_archive(self, item) for item in plan.items)))

@@ -13,9 +13,7 @@ from typing import Any
 from npu_adapter.checkpoint.agreement import failing_together
 from npu_adapter.errors import CheckpointError
 from npu_adapter.mcore.saving import drafts, integrity, origin, reading
-from npu_adapter.patching.in_call import bind, swapped
-
-Method = Callable[..., Any]
+from npu_adapter.patching.in_call import Original, bind, swapped
 
 # Where earlier versions set a checkpoint aside while they saved over it.
 _SET_ASIDE = ("previous_checkpoint", "previous_checkpoint.part")
@@ -35,7 +33,7 @@ def _at_first_name(action: Callable[[Path, dict[str, Any]], None]) -> Any:
     return swapped(checkpointing, get_checkpoint_name=get_checkpoint_name)
 
 
-def load_base_checkpoint(original: Method, *args: Any, **kwargs: Any) -> Any:
+def load_base_checkpoint(original: Original, *args: Any, **kwargs: Any) -> Any:
     call = bind(original, args, kwargs).arguments
     group = call.get("checkpoint_group")
     folders: list[Path] = []
@@ -112,7 +110,7 @@ def _torch_format_files(call: dict[str, Any], given: dict[str, Any]) -> list[Pat
     return [model, *filter(Path.exists, optimizer)]
 
 
-def read_metadata(original: Method, tracker_filename: Any) -> Any:
+def read_metadata(original: Original, tracker_filename: Any) -> Any:
     """Megatron ends the job with status 0 if it cannot read the number of the last iteration."""
     try:
         return original(tracker_filename)
@@ -123,14 +121,14 @@ def read_metadata(original: Method, tracker_filename: Any) -> Any:
         ) from None
 
 
-def resolve_load_iteration(original: Method, load_dir: Any, **kwargs: Any) -> Any:
+def resolve_load_iteration(original: Original, load_dir: Any, **kwargs: Any) -> Any:
     """From 0.21 this file names the last iteration, and is read before any other."""
     if load_dir is not None and (tracker := Path(load_dir, "latest_train_state.pt")).exists():
         integrity.check_file(tracker)
     return original(load_dir, **kwargs)
 
 
-def load_checkpoint(original: Method, *args: Any, **kwargs: Any) -> Any:
+def load_checkpoint(original: Original, *args: Any, **kwargs: Any) -> Any:
     """In the torch format, Megatron would take the weights of --ckpt-step, but the distributed
     optimizer's state and the number of the iteration from the latest checkpoint."""
     from megatron.training import checkpointing, get_args

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -13,14 +12,13 @@ from torch.distributed.checkpoint import FileSystemWriter
 from npu_adapter.checkpoint.agreement import on_first_rank
 from npu_adapter.errors import CheckpointError
 from npu_adapter.mcore.saving import drafts, integrity, origin
-
-Method = Callable[..., Any]
+from npu_adapter.patching.in_call import Original
 
 _CACHING_READER = "megatron.core.dist_checkpointing.strategies.cached_metadata_filesystem_reader"
 
 
 def save(
-    original: Method, sharded_state_dict: Any, checkpoint_dir: Any, *args: Any, **kwargs: Any
+    original: Original, sharded_state_dict: Any, checkpoint_dir: Any, *args: Any, **kwargs: Any
 ) -> Any:
     """Around ``dist_checkpointing.save``."""
     if drafts.is_draft(checkpoint_dir) or not on_first_rank(partial(_is_folder, checkpoint_dir)):
@@ -57,14 +55,14 @@ def finish_draft(draft: drafts.Draft) -> None:
         clear()
 
 
-def write_data(original: Method, self: Any, plan: Any, planner: Any) -> Any:
+def write_data(original: Original, self: Any, plan: Any, planner: Any) -> Any:
     """Around the step of torch's writer that writes this rank's files."""
     written = original(self, plan, planner)
     origin.record(self.path, written.wait())
     return written
 
 
-def finish(original: Method, self: Any, metadata: Any, results: Any) -> None:
+def finish(original: Original, self: Any, metadata: Any, results: Any) -> None:
     """Around the last step of torch's writer, which writes ``.metadata``."""
     if type(self).write_data is FileSystemWriter.write_data:
         entries = metadata.state_dict_metadata.values()

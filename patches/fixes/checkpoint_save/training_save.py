@@ -18,9 +18,7 @@ import torch.distributed as dist
 from npu_adapter.patches.fixes.checkpoint_save import replacing
 
 from npu_adapter.mcore.saving.drafts import Draft
-from npu_adapter.patching.in_call import Overlay, bind, swapped
-
-Method = Callable[..., Any]
+from npu_adapter.patching.in_call import Original, Overlay, bind, swapped
 
 _TRACKER = "latest_checkpointed_iteration.txt"
 _SHARD = ("tensor_rank", "pipeline_rank", "expert_rank")
@@ -39,7 +37,7 @@ class _Save:
     def redirected(self) -> Iterator[None]:
         module = self._module
         replaced: dict[str, Any] = {"open": functools.partial(self._open, open)}
-        wrappers: dict[str, Method] = {
+        wrappers: dict[str, Original] = {
             "get_checkpoint_name": self._checkpoint_name,
             "get_checkpoint_train_state_filename": self._train_state_name,
             "open_file": self._open,
@@ -56,7 +54,7 @@ class _Save:
         with swapped(module, **replaced):
             yield
 
-    def _checkpoint_name(self, original: Method, *args: Any, **kwargs: Any) -> Any:
+    def _checkpoint_name(self, original: Original, *args: Any, **kwargs: Any) -> Any:
         name = original(*args, **kwargs)
         if not self._has_begun:
             self._has_begun, given = True, bind(original, args, kwargs).arguments
@@ -69,7 +67,7 @@ class _Save:
             return _moved(name, self.draft.folder, self.draft.path)
         return name
 
-    def _train_state_name(self, original: Method, folder: Any, prefix: Any = None) -> Any:
+    def _train_state_name(self, original: Original, folder: Any, prefix: Any = None) -> Any:
         name = original(folder, prefix)
         if prefix is None or not (self.draft and self.draft.is_open()):
             return name
@@ -79,7 +77,7 @@ class _Save:
     def _beside(self, file: Path) -> Path:
         return file.with_name(f".{file.name}.{self.draft and self.draft.name}")
 
-    def _open(self, original: Method, file: Any, mode: str = "r", *args: Any, **kw: Any) -> Any:
+    def _open(self, original: Original, file: Any, mode: str = "r", *args: Any, **kw: Any) -> Any:
         if self.draft and mode == "w" and Path(file).name == _TRACKER:
             return self._new_tracker(self.draft, Path(file).resolve())
         return original(file, mode, *args, **kw)
@@ -96,13 +94,13 @@ class _Save:
                     os.fsync(written.fileno())
                 new.replace(file)
 
-    def _report(self, original: Method, name: Any, *args: Any, **kwargs: Any) -> None:
+    def _report(self, original: Original, name: Any, *args: Any, **kwargs: Any) -> None:
         """Weights & Biases refers to the checkpoint by its path, which must exist."""
         if self.draft:
             name = _moved(name, self.draft.path, self.draft.folder)
         self._reports.append(functools.partial(original, name, *args, **kwargs))
 
-    def run(self, function: Method, *args: Any, **kwargs: Any) -> Any:
+    def run(self, function: Original, *args: Any, **kwargs: Any) -> Any:
         with ExitStack() as on_failure, self.redirected():
             on_failure.callback(lambda: self.draft.release() if self.draft else None)
             result = function(*args, **kwargs)
@@ -125,7 +123,7 @@ def _world_size() -> int:
     return dist.get_world_size() if dist.is_initialized() else 1
 
 
-def save_checkpoint(original: Method, *args: Any, **kwargs: Any) -> Any:
+def save_checkpoint(original: Original, *args: Any, **kwargs: Any) -> Any:
     from megatron.training import checkpointing
 
     _wait_for_what_would_end_later(checkpointing)
@@ -159,7 +157,7 @@ def _wait_for_what_would_end_later(checkpointing: Any) -> None:
 
 
 def cleanup_old_non_persistent_checkpoint(
-    original: Method, save_dir: Any, leave_ckpt_num: int = 1, do_async: bool = False
+    original: Original, save_dir: Any, leave_ckpt_num: int = 1, do_async: bool = False
 ) -> None:
     """Megatron keeps the folders with the highest numbers, although their saves may not have
     ended, and deletes the one that the tracker names."""

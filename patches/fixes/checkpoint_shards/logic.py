@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
-from npu_adapter.patching.in_call import Overlay, swapped
+from npu_adapter.patching.in_call import Original, Overlay, swapped
 
 
-def save_checkpoint(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def save_checkpoint(original: Original, *args: Any, **kwargs: Any) -> Any:
     from megatron.training import checkpointing
 
     ranks = checkpointing.mpu

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from npu_adapter.errors import UnsupportedError
 from npu_adapter.mcore.frameworks.unfilled import report, watched
-from npu_adapter.patching.in_call import bind, swapped
+from npu_adapter.patching.in_call import Original, bind, swapped
 
 
 def load_every_parameter(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
@@ -59,7 +59,7 @@ def _initialize_the_head(model: Any) -> None:
 
 
 def read_every_bias(
-    original: Callable[..., Any],
+    original: Original,
     bridge: Any,
     mg_layer: Any,
     hf_state_dict: dict[str, Any],

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import fnmatch
-from collections.abc import Callable
 from typing import Any
 
 from megatron.core.utils import unwrap_model
 
 from npu_adapter.mcore.frameworks.unfilled import report, watched
-from npu_adapter.patching.in_call import bind
+from npu_adapter.patching.in_call import Original, bind
 
 
-def load_every_parameter(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def load_every_parameter(original: Original, *args: Any, **kwargs: Any) -> Any:
     given = bind(original, args, kwargs).arguments
     models = given["megatron_model"]
     models = unwrap_model(models if isinstance(models, list) else [models])

@@ -12,7 +12,7 @@ from megatron.core.tensor_parallel import mappings
 from megatron.core.utils import unwrap_model
 from torch import Tensor, nn
 
-from npu_adapter.patching.in_call import bind
+from npu_adapter.patching.in_call import Original, bind
 
 
 def build_adapter(original: Callable[..., None], adapter: Any, *args: Any, **kwargs: Any) -> None:
@@ -58,7 +58,7 @@ def without_a_gather(original: Callable[..., Tensor], adapter: Any, tensor: Tens
     return _among_zeros(tensor, adapter.expert_tp_group) if adapter.input_is_parallel else tensor
 
 
-def unpadded(original: Callable[..., Any], x: Tensor, mult: int) -> tuple[Tensor, int]:
+def unpadded(original: Original, x: Tensor, mult: int) -> tuple[Tensor, int]:
     """Upstream pads outside autograd, which cuts the gradient. Nothing splits these rows."""
     return x, 0
 
@@ -77,7 +77,7 @@ def on_the_whole_sequence(
 
 
 def export_gates_first(
-    original: Callable[..., Any], bridge: Any, megatron_model: Any, *args: Any, **kwargs: Any
+    original: Original, bridge: Any, megatron_model: Any, *args: Any, **kwargs: Any
 ) -> Any:
     """Upstream takes the first half of the experts' gathered B for the gate's rows, although each
     rank's shard has rows of both the gate and the up projection."""

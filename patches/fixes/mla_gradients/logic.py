@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
@@ -11,12 +10,10 @@ from megatron.core import parallel_state
 from megatron.core.transformer import multi_latent_attention
 from torch import Tensor
 
-from npu_adapter.patching.in_call import swapped
+from npu_adapter.patching.in_call import Original, swapped
 
 
-def get_query_key_value_tensors(
-    original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any
-) -> Any:
+def get_query_key_value_tensors(original: Original, self: Any, *args: Any, **kwargs: Any) -> Any:
     """All heads share one positional key, so its gradient is a sum over the ranks' heads.
 
     Megatron takes that sum only where it gathers the key along the sequence.
@@ -50,7 +47,7 @@ def _summed(start: int, group: dist.ProcessGroup, key_gradient: Tensor) -> Tenso
 
 
 def reduce_norm_gradients(
-    original: Callable[..., Any], model: Any, config: Any, *args: Any, **kwargs: Any
+    original: Original, model: Any, config: Any, *args: Any, **kwargs: Any
 ) -> Any:
     """Megatron sums whatever is named ``q_layernorm``, taking it for a norm of each rank's heads.
 

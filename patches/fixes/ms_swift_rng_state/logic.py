@@ -12,7 +12,7 @@ from megatron.core import dist_checkpointing, parallel_state
 from megatron.core.dist_checkpointing.mapping import ShardedObject
 from torch.distributed.checkpoint import FileSystemReader
 
-from npu_adapter.patching.in_call import swapped
+from npu_adapter.patching.in_call import Original, swapped
 
 # Within the first of upstream's states, where a job without the patch ignores it.
 _EVERY_RANK = "states_by_data_and_context_parallel_rank"
@@ -30,7 +30,7 @@ def _own(states: list[Any]) -> Any:
     return states[parallel_state.get_data_parallel_rank() if len(states) > 1 else 0]
 
 
-def random_state_of_every_rank(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def random_state_of_every_rank(original: Original, *args: Any, **kwargs: Any) -> Any:
     """Dropout draws a number for each token, and the replicas see different numbers of tokens."""
     saved, group = original(*args, **kwargs), _replicas()
     if isinstance(saved, ShardedObject) and group.size() > 1:
@@ -44,7 +44,7 @@ def random_state_of_every_rank(original: Callable[..., Any], *args: Any, **kwarg
     return saved
 
 
-def resume_from_own_random_state(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def resume_from_own_random_state(original: Original, *args: Any, **kwargs: Any) -> Any:
     load = functools.partial(_load_with_own_random_state, dist_checkpointing.load)
     with swapped(dist_checkpointing, load=load):
         return original(*args, **kwargs)
@@ -59,7 +59,7 @@ def _load_with_own_random_state(load: Callable[..., Any], *args: Any, **kwargs: 
 
 
 def load_fsdp_with_own_random_state(
-    original: Callable[..., Any], args: Any, state_dict: Any, model: Any, checkpoint_dir: str
+    original: Original, args: Any, state_dict: Any, model: Any, checkpoint_dir: str
 ) -> Any:
     """A checkpoint of other ranks, or of a job without the patch, has only upstream's states."""
     key, entries = _own_key(), FileSystemReader(checkpoint_dir).read_metadata().state_dict_metadata

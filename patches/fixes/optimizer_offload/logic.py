@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from npu_adapter.mcore.optimizer.torch_state import is_offloading
-from npu_adapter.patching.in_call import bind
+from npu_adapter.patching.in_call import Original, bind
 
 
-def with_detached_shards(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def with_detached_shards(original: Original, *args: Any, **kwargs: Any) -> Any:
     """An fp32 parameter's shard is a view within autograd, and torch's optimizers take leaves."""
     groups = original(*args, **kwargs)
     given = bind(original, args, kwargs).arguments

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
 
@@ -14,10 +13,10 @@ from torch import Tensor
 from npu_adapter.mcore.attention.dot_product import packing_of
 from npu_adapter.ops.attention import Packing
 from npu_adapter.parallel.context.order import zigzag_positions
-from npu_adapter.patching.in_call import bind
+from npu_adapter.patching.in_call import Original, bind
 
 
-def by_padded_lengths(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def by_padded_lengths(original: Original, *args: Any, **kwargs: Any) -> Any:
     call = bind(original, args, kwargs)
     if (given := call.arguments["packed_seq_params"]) is not None:
         packed = call.arguments["packed_seq_params"] = copy.copy(given)
@@ -27,7 +26,7 @@ def by_padded_lengths(original: Callable[..., Any], *args: Any, **kwargs: Any) -
     return original(*call.args, **call.kwargs)
 
 
-def postprocess(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+def postprocess(original: Original, self: Any, *args: Any, **kwargs: Any) -> Any:
     if not (self.config.mtp_num_layers and self.post_process):
         return original(self, *args, **kwargs)
     call = bind(original, (self, *args), kwargs)
@@ -35,7 +34,7 @@ def postprocess(original: Callable[..., Any], self: Any, *args: Any, **kwargs: A
     return original(*call.args, **call.kwargs)
 
 
-def process_mtp_loss(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def process_mtp_loss(original: Original, *args: Any, **kwargs: Any) -> Any:
     call = bind(original, args, kwargs)
     _drop_padding(call.arguments, call.arguments["cp_group"])
     return original(*call.args, **call.kwargs)

@@ -9,7 +9,6 @@ from __future__ import annotations
 import itertools
 import sys
 from collections import defaultdict
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -22,6 +21,7 @@ from npu_adapter.mcore.attention.stages import run_and_compare
 from npu_adapter.mcore.options.conditions import WITHOUT_MASKS
 from npu_adapter.ops import memo
 from npu_adapter.ops.attention.options import Documents
+from npu_adapter.patching.in_call import Original
 
 
 def _lacks_masks(args: Any) -> bool:
@@ -36,7 +36,7 @@ def check_arguments(args: Any) -> None:
         )
 
 
-def run_schedule(original: Callable[..., Any], **call: Any) -> Any:
+def run_schedule(original: Original, **call: Any) -> Any:
     global_vars = sys.modules.get("megatron.training.global_vars")
     flags = getattr(global_vars, "_GLOBAL_ARGS", None)
     # Without pretrain()'s flags nothing says how to read a batch, so the stages can only compare.

@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from npu_adapter.patching.in_call import Original
+
 _SAMPLES = 4096
 
 
-def add_request(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+def add_request(original: Original, self: Any, *args: Any, **kwargs: Any) -> Any:
     # A suspended engine may have given up its memory, and its model's.
     if not self.has_unfinished_requests() and not self.state.name.startswith("SUSPEND"):
         _forget_if_stale(self)
     return original(self, *args, **kwargs)
 
 
-def resume(original: Callable[..., Any], self: Any) -> Any:
+def resume(original: Original, self: Any) -> Any:
     result = original(self)
     if not self.context.total_request_count:
         _forget_if_stale(self)

@@ -4,19 +4,17 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch.distributed.tensor import DTensor
 
 from npu_adapter import torch_compat
 from npu_adapter.mcore.optimizer import torch_state
-from npu_adapter.patching.in_call import bind, swapped
-
-Method = Callable[..., Any]
+from npu_adapter.patching.in_call import Original, bind, swapped
 
 
-def shard_by_layer(original: Method, *args: Any, **kwargs: Any) -> None:
+def shard_by_layer(original: Original, *args: Any, **kwargs: Any) -> None:
     """Our TE layers are ColumnParallelLinears too, and Megatron makes a unit of each.
 
     They would be sharded a second time, after the transformer layer that holds them. So a linear
@@ -56,27 +54,27 @@ def _class_of(modules: list[Any]) -> type:
     return Chosen("LoneLinear", (), {})
 
 
-def finish_grad_sync(original: Method, self: Any, force_all_reduce: bool = False) -> Any:
+def finish_grad_sync(original: Original, self: Any, force_all_reduce: bool = False) -> Any:
     return original(self)
 
 
-def scale_gradients(original: Method, self: Any, scaling_factor: Any) -> None:
+def scale_gradients(original: Original, self: Any, scaling_factor: Any) -> None:
     """For a loss by tokens. Upstream does nothing, and counts on a sum where FSDP2 took a mean."""
     factor = scaling_factor * self.device_mesh.size()
     for gradient in _local_shards(p.grad for p in self.parameters() if p.grad is not None):
         gradient.mul_(factor)
 
 
-def chained_state_dict(original: Method, self: Any, is_loading: bool = False) -> Any:
+def chained_state_dict(original: Original, self: Any, is_loading: bool = False) -> Any:
     return original(self)
 
 
-def number_parameters(original: Method, optim_params_iter: Iterable[Any]) -> dict[int, int]:
+def number_parameters(original: Original, optim_params_iter: Iterable[Any]) -> dict[int, int]:
     """Megatron knows a shard by identity, and in torch 2.13 ``to_local`` returns a new view."""
     return original(_local_shards(optim_params_iter))
 
 
-def weights_and_masters(original: Method, self: Any) -> tuple[list[Any], ...]:
+def weights_and_masters(original: Original, self: Any) -> tuple[list[Any], ...]:
     """They are copied by a foreach operator, which DTensor lacks."""
     return tuple(map(_local_shards, original(self)))
 
@@ -85,7 +83,9 @@ def _local_shards(tensors: Iterable[Any]) -> list[Any]:
     return [torch_compat.local_shard(t) if isinstance(t, DTensor) else t for t in tensors]
 
 
-def load_checkpoint(original: Method, ddp_model: Any, optimizer: Any, *args: Any, **kw: Any) -> Any:
+def load_checkpoint(
+    original: Original, ddp_model: Any, optimizer: Any, *args: Any, **kw: Any
+) -> Any:
     """Megatron fills the moments in place, and skips the call that would bring the step count."""
     parts = getattr(optimizer, "chained_optimizers", [optimizer])
     adams = {index: part.optimizer for index, part in enumerate(parts) if _is_sharded_adam(part)}
@@ -111,7 +111,7 @@ def _is_sharded_adam(part: Any) -> bool:
     return any(isinstance(p, DTensor) for group in inner.param_groups for p in group["params"])
 
 
-def gated_mlp_state(original: Method, self: Any, prefix: str = "", *args: Any, **kw: Any) -> Any:
+def gated_mlp_state(original: Original, self: Any, prefix: str = "", *args: Any, **kw: Any) -> Any:
     """Megatron takes each shard for half gate and half up. FSDP2 cut the two end to end."""
     state = original(self, prefix, *args, **kw)
     for name in ("weight", "bias") if self.config.gated_linear_unit else ():
@@ -125,7 +125,7 @@ def gated_mlp_state(original: Method, self: Any, prefix: str = "", *args: Any, *
     return state
 
 
-def _true_places(build: Method, rank: int, ranks: int, *args: Any) -> list[Any]:
+def _true_places(build: Original, rank: int, ranks: int, *args: Any) -> list[Any]:
     gate_and_up = build(*args)
     placed = []
     for index, half in enumerate(gate_and_up):

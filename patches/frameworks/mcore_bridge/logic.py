@@ -14,7 +14,7 @@ from torch import Tensor
 
 from npu_adapter.mcore.te.installed import has_transformer_engine
 from npu_adapter.ops.grouped_matmul import grouped_matmul
-from npu_adapter.patching.in_call import swapped
+from npu_adapter.patching.in_call import Original, swapped
 from npu_adapter.translation.stand_in_imports import is_absent
 
 
@@ -55,7 +55,7 @@ def rope_on_the_kernel(original: Callable[[Any], Any], layer: Any) -> Iterator[N
 
 
 def with_sequence_parallel_linears(
-    original: Callable[..., Any], layer: Any, *args: Any, **kwargs: Any
+    original: Original, layer: Any, *args: Any, **kwargs: Any
 ) -> Any:
     """Leave the gated delta net's sequence parallelism to its linears, as Megatron does.
 
@@ -71,7 +71,7 @@ def with_sequence_parallel_linears(
 
 
 def one_document_at_a_time(
-    original: Callable[..., Any], layer: Any, hidden_states: Tensor, **kwargs: Any
+    original: Original, layer: Any, hidden_states: Tensor, **kwargs: Any
 ) -> Any:
     """Without FLA, transformers' gated delta net would carry its state across a pack."""
     from megatron.core.tensor_parallel import mappings
@@ -95,7 +95,7 @@ def _has_our_kernels() -> bool:
     return is_absent("fla")
 
 
-def with_the_layers_norm_output(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def with_the_layers_norm_output(original: Original, *args: Any, **kwargs: Any) -> Any:
     """Take the branch for TransformerEngine. The one for MindSpeed computes each norm twice."""
     return _seeing(original, is_torch_npu_available=_false)(*args, **kwargs)
 
@@ -142,9 +142,7 @@ def counted_in_the_gradient_norm(
         set_tensor_model_parallel_attributes(parameter, True, 0, 1)
 
 
-def grouped_lora(
-    original: Callable[..., Any], adapter: Any, x: Tensor, m_splits: Any
-) -> tuple[Tensor, None]:
+def grouped_lora(original: Original, adapter: Any, x: Tensor, m_splits: Any) -> tuple[Tensor, None]:
     """Its own call of the kernel fails in fp32, without tokens, and with over 128 experts."""
     if adapter.use_bias or x.dim() != 2:
         return original(adapter, x, m_splits)

@@ -6,6 +6,7 @@ keep their gradient where Bridge's hook can sum it.
 Retire it when Megatron-Bridge imports without TransformerEngine.
 """
 
+from npu_adapter.mcore.te.installed import ANY_VERSION
 from npu_adapter.patching.patch import Framework, Patch, StandIn, Target
 from npu_adapter.patching.wrap import around, returning
 
@@ -35,7 +36,7 @@ PATCH = Patch(
             around(f"{__name__}.logic:refuse_2d"),
         ),
         # Guards only the cutting of packed batches for context parallelism, which we supply.
-        Target(f"{_BRIDGE}.training.gpt_step:is_te_min_version", returning(True), create=True),
+        Target(f"{_BRIDGE}.training.gpt_step:is_te_min_version", ANY_VERSION, create=True),
         # Allocates TransformerEngine's buffers for tp_comm_overlap, which our layers do not use.
         Target(
             f"{_BRIDGE}.training.initialize:_initialize_tp_communicators"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 from megatron.core import parallel_state
@@ -10,10 +9,10 @@ from megatron.core import parallel_state
 from npu_adapter.ops.cross_entropy import cross_entropy
 from npu_adapter.ops.fallback import why_not_kernel_input
 from npu_adapter.ops.masked_writes import MaskedFills
-from npu_adapter.patching.in_call import bind
+from npu_adapter.patching.in_call import Original, bind
 
 
-def in_blocks(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def in_blocks(original: Original, *args: Any, **kwargs: Any) -> Any:
     options = dict(bind(original, args, kwargs).arguments)
     logits, target = options.pop("vocab_parallel_logits"), options.pop("target")
     group = options.pop("tp_group", None)

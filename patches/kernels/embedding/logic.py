@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 from npu_adapter.ops.masked_writes import MaskedFills
+from npu_adapter.patching.in_call import Original
 
 
-def forward(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+def forward(original: Original, self: Any, *args: Any, **kwargs: Any) -> Any:
     if not self.weight.is_npu:
         return original(self, *args, **kwargs)
     with MaskedFills():

@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
 
@@ -20,12 +20,12 @@ from npu_adapter.ops.ssm.convolution import causal_conv1d
 from npu_adapter.ops.ssm.gated_delta_rule import chunk_gated_delta_rule
 from npu_adapter.ops.ssm.packed import read_bounds
 from npu_adapter.ops.ssm.slots import write_slots
-from npu_adapter.patching.in_call import bind, swapped
+from npu_adapter.patching.in_call import Original, bind, swapped
 
 _SILU = ("silu", "swish")
 
 
-def forward(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+def forward(original: Original, self: Any, *args: Any, **kwargs: Any) -> Any:
     call = bind(original, (self, *args), kwargs)
     given, module = call.arguments, sys.modules[original.__module__]
     context = given["inference_context"] or given["inference_params"]

@@ -5,6 +5,7 @@ Retire it when torch_npu can train the scan, and Megatron lets a backend registe
 """
 
 from npu_adapter.mcore.options.declarations import SpeedOnly
+from npu_adapter.mcore.te.installed import ANY_VERSION
 from npu_adapter.patching.patch import Patch, Target
 from npu_adapter.patching.wrap import constant, deferred, instead, returning
 
@@ -58,7 +59,7 @@ PATCH = Patch(
             deferred("npu_adapter.mcore.attention.partition:tex_stand_in"),
             since="0.16",
         ),
-        Target(f"{_SSM}.mamba_context_parallel:is_te_min_version", returning(True), since="0.16"),
+        Target(f"{_SSM}.mamba_context_parallel:is_te_min_version", ANY_VERSION, since="0.16"),
     ],
     options=[SpeedOnly("mamba_replay_ssm", "each drafted token's state is kept instead")],
     feature=["npu_adapter.ops.ssm.mamba_scan:mamba_chunk_scan_combined"],

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,10 +10,11 @@ from torch import Tensor
 
 from npu_adapter.ops.fallback import falls_back
 from npu_adapter.ops.masked_softmax import masked_softmax
+from npu_adapter.patching.in_call import Original
 
 
 def forward(
-    original: Callable[..., Any],
+    original: Original,
     self: Any,
     input: Tensor,
     mask: Tensor | None,

@@ -7,7 +7,6 @@ caches. So the rows of the active requests are gathered.
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,10 +15,10 @@ from torch import Tensor, nn
 from npu_adapter.mcore.te.norm import build_norm
 from npu_adapter.ops.attention import Options
 from npu_adapter.ops.paged_attention import Requests, gathered_attention, read_rows
-from npu_adapter.patching.in_call import swapped
+from npu_adapter.patching.in_call import Original, swapped
 
 
-def key_value_cache(original: Callable[..., Any], context: Any, *args: Any, **kwargs: Any) -> Any:
+def key_value_cache(original: Original, context: Any, *args: Any, **kwargs: Any) -> Any:
     """In a decode step MLA absorbs the up-projection in the query, and does not tell attention."""
     found = original(context, *args, **kwargs)
     if context.cache_mla_latent:
@@ -27,7 +26,7 @@ def key_value_cache(original: Callable[..., Any], context: Any, *args: Any, **kw
     return found
 
 
-def leave_compressed(original: Callable[..., Any], self: Any, kv_cached: Tensor) -> Any:
+def leave_compressed(original: Original, self: Any, kv_cached: Tensor) -> Any:
     """Upstream would expand the whole cache, used or not, in each layer of each prefill step."""
     return kv_cached, None
 
@@ -55,7 +54,7 @@ def latent_attention(
     return gathered_attention(query, expanded, layer.config.v_head_dim, requests, options)
 
 
-def prepare_for_absorption(original: Callable[..., Any], self: Any) -> None:
+def prepare_for_absorption(original: Original, self: Any) -> None:
     """Upstream takes the up-projection apart with TransformerEngine, and only if it has a norm.
 
     It also renames the parts, so that a later load would miss them, and keeps views of a weight
@@ -78,7 +77,7 @@ def prepare_for_absorption(original: Callable[..., Any], self: Any) -> None:
             setattr(self.kv_layernorm, name, parameter)
 
 
-def _take_apart(original: Callable[..., Any], self: Any) -> None:
+def _take_apart(original: Original, self: Any) -> None:
     def split(linear: Any, *_: Any) -> tuple[nn.Module, nn.Module]:
         norm = self.kv_layernorm
         if hasattr(linear, "layer_norm_weight"):

@@ -15,7 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from npu_adapter.mcore.attention.dot_product import options_of
 from npu_adapter.ops.attention import Options
 from npu_adapter.ops.paged_attention import Requests, paged_attention, unpaged_attention
-from npu_adapter.patching.in_call import signature_of
+from npu_adapter.patching.in_call import Original, signature_of
 
 T = TypeVar("T")
 
@@ -50,9 +50,7 @@ def _options(layer: Any, query: Tensor) -> Options:
     )
 
 
-def flash_decode_and_prefill(
-    original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any
-) -> Tensor:
+def flash_decode_and_prefill(original: Original, self: Any, *args: Any, **kwargs: Any) -> Tensor:
     # Partial, since MLA leaves out is_decode_only from 0.16 to 0.19.
     call = signature_of(original).bind_partial(self, *args, **kwargs).arguments
     query, keys, lengths = call["q"].squeeze(1), call["k"], call["seqlens_k"]
@@ -90,7 +88,7 @@ def allocate_memory(
 
 
 def flash_decode(
-    original: Callable[..., Any],
+    original: Original,
     self: Any,
     sequence_len_offset: Tensor,
     query_layer: Tensor,

@@ -17,14 +17,14 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from npu_adapter.ops.memo import current, derived, mark_constant
 from npu_adapter.ops.rope import rotate
-from npu_adapter.patching.in_call import bind, swapped
+from npu_adapter.patching.in_call import Original, bind, swapped
 
 # For the storage of multimodal angles, the table before any cut. None if it is that table itself.
 _of_each_token: WeakIdKeyDictionary = WeakIdKeyDictionary()
 
 
 def apply_rotary_pos_emb(
-    original: Callable[..., Any], t: Tensor, freqs: Tensor, config: Any, *args: Any, **kwargs: Any
+    original: Original, t: Tensor, freqs: Tensor, config: Any, *args: Any, **kwargs: Any
 ) -> Tensor:
     """Serves ``apply_rope_fusion``, which on a GPU passes the innermost functions by."""
     if not config.apply_rope_fusion:
@@ -36,11 +36,11 @@ def apply_rotary_pos_emb(
     return _rotate(call, call["cu_seqlens"] is not None)
 
 
-def apply_bshd(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Tensor:
+def apply_bshd(original: Original, *args: Any, **kwargs: Any) -> Tensor:
     return _rotate(bind(original, args, kwargs).arguments, packed=False)
 
 
-def apply_thd(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Tensor:
+def apply_thd(original: Original, *args: Any, **kwargs: Any) -> Tensor:
     call = bind(original, args, kwargs).arguments
     unpacked = original.__globals__["_apply_rotary_pos_emb_bshd"]
     if getattr(unpacked, "__wrapped__", None) is _stock_bshd():
@@ -51,7 +51,7 @@ def apply_thd(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Tensor
     return unpacked(call.pop("t").unsqueeze(1), call.pop("freqs"), **call).squeeze(1)
 
 
-def marking_tables(original: Callable[..., Any]) -> Callable[..., Any]:
+def marking_tables(original: Original) -> Callable[..., Any]:
     """Megatron caches the angles that it makes, so their cos and sin may be cached as long."""
 
     @functools.wraps(original)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -10,7 +9,7 @@ from torch.nn import functional
 
 from npu_adapter.ops.fallback import falls_back
 from npu_adapter.ops.swiglu import swiglu
-from npu_adapter.patching.in_call import Overlay, swapped
+from npu_adapter.patching.in_call import Original, Overlay, swapped
 
 _VARIANT_SETTINGS = (
     "activation_func_clamp_value",
@@ -21,7 +20,7 @@ _VARIANT_SETTINGS = (
 
 
 def bias_swiglu_impl(
-    original: Callable[..., Any], input: Tensor, bias: Tensor | None, *args: Any, **kwargs: Any
+    original: Original, input: Tensor, bias: Tensor | None, *args: Any, **kwargs: Any
 ) -> Tensor:
     if _is_variant(*args, *kwargs.values()):
         return original(input, bias, *args, **kwargs)
@@ -29,7 +28,7 @@ def bias_swiglu_impl(
 
 
 def weighted_bias_swiglu_impl(
-    original: Callable[..., Any],
+    original: Original,
     input: Tensor,
     bias: Tensor | None,
     weights: Tensor,
@@ -41,7 +40,7 @@ def weighted_bias_swiglu_impl(
     return swiglu(input, bias, weights)
 
 
-def with_fusion(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+def with_fusion(original: Original, self: Any, *args: Any, **kwargs: Any) -> Any:
     """Send an MLP down its fused branch. The config, which other modules share, is left alone."""
     config = self.config
     if (
@@ -55,7 +54,7 @@ def with_fusion(original: Callable[..., Any], self: Any, *args: Any, **kwargs: A
         return original(self, *args, **kwargs)
 
 
-def init_legacy_experts(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> None:
+def init_legacy_experts(original: Original, self: Any, *args: Any, **kwargs: Any) -> None:
     """``GroupedMLP`` has no fused branch, only a function that it builds for itself."""
     original(self, *args, **kwargs)
     if self.config.gated_linear_unit and self.config.activation_func is functional.silu:

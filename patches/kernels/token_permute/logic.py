@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
 from typing import Any
 
 from npu_adapter.ops import token_permute
-from npu_adapter.patching.in_call import bind
-
-Original = Callable[..., Any]
+from npu_adapter.patching.in_call import Original, bind
 
 #: A dispatcher leaves ``routing_map.sum(1)``, on the host, under this attribute of the map.
 EXPERTS_PER_TOKEN = "_experts_per_token"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,8 +13,7 @@ from npu_adapter.mcore.main_grad import rows, weight_gradient
 from npu_adapter.ops.derivatives import first_order_only
 from npu_adapter.ops.tp_overlap import gather_matmul, matmul_scatter
 from npu_adapter.parallel.collectives import start_gather, start_reduce_scatter
-
-Original = Callable[..., Any]
+from npu_adapter.patching.in_call import Original
 
 _NAME = "--tp-comm-overlap"
 

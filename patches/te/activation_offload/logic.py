@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -10,9 +9,7 @@ import torch
 import torch_npu
 from torch import Tensor
 
-from npu_adapter.patching.in_call import Overlay, bind, swapped
-
-Original = Callable[..., Any]
+from npu_adapter.patching.in_call import Original, Overlay, bind, swapped
 
 #: Megatron sets this while the tensors that autograd saves pass through its hooks.
 switch = SimpleNamespace(CPUOffloadEnabled=False)

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import dataclasses
 import re
-from collections.abc import Callable
 from typing import Any
 
 from megatron.core.dist_checkpointing.mapping import (
@@ -21,13 +20,14 @@ from npu_adapter.mcore.optimizer.atomic_load import refuse
 from npu_adapter.mcore.optimizer.expert_order import Layout, earlier_layout, live_layout
 from npu_adapter.mcore.optimizer.templates import Mark, unmarked
 from npu_adapter.mcore.saving import reading
+from npu_adapter.patching.in_call import Original
 
 _MARK = "expert_order"
 _SIZES = "per_bucket_numel_unpadded"
 
 
 def mark_template(
-    original: Callable[..., Any],
+    original: Original,
     self: Any,
     model_sharded_state_dict: Any,
     is_loading: bool = False,

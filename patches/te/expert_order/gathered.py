@@ -6,7 +6,6 @@ same checkpoint only when they are read in the right order.
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,11 +15,12 @@ from npu_adapter.checkpoint.agreement import failing_together
 from npu_adapter.mcore.optimizer import expert_order
 from npu_adapter.mcore.optimizer.atomic_load import refuse
 from npu_adapter.mcore.optimizer.expert_order import Layout, earlier_layout, live_layout
+from npu_adapter.patching.in_call import Original
 
 _SAMPLE = 256
 
 
-def load(original: Callable[..., Any], self: Any, state_dict: Any, **kwargs: Any) -> Any:
+def load(original: Original, self: Any, state_dict: Any, **kwargs: Any) -> Any:
     layouts = [earlier_layout(self, buffer) for buffer in self.buffers]
     group = self.data_parallel_group_gloo
     if not any(layouts) or group is None or kwargs.get("update_legacy_format"):

@@ -5,16 +5,17 @@ The order shows only where weights and biases share a group, and there the saved
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 
 from npu_adapter.mcore.optimizer.expert_order import announce, earlier_order
 from npu_adapter.mcore.optimizer.torch_state import model_parameters
+from npu_adapter.patching.in_call import Original
 
 
-def load(original: Callable[..., Any], self: Any, state_dict: Any) -> Any:
+def load(original: Original, self: Any, state_dict: Any) -> Any:
     # A rank without parameters has no optimizer.
     live = model_parameters(self) if self.optimizer else []
     if not any(map(earlier_order, live)):

@@ -7,6 +7,7 @@ from typing import Any
 
 from npu_adapter.mcore.te.installed import has_transformer_engine
 from npu_adapter.mcore.te.placement import placement
+from npu_adapter.patching.in_call import Original
 
 
 def is_te_min_version(
@@ -39,7 +40,7 @@ def bound_or_none(value: Any) -> Any:
 
 
 def linear_in_output_dtype(
-    original: Callable[..., Any], input: Any, weight: Any, bias: Any, output_dtype: Any
+    original: Original, input: Any, weight: Any, bias: Any, output_dtype: Any
 ) -> Any:
     """Widened operands give the product that a matmul with a wider result would."""
     if output_dtype not in (None, input.dtype) and not has_transformer_engine():

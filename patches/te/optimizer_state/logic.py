@@ -20,9 +20,7 @@ from npu_adapter.mcore.optimizer.atomic_load import all_or_nothing, refuse
 from npu_adapter.mcore.optimizer.expert_order import is_in_another_order
 from npu_adapter.mcore.optimizer.sliced_adam import MASTER, SlicedAdam
 from npu_adapter.mcore.saving import integrity
-from npu_adapter.patching.in_call import swapped
-
-Method = Callable[..., Any]
+from npu_adapter.patching.in_call import Original, swapped
 
 _before_load: WeakKeyDictionary[Any, tuple[Any, ...]] = WeakKeyDictionary()
 
@@ -39,7 +37,7 @@ def _is_ours(optimizer: Any) -> bool:
     return _is_plain(optimizer) and torch_state.is_adam(optimizer.optimizer)
 
 
-def state_dict(original: Method, self: Any) -> dict[str, Any]:
+def state_dict(original: Original, self: Any) -> dict[str, Any]:
     if not _is_ours(self):
         return original(self)
     inner = self.optimizer
@@ -61,7 +59,7 @@ def state_dict(original: Method, self: Any) -> dict[str, Any]:
     return saved
 
 
-def sharded_state_dict(original: Method, self: Any, *args: Any, **kwargs: Any) -> Any:
+def sharded_state_dict(original: Original, self: Any, *args: Any, **kwargs: Any) -> Any:
     sharded = original(self, *args, **kwargs)
     is_loading = args[1] if len(args) > 1 else kwargs.get("is_loading", False)
     if is_loading and _is_ours(self):
@@ -72,7 +70,7 @@ def sharded_state_dict(original: Method, self: Any, *args: Any, **kwargs: Any) -
     return sharded
 
 
-def load_state_dict(original: Method, self: Any, state_dict: dict[str, Any]) -> None:
+def load_state_dict(original: Original, self: Any, state_dict: dict[str, Any]) -> None:
     if self.optimizer is None:
         return original(self, state_dict)
     if not _is_plain(self):
@@ -106,7 +104,7 @@ def load_state_dict(original: Method, self: Any, state_dict: dict[str, Any]) -> 
     return None
 
 
-def _load_under_fsdp(original: Method, self: Any, state_dict: dict[str, Any]) -> None:
+def _load_under_fsdp(original: Original, self: Any, state_dict: dict[str, Any]) -> None:
     scale = state_dict.get(loss_scale.KEY) if self.grad_scaler else None
     if scale:
         loss_scale.check_scaler(self.grad_scaler, scale)
@@ -157,7 +155,7 @@ def _steps_preserved(inner: Any) -> Iterator[None]:
             state["step"] = step
 
 
-def get_shard(original: Method, self: Any, model_param: torch.Tensor) -> dict[str, Any]:
+def get_shard(original: Original, self: Any, model_param: torch.Tensor) -> dict[str, Any]:
     """The step count is saved with the groups. Upstream would take it for a shard."""
     if not _is_ours(self):
         return original(self, model_param)
@@ -170,7 +168,7 @@ def get_shard(original: Method, self: Any, model_param: torch.Tensor) -> dict[st
     return shard
 
 
-def set_shard(original: Method, self: Any, model_param: Any, tensors: dict[str, Any]) -> None:
+def set_shard(original: Original, self: Any, model_param: Any, tensors: dict[str, Any]) -> None:
     if not _is_ours(self):
         return original(self, model_param, tensors)
     inner, shard = self.optimizer, _shard_of(self, model_param)
@@ -208,14 +206,14 @@ def _refuse_remainders(master: torch.Tensor) -> None:
         raise refuse(torch_state.REMAINDERS)
 
 
-def gather_parameter_state(original: Method, self: Any, *args: Any, **kwargs: Any) -> Any:
+def gather_parameter_state(original: Original, self: Any, *args: Any, **kwargs: Any) -> Any:
     """A save may come before the first step, or after nothing but skipped ones."""
     if _is_ours(self):
         torch_state.allocate(self.optimizer)
     return original(self, *args, **kwargs)
 
 
-def scatter_parameter_state(original: Method, self: Any, state_dict: Any, **kwargs: Any) -> None:
+def scatter_parameter_state(original: Original, self: Any, state_dict: Any, **kwargs: Any) -> None:
     if not _is_ours(self):
         return original(self, state_dict, **kwargs)
     torch_state.allocate(self.optimizer)
@@ -227,7 +225,7 @@ def scatter_parameter_state(original: Method, self: Any, state_dict: Any, **kwar
         return original(self, state_dict, **kwargs)
 
 
-def load_parameter_state(original: Method, self: Any, filename: Any, **kwargs: Any) -> None:
+def load_parameter_state(original: Original, self: Any, filename: Any, **kwargs: Any) -> None:
     """Serves the chained optimizer too, whose members share one file."""
     members = getattr(self, "chained_optimizers", [self])
     try:

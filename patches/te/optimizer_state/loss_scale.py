@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from npu_adapter.mcore.optimizer.atomic_load import refuse
+from npu_adapter.patching.in_call import Original
 
 KEY = "grad_scaler"
 
@@ -20,7 +21,7 @@ def check_scaler(scaler: Any, saved: dict[str, Any]) -> None:
 
 
 def set_up_planner(
-    original: Callable[..., Any],
+    original: Original,
     self: Any,
     state_dict: Any,
     metadata: Any = None,

@@ -8,7 +8,6 @@ on the host until the optimizer has accepted the new ones.
 from __future__ import annotations
 
 import io
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -26,14 +25,12 @@ from npu_adapter.mcore.optimizer import groups, torch_state
 from npu_adapter.mcore.optimizer.atomic_load import refuse
 from npu_adapter.mcore.optimizer.templates import holders_of, unmarked
 from npu_adapter.mcore.saving import reading
-from npu_adapter.patching.in_call import bind, swapped
-
-Method = Callable[..., Any]
+from npu_adapter.patching.in_call import Original, bind, swapped
 
 MARK = "checked_before_reading"
 
 
-def load(original: Method, sharded_state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+def load(original: Original, sharded_state_dict: Any, *args: Any, **kwargs: Any) -> Any:
     """Around ``dist_checkpointing.load``."""
     is_marked = any(holders_of(MARK, sharded_state_dict))
     loaded = reading.before_load(_checked)(original, sharded_state_dict, *args, **kwargs)
@@ -98,7 +95,7 @@ def _take_steps_from_iteration(state: dict[str, Any]) -> None:
                 group.update({"step": iteration} if "betas" in group else {})
 
 
-def load_checkpoint(original: Method, *args: Any, **kwargs: Any) -> Any:
+def load_checkpoint(original: Original, *args: Any, **kwargs: Any) -> Any:
     from megatron.training import checkpointing
 
     model, optimizer, *_ = bind(original, args, kwargs).arguments.values()

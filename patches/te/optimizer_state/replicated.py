@@ -3,7 +3,7 @@ Float16OptimizerWithFloat16Params, and chains. Each function wraps the method of
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -16,8 +16,7 @@ from npu_adapter.patches.te.optimizer_state.loss_scale import check_scaler
 from npu_adapter.mcore.optimizer import groups, templates, torch_state
 from npu_adapter.mcore.optimizer.atomic_load import all_or_nothing, refuse
 from npu_adapter.mcore.optimizer.groups import Group
-
-Method = Callable[..., Any]
+from npu_adapter.patching.in_call import Original
 
 
 def _is_ours(optimizer: Any) -> bool:
@@ -29,7 +28,7 @@ def _holds_dtensors(inner: Any) -> bool:
 
 
 def sharded_state_dict(
-    original: Method,
+    original: Original,
     self: Any,
     model_sharded_state_dict: Any,
     is_loading: bool = False,
@@ -58,7 +57,7 @@ def sharded_state_dict(
 
 
 def reorder_groups(
-    original: Method, current_groups: Sequence[Group], state_dict_groups: Sequence[Group]
+    original: Original, current_groups: Sequence[Group], state_dict_groups: Sequence[Group]
 ) -> list[Group]:
     if groups.splits_saved_groups(current_groups, state_dict_groups):
         return original(current_groups, state_dict_groups)
@@ -66,7 +65,7 @@ def reorder_groups(
     return [{**g, "params": s["params"]} for g, s in zip(merged, state_dict_groups, strict=False)]
 
 
-def load_state_dict(original: Method, self: Any, state_dict: dict[str, Any]) -> None:
+def load_state_dict(original: Original, self: Any, state_dict: dict[str, Any]) -> None:
     if not _is_ours(self):
         return original(self, state_dict)
     with all_or_nothing() as changes:
@@ -91,7 +90,7 @@ def load_state_dict(original: Method, self: Any, state_dict: dict[str, Any]) -> 
     return None
 
 
-def load_chain(original: Method, self: Any, state_dict: Any) -> None:
+def load_chain(original: Original, self: Any, state_dict: Any) -> None:
     with all_or_nothing():
         if len(self.chained_optimizers) == 1 and isinstance(state_dict, list):
             raise refuse(f"it holds {len(state_dict)} chained optimizers, where this job has one")
@@ -159,7 +158,7 @@ def _check_master_weights(optimizer: Any, saved: Sequence[Sequence[torch.Tensor]
             )
 
 
-def loss_scale_state(original: Callable[..., Any], self: Any) -> dict[str, Any]:
+def loss_scale_state(original: Original, self: Any) -> dict[str, Any]:
     """The scale is pickled as it is, and only a host with NPUs can unpickle an NPU tensor."""
     state = original(self)
     return {**state, "scale": state["scale"].to("cpu", copy=True)}

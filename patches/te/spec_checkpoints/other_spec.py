@@ -9,7 +9,7 @@ from __future__ import annotations
 import copy
 import re
 from collections import defaultdict
-from collections.abc import Callable, Container
+from collections.abc import Container
 from typing import Any
 
 from npu_adapter.patches.te.spec_checkpoints import positions
@@ -20,8 +20,7 @@ from npu_adapter.errors import CheckpointError
 from npu_adapter.mcore.optimizer.atomic_load import refuse
 from npu_adapter.mcore.saving import reading
 from npu_adapter.mcore.te.extra_state import KEY as EXTRA_STATE
-
-Method = Callable[..., Any]
+from npu_adapter.patching.in_call import Original
 
 # Each norm of the local spec, and the linear of the TransformerEngine spec that holds it.
 _NORMS = {
@@ -121,7 +120,7 @@ def _check_latent_norms(wanted: set[str], saved: dict[str, Any]) -> None:
 
 
 def load_from_state_dict(
-    original: Method, self: nn.Module, state: dict[str, Any], prefix: str, *args: Any, **kw: Any
+    original: Original, self: nn.Module, state: dict[str, Any], prefix: str, *args: Any, **kw: Any
 ) -> None:
     """Around a model's part in ``load_state_dict``, which hands it a copy of the caller's dict."""
     wanted = dict(self.named_parameters(prefix.removesuffix(".")))

@@ -18,8 +18,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from npu_adapter.errors import CheckpointError
 from npu_adapter.mcore.optimizer.templates import BY_NAME
 from npu_adapter.mcore.optimizer.torch_state import model_parameters
-
-Method = Callable[..., Any]
+from npu_adapter.patching.in_call import Original
 
 # For each model, where its parameters lay among the other spec's weights. They go by `id`.
 _places: WeakKeyDictionary[nn.Module, dict[int, int]] = WeakKeyDictionary()
@@ -69,7 +68,7 @@ def _load(optimizer: Any, rows: list[list[int]], load: Callable[[], Any]) -> Any
     return result
 
 
-def load_numbered(original: Method, self: Any, state_dict: Any) -> Any:
+def load_numbered(original: Original, self: Any, state_dict: Any) -> Any:
     """Around ``load_state_dict`` of the optimizers that hold whole parameters."""
     if not self.optimizer or state_dict.get("optimizer", state_dict).get(BY_NAME):
         return original(self, state_dict)
@@ -77,7 +76,7 @@ def load_numbered(original: Method, self: Any, state_dict: Any) -> Any:
     return _load(self, rows, functools.partial(original, self, state_dict))
 
 
-def load_gathered(original: Method, self: Any, *args: Any, **kwargs: Any) -> Any:
+def load_gathered(original: Original, self: Any, *args: Any, **kwargs: Any) -> Any:
     """Around the distributed optimizer's load of flat buffers, which are filled from the end."""
     rows = [[id(param) for param in reversed(buffer.param_index_map)] for buffer in self.buffers]
     return _load(self, rows, functools.partial(original, self, *args, **kwargs))

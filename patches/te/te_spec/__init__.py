@@ -6,7 +6,11 @@ still knows that TransformerEngine is absent, so every other path that needs it 
 Retire it when a TransformerEngine for the NPU comes with torch_npu.
 """
 
-from npu_adapter.mcore.te.installed import decline_beside_transformer_engine
+from npu_adapter.mcore.te.installed import (
+    ANY_VERSION,
+    OFFERED_VERSION,
+    decline_beside_transformer_engine,
+)
 from npu_adapter.patching.patch import Patch, Target
 from npu_adapter.patching.wrap import around, constant, deferred, instead, returning
 
@@ -99,22 +103,19 @@ PATCH = Patch(
         ),
         Target("<inference_layer_spec>", around(f"{__name__}.logic:layer_for_inference")),
         # Each of these modules asks for TransformerEngine only on behalf of the layers above.
-        Target(f"{_PROVIDER}:is_te_min_version", returning(True)),
+        Target(f"{_PROVIDER}:is_te_min_version", ANY_VERSION),
         Target(f"{_CORE}.transformer.moe.moe_layer:HAVE_TE", constant(True), since="0.16"),
         Target(f"{_CORE}.models.bert.bert_layer_specs:HAVE_TE", constant(True), until="0.19"),
         Target(f"{_CORE}.models.bert.bert_layer_specs:require", returning(True), since="0.20"),
         Target(f"{_CORE}.models.T5.t5_spec:require", returning(True), since="0.20"),
         Target(f"{_CORE}.{_HETEROGENEOUS}:require", returning(True), since="0.20"),
-        Target(f"{_CORE}.{_HETEROGENEOUS}:is_te_min_version", returning(True)),
-        Target(f"{_CORE}.models.bert.bert_model:is_te_min_version", returning(True)),
-        Target(
-            f"{_CORE}.datasets.t5_dataset:get_te_version",
-            instead(f"{__name__}.logic:version_of_masks"),
-        ),
+        Target(f"{_CORE}.{_HETEROGENEOUS}:is_te_min_version", ANY_VERSION),
+        Target(f"{_CORE}.models.bert.bert_model:is_te_min_version", ANY_VERSION),
+        Target(f"{_CORE}.datasets.t5_dataset:get_te_version", returning(OFFERED_VERSION)),
         # For the packing scheduler. Its other questions concern options that are off by then.
         Target(
             f"{_CORE}.transformer.transformer_config:is_te_min_version",
-            returning(True),
+            ANY_VERSION,
             since="0.20",
         ),
     ],

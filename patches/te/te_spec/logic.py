@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
+from npu_adapter.mcore.compat import takes
 from npu_adapter.mcore.options.speed_only import replace_speed_only
-from npu_adapter.patching.in_call import bind, signature_of
+from npu_adapter.patching.in_call import Original, bind
 
 
 class QuantizedTensor:
@@ -15,7 +15,7 @@ class QuantizedTensor:
 
 
 def final_norm_follows_layers(
-    original: Callable[..., Any], config: Any, spec: Any, *args: Any, **kwargs: Any
+    original: Original, config: Any, spec: Any, *args: Any, **kwargs: Any
 ) -> Any:
     from megatron.core.extensions import transformer_engine as extension
 
@@ -27,14 +27,7 @@ def final_norm_follows_layers(
     return block
 
 
-def version_of_masks() -> Any:
-    """The first TransformerEngine whose attention takes the padding masks that ours does."""
-    from packaging.version import Version
-
-    return Version("1.10.0")
-
-
-def without_op_fuser(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def without_op_fuser(original: Original, *args: Any, **kwargs: Any) -> Any:
     """The option is also a keyword of the functions that build specs."""
     call = bind(original, args, kwargs)
     settings = SimpleNamespace(use_transformer_engine_op_fuser=call.arguments["use_te_op_fuser"])
@@ -43,7 +36,7 @@ def without_op_fuser(original: Callable[..., Any], *args: Any, **kwargs: Any) ->
     return original(*call.args, **call.kwargs)
 
 
-def layer_for_inference(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def layer_for_inference(original: Original, *args: Any, **kwargs: Any) -> Any:
     from megatron.core.models.gpt import gpt_layer_specs
 
     settings = SimpleNamespace(transformer_impl="inference_optimized")
@@ -51,5 +44,5 @@ def layer_for_inference(original: Callable[..., Any], *args: Any, **kwargs: Any)
     if settings.transformer_impl == "inference_optimized":
         return original(*args, **kwargs)
     build = getattr(gpt_layer_specs, original.__name__.replace("inference", "transformer_engine"))
-    given, known = bind(original, args, kwargs).arguments, signature_of(build).parameters
-    return build(**{name: value for name, value in given.items() if name in known})
+    given = bind(original, args, kwargs).arguments
+    return build(**{name: value for name, value in given.items() if takes(build, name)})

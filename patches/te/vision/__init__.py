@@ -6,9 +6,9 @@ makes the encoder causal.
 Retire it when these models take their layers from the spec's backend.
 """
 
-from npu_adapter.mcore.te.installed import decline_beside_transformer_engine
+from npu_adapter.mcore.te.installed import ANY_VERSION, decline_beside_transformer_engine
 from npu_adapter.patching.patch import Patch, Target
-from npu_adapter.patching.wrap import around, constant, deferred, instead, returning
+from npu_adapter.patching.wrap import around, constant, deferred, instead
 
 _LLAVA = "megatron.core.models.multimodal.llava_model"
 _MIMO = "megatron.core.models.mimo.partition.utils"
@@ -37,10 +37,10 @@ PATCH = Patch(
         Target(f"{_LLAVA}:HAVE_TE", constant(True)),
         Target(f"{_LLAVA}:HAVE_TEX", constant(True), create=True),
         Target(f"{_LLAVA}:tex", _tex, create=True),
-        Target(f"{_LLAVA}:is_te_min_version", returning(True), create=True),
+        Target(f"{_LLAVA}:is_te_min_version", ANY_VERSION, create=True),
         Target(f"{_MIMO}:_HAVE_TEX", constant(True), since="0.17", until="0.20"),
         Target(f"{_MIMO}:tex", _tex, since="0.17", until="0.20", create=True),
-        Target(f"{_MIMO}:is_te_min_version", returning(True), since="0.17", until="0.20"),
+        Target(f"{_MIMO}:is_te_min_version", ANY_VERSION, since="0.17", until="0.20"),
     ],
     since="0.13",
     decline=decline_beside_transformer_engine,

@@ -9,7 +9,7 @@ import torch
 from megatron.core.extensions import transformer_engine as extension
 from megatron.core.transformer.enums import AttnMaskType
 
-from npu_adapter.patching.in_call import bind
+from npu_adapter.patching.in_call import Original, bind
 
 
 def init_clip(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
@@ -21,7 +21,7 @@ def init_clip(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
     original(*call.args, **call.kwargs)
 
 
-def local_spec(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def local_spec(original: Original, *args: Any, **kwargs: Any) -> Any:
     """Each patch of an image sees all others, as under the TransformerEngine spec."""
     spec = original(*args, **kwargs)
     spec.submodules.self_attention.params["attn_mask_type"] = AttnMaskType.no_mask
