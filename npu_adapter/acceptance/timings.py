@@ -1,4 +1,7 @@
-"""Times each kernel against the plain torch that it replaces, at the sizes of Qwen3 in bf16."""
+"""Times each kernel against the plain torch that it replaces, at the sizes of Qwen3 in bf16.
+
+A module of ``kernels`` may add its own with `timing`, or with `measure` for more than two routes.
+"""
 
 from __future__ import annotations
 
@@ -16,6 +19,7 @@ from torch.nn import functional
 
 from npu_adapter import emulator
 from npu_adapter.acceptance.definition import check
+from npu_adapter.acceptance.plain import band
 from npu_adapter.ops import grad_accumulation, norm, optimizer_step, rope, token_permute
 from npu_adapter.ops.attention import Options, attention
 from npu_adapter.ops.cross_entropy import cross_entropy
@@ -38,7 +42,7 @@ def timing(what: str, patch: str, *, fix: str = "") -> Callable[[Pair], Pair]:
     def add(pair: Pair) -> Pair:
         name = pair.__name__.removesuffix("_")
         add_check = check(what, patch, group="timings", name=name, fix=fix, relied_on=False)
-        add_check(lambda: _measure(pair))
+        add_check(lambda: measure(dict(zip(("kernel_ms", "replaced_ms"), pair(), strict=True))))
         return pair
 
     return add
@@ -49,17 +53,12 @@ def size(real: int) -> int:
     return max(real // 2048, 1) * 32 if emulator.is_running() else real
 
 
-def _measure(pair: Pair) -> str | dict[str, float]:
-    routes = dict(zip(("kernel_ms", "replaced_ms"), pair(), strict=True))
+def measure(routes: dict[str, Route]) -> str | dict[str, float]:
+    """The median time of a call, the host's share included. The routes take turns."""
     for route in routes.values():
         route()  # The first call of a shape loads its kernels.
     if emulator.is_running():
-        return "both routes ran, and the emulator has no times"
-    return milliseconds(routes)
-
-
-def milliseconds(routes: dict[str, Route]) -> dict[str, float]:
-    """The median time of a call, the host's share included. The routes take turns."""
+        return "each route ran, and the emulator has no times"
     times: dict[str, list[float]] = {name: [] for name in routes}
     for _ in range(_ROUNDS):
         for name, route in routes.items():
@@ -88,14 +87,10 @@ def _trained(kernel: Callable[..., Any], replaced: Callable[..., Any], *inputs: 
     return partial(run, kernel), partial(run, replaced)
 
 
-def _causal(length: int) -> Tensor:
-    return torch.ones(length, length, dtype=torch.bool).triu(1).to("npu")
-
-
 @timing("causal attention", "attention")
 def attention_() -> Any:
     length, scale = size(2048), 128**-0.5
-    hidden = _causal(length)
+    hidden = band(length, length).to("npu")
 
     def plain(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         key, value = (x.repeat_interleave(4, 2) for x in (key, value))
@@ -120,7 +115,7 @@ def paged_attention_() -> Any:
 
 @timing("the masked softmax", "masked_softmax")
 def masked_softmax_() -> Any:
-    hidden = _causal(size(2048))
+    hidden = band(size(2048), size(2048)).to("npu")
     return _trained(
         lambda scores: masked_softmax(scores, hidden, 0.5),
         lambda scores: (scores.float() * 0.5).masked_fill(hidden, -10000).softmax(-1).bfloat16(),

@@ -141,7 +141,7 @@ def outcomes_of_the_checks():
 
     import torch_npu
 
-    from npu_adapter.acceptance import worker
+    from npu_adapter.acceptance import timings, worker
     from npu_adapter.acceptance.kernels import tp_overlap
 
     def outcome(name="fused_matmuls"):
@@ -156,7 +156,8 @@ def outcomes_of_the_checks():
     for name, wrong in zip(FUSED, off, strict=True):
         with mock.patch.object(torch_npu, name, wrong):
             found.append(outcome())
-    with mock.patch.object(tp_overlap, "emulator", SimpleNamespace(is_running=lambda: False)):
+    tp_overlap.size = {real: timings.size(real) for real in (4096, 12288)}.get
+    with mock.patch.object(timings, "emulator", SimpleNamespace(is_running=lambda: False)):
         return found, tp_overlap.tp_overlap()
 
 

@@ -7,6 +7,7 @@ from itertools import product
 import torch
 from torch import Tensor
 
+from npu_adapter.acceptance import plain
 from npu_adapter.acceptance.comparison import close, margin, noise
 from npu_adapter.acceptance.definition import check
 from npu_adapter.ops.attention import Options
@@ -19,12 +20,8 @@ _FIX = "Generate with the legacy static engine then, without --flash-decode."
 
 def _reference(query: Tensor, key: Tensor, value: Tensor, sink: Tensor | None = None) -> Tensor:
     """One request's last tokens over all of its keys."""
-    key, value = (x.double().repeat_interleave(_HEADS // _GROUPS, 1) for x in (key, value))
-    scores = torch.einsum("qnd,knd->nqk", query.double(), key) * query.shape[-1] ** -0.5
-    later = torch.ones(scores.shape[1:], dtype=torch.bool).triu(len(key) - len(query) + 1)
-    weights = scores.masked_fill(later, -torch.inf).exp()
-    total = weights.sum(-1, keepdim=True) + (0 if sink is None else sink.exp()[:, None, None])
-    return torch.einsum("nqk,knd->qnd", weights / total, value)
+    query, key, value = (x.double()[:, None] for x in (query, key, value))
+    return plain.attention(query, key, value, plain.band(len(query), len(key)), sink=sink)[:, 0]
 
 
 def _step(dtype: torch.dtype, block: int, width: int, sink: Tensor | None) -> float:

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from npu_adapter import emulator
 from npu_adapter.acceptance.comparison import close, margin, noise, same
 from npu_adapter.acceptance.definition import check
-from npu_adapter.acceptance.timings import milliseconds, size
+from npu_adapter.acceptance.timings import Route, measure, size
 from npu_adapter.ops.tp_overlap import DEFAULT_PIECES, gather_matmul, matmul_scatter, why_not_fused
 from npu_adapter.parallel.collectives import start_gather, start_reduce_scatter
 
@@ -76,15 +74,11 @@ def tp_overlap() -> str | dict[str, float]:
         y = gather_matmul(x, up, group, pieces)[0]
         matmul_scatter(y.view(-1, y.shape[-1]), down, group, pieces)
 
-    routes: dict[str, Callable[[], Any]] = {
+    routes: dict[str, Route] = {
         "kernel_ms": partial(overlapped, None),
         **{f"{pieces}_pieces_ms": partial(overlapped, pieces) for pieces in (2, 4, 8)},
         "replaced_ms": lambda: start_reduce_scatter(
             start_gather(x, group, 0)() @ up @ down, group, 0
         )(),
     }
-    for route in routes.values():
-        route()  # The first call of a shape loads its kernels.
-    if emulator.is_running():
-        return "each route ran, and the emulator has no times"
-    return milliseconds(routes)
+    return measure(routes)

@@ -90,7 +90,7 @@ def test_the_checks_pass_and_reach_every_module_of_ops():
     patches = {check.patch for check in checks} - {None}
     assert set(kernels()) <= patches <= {patch.name for patch in built_in_patches()}
     timed = {check.patch for check in checks if check.name.startswith("timings.")}
-    assert timed >= set(kernels()), "add a timing to npu_adapter/acceptance/timings.py"
+    assert timed >= set(kernels()), "add a @timing to acceptance/kernels/NAME.py"
     # A probe may leave a card in a bad state, and this one leaves a rank on another's card.
     assert checks == sorted(checks, key=lambda check: not check.relied_on)
     assert checks[-1].name == "probes.shared_card"
