@@ -4,6 +4,7 @@ Nothing is timed. Given a checkout of MindSpeed r0.16, the same steps run under 
 """
 
 import argparse
+import contextlib
 import json
 import math
 import os
@@ -11,8 +12,10 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from benchmarks._qwen import MODELS
 
@@ -35,15 +38,33 @@ MINDSPEED: dict[str, tuple[str, str, dict[str, Any]]] = {
 Figures = dict[str, float]
 
 
-def count(name: str, shrink: int, spec: str = "te", **options: Any) -> Figures:
+@contextlib.contextmanager
+def routes_of_full_size(shrink: int) -> Iterator[None]:
+    """Shrink the sizes at which the adapter changes its route, as the model's are shrunk."""
+    from npu_adapter.mcore.te import experts
+    from npu_adapter.ops import grad_accumulation
+
+    widths = {name: getattr(grad_accumulation, name) // shrink for name in ("_WIDEST", "_PIECE")}
+    with (
+        mock.patch.multiple(grad_accumulation, **widths),
+        mock.patch.object(experts, "_WORTH_A_LAUNCH", experts._WORTH_A_LAUNCH // shrink**2),
+    ):
+        yield
+
+
+def count(name: str, shrink: int, spec: str, is_ours: bool, **options: Any) -> Figures:
     """A layer's counts are those of a model with two layers, less those of a model with one."""
     from benchmarks._qwen_step import Step
 
     model = MODELS[name]
+
+    def counts(layers: int, by: int, joined: int = 1) -> Figures:
+        with routes_of_full_size(by) if is_ours else contextlib.nullcontext():
+            return Step(model, layers, by, spec, joined, **options).counts()
+
     # The larger first, since Megatron sizes its record of auxiliary losses only once.
     (two, one), (small_two, small_one) = (
-        [Step(model, layers, by, spec, **options).counts() for layers in (2, 1)]
-        for by in (shrink, 2 * shrink)
+        [counts(layers, by) for layers in (2, 1)] for by in (shrink, 2 * shrink)
     )
 
     def at_full_size(large: float, small: float) -> float:
@@ -57,7 +78,7 @@ def count(name: str, shrink: int, spec: str = "te", **options: Any) -> Figures:
     peak = 0.0
     if name == "dense":
         # A peak cannot be extrapolated. With few heads, nearly all of it grows with the square.
-        peak = Step(model, 2, shrink, spec, model.key_heads // 2, **options).counts()["peak"]
+        peak = counts(2, shrink, model.key_heads // 2)["peak"]
     return {
         **two,
         **{key: two[key] - one[key] for key in ("launches", "waits")},
@@ -85,7 +106,8 @@ def work(name: str, rank: int, ranks: int, folder: Path, checkout: str | None) -
         "hccl", store=store, rank=rank, world_size=ranks, timeout=timedelta(minutes=5)
     )
     parallel_state.initialize_model_parallel(expert_model_parallel_size=ranks)
-    (folder / f"{rank}.json").write_text(json.dumps(count(name, SHRINK[name], spec, **options)))
+    figures = count(name, SHRINK[name], spec, not checkout, **options)
+    (folder / f"{rank}.json").write_text(json.dumps(figures))
     torch.distributed.destroy_process_group()
 
 
