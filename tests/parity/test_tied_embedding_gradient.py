@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from tests.support import specs
+from tests.support.gpt import gpt_model
 from tests.support.rank import on_npu_side
 from tests.support.ranks import on_npu, on_reference
 
@@ -17,8 +18,7 @@ PREDICTING = specs.configured(specs.MODELS["gpt"], mtp_num_layers=1, mtp_loss_sc
 
 class TiedAndPredicting(specs.Trainer):
     def build_gpt(self):
-        from megatron.core import parallel_state
-        from megatron.core.models.gpt import GPTModel, gpt_layer_specs
+        from megatron.core.models.gpt import gpt_layer_specs
         from megatron.core.transformer import multi_token_prediction
 
         if not on_npu_side():
@@ -26,17 +26,8 @@ class TiedAndPredicting(specs.Trainer):
             multi_token_prediction.is_inference_column_parallel_linear = lambda layer: False
         is_te = self.job.spec == "te"
         spec = gpt_layer_specs.get_gpt_decoder_block_spec(self.config, is_te)
-        gpt = GPTModel(
-            self.config,
-            spec,
-            self.job.vocabulary,
-            self.job.sequence,
-            pre_process=parallel_state.is_pipeline_first_stage(),
-            post_process=parallel_state.is_pipeline_last_stage(),
-            position_embedding_type="rope",
-            share_embeddings_and_output_weights=True,
-            mtp_block_spec=gpt_layer_specs.get_gpt_mtp_block_spec(self.config, spec, is_te),
-        )
+        options = {"position_embedding_type": "rope", "share_embeddings_and_output_weights": True}
+        gpt = gpt_model(self.job, self.config, spec, **options)
         # Megatron cannot list this model's shards, by which the weights are otherwise filled.
         gpt.sharded_state_dict = lambda **_: {}
         for name, parameter in gpt.named_parameters():

@@ -31,15 +31,12 @@ class Job(gpt.Job):
 
 class Trainer(gpt.Trainer):
     def build_gpt(self):
-        from megatron.core.models.gpt import GPTModel, gpt_layer_specs
+        from megatron.core.models.gpt import gpt_layer_specs
 
         if not self.config.mtp_num_layers:
             return super().build_gpt()
         spec = gpt_layer_specs.get_gpt_decoder_block_spec(self.config, False, "RMSNorm")
-        ahead = gpt_layer_specs.get_gpt_mtp_block_spec(self.config, spec, False)
-        return GPTModel(
-            self.config, spec, 64, 16, position_embedding_type="rope", mtp_block_spec=ahead
-        )
+        return gpt.gpt_model(self.job, self.config, spec)
 
     def model_inputs(self, rows):
         inputs, (start, end) = super().model_inputs(rows), self.job.counted
