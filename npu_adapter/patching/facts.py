@@ -43,7 +43,7 @@ def releases_of(patch: Patch) -> str:
         return patch.framework.releases
     ours = [target for target in patch.targets if target.module.startswith("megatron.")]
     starts = [target.since for target in ours] or [None]
-    ends = [target.until for target in ours] or [patch.fix and patch.fix.until]
+    ends = [target.until for target in ours] or [patch.fix.until if patch.fix else None]
     since = min(filter(None, starts), key=parse_release) if all(starts) else None
     until = max(filter(None, ends), key=parse_release) if all(ends) else None
     return _releases(since, until) or "all"

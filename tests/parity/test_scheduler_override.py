@@ -27,6 +27,8 @@ def uninterrupted():
 
 
 def rates_after_a_resume():
+    import npu_adapter
+
     def resume(override):
         choice = {"use_checkpoint_opt_param_scheduler": not override}
         trainer, scheduler = start(0.004, override_opt_param_scheduler=override, **choice)
@@ -37,7 +39,9 @@ def rates_after_a_resume():
     first, saved = start(0.01)
     first.run(1)
     saved.step(2)
-    return resume(True), resume(False), without("scheduler_override", resume, True)
+    unfixed = without("scheduler_override", resume, True)
+    npu_adapter.apply("scheduler_override")
+    return resume(True), resume(False), unfixed
 
 
 @pytest.mark.feature("A resume with another learning rate")
