@@ -99,7 +99,7 @@ def _with_own_dropout(get_bias_dropout_add: Any, training: bool, fused: bool) ->
 
 
 def _enter(block: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    _check_call(block, kwargs)
+    _check_call(kwargs)
     if not block.pre_process:
         return None
     whole = args[0] if args else kwargs["hidden_states"]
@@ -113,7 +113,7 @@ def _leave(block: Any, _: Any, output: Tensor) -> Tensor:
     return gather_from_grid(output, grid_of(block.config))
 
 
-def _check_call(block: Any, kwargs: dict[str, Any]) -> None:
+def _check_call(kwargs: dict[str, Any]) -> None:
     if any(kwargs.get(name) is not None for name in ("inference_context", "inference_params")):
         raise UnsupportedError(
             "2D tensor parallelism cannot generate with a KV cache: single tokens do not split. "
