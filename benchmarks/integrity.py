@@ -12,8 +12,9 @@ import tempfile
 import time
 import warnings
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
+
+from tests.support.ranks import has_npu
 
 MEGABYTE = 2**20
 
@@ -60,7 +61,7 @@ def main() -> int:
     args = parser.parse_args()
     if args.megabytes < 32 or args.rounds < 1:
         parser.error("give at least 32 megabytes and 1 round")
-    on_hardware = any(Path("/dev").glob("davinci[0-9]*"))
+    on_hardware = has_npu()
     if not on_hardware:
         os.environ.update(NPU_ADAPTER_EMULATE="1", TORCH_DEVICE_BACKEND_AUTOLOAD="0")
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")

@@ -12,6 +12,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from tests.support.ranks import has_npu
+
 SHORT, LONG, LONGEST, TIMED = 512, 2048, 20480, 4096
 PACKED_LAYERS = 3
 MEGABYTE = 10**6
@@ -123,7 +125,7 @@ def main() -> int:
         return 0
     off, on = (measure("count", kernels, args.longest) for kernels in (False, True))
     holds = print_counts(off, on, args.longest)
-    if any(Path("/dev").glob("davinci[0-9]*")):
+    if has_npu():
         print_speeds(*(measure("time", kernels, args.longest) for kernels in (False, True)))
     else:
         print("\nNo NPU was found, so tokens per second and peak memory were not measured.")

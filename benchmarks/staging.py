@@ -15,6 +15,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from tests.support.ranks import has_npu
+
 TIME_TARGET = 1.1
 # One copy, and the piece that is on its way to the worker.
 MEMORY_TARGET = 1.05
@@ -97,7 +99,7 @@ def main() -> int:
     args = parser.parse_args()
     if args.megabytes < 512 or args.rounds < 1:
         parser.error("give at least 512 megabytes and 1 round")
-    on_hardware = any(Path("/dev").glob("davinci[0-9]*"))
+    on_hardware = has_npu()
     if not on_hardware:
         os.environ.update(NPU_ADAPTER_EMULATE="1", TORCH_DEVICE_BACKEND_AUTOLOAD="0")
     import torch

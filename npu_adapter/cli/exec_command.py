@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import argparse
-import os
-import signal
 import sys
 
-from npu_adapter.launch import environment
+from npu_adapter.launch import environment, process
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,12 +16,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(args: argparse.Namespace) -> int:
     command, environ = args.job, environment.for_command(args.emulate)
-    # Python ignores these, and the command would inherit that.
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-    signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
     try:
-        # The command takes this process's place, so its status and signals are its own.
-        os.execvpe(command[0], command, environ)
+        process.become(command, environ)
     except (FileNotFoundError, ValueError):
         return _fail(127, f"there is no command {command[0]!r}. Check its name, and PATH.")
     except OSError as error:

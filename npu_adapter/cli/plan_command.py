@@ -38,13 +38,7 @@ def execute(args: argparse.Namespace) -> int:
     candidates = layouts.expand(arguments, args.vary)
     chip = estimate.CHIPS[args.chip]
     outcomes = launcher.run(script, args.ranks, chip, [layout.arguments for layout in candidates])
-    plans = [
-        summary.summarize(outcome["stages"], chip) if "stages" in outcome else outcome
-        for outcome in outcomes
-    ]
-    if args.vary:
-        plans = [{"choices": c.choices, **plan} for c, plan in zip(candidates, plans, strict=True)]
-        plans.sort(key=summary.merit)
+    plans = summary.ranked(candidates, outcomes, chip)
     best = plans[0]
     if "error" in best and not args.vary:
         print(best.get("details", ""), end="", file=sys.stderr)

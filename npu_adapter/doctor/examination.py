@@ -13,7 +13,7 @@ from npu_adapter.doctor.diagnosis import Finding
 from npu_adapter.doctor.redaction import redacted
 from npu_adapter.doctor.trial import try_out
 from npu_adapter.errors import AdapterError, SettingsError
-from npu_adapter.patching.catalogue import built_in_patches, settings_in
+from npu_adapter.patching.catalogue import settings_in
 from npu_adapter.patching.releases import read_megatron
 from npu_adapter.settings import DISABLE, ENABLE, Settings
 
@@ -83,11 +83,8 @@ def _try_patches(environ: dict[str, str], settings: Settings) -> tuple[Any, dict
         if not new:
             return trial, misfits
         misfits.update({record["name"]: {**record, "state": "does not fit"} for record in new})
-        off = set(misfits)
-        for _ in range(len(patches := built_in_patches())):
-            off |= {patch.name for patch in patches if off.intersection(patch.needs)}
-        environ[DISABLE] = ",".join(settings.disable | off)
-        environ[ENABLE] = ",".join(settings.enable - off)
+        environ[DISABLE] = ",".join(settings.disable | set(misfits))
+        environ[ENABLE] = ",".join(settings.enable - set(misfits))
 
 
 def _describe(core: Path, imported: bool) -> dict[str, Any]:

@@ -17,7 +17,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from multiprocessing.connection import Connection, Pipe
-from typing import IO, Any
+from typing import IO, Any, NoReturn
 
 from npu_adapter.patching.activation import CHILD_PROGRAM
 
@@ -116,6 +116,13 @@ def serve(entry: str, descriptor: str) -> None:
     connection = Connection(int(descriptor))
     arguments = connection.recv()
     pkgutil.resolve_name(entry)(connection, *arguments)
+
+
+def become(command: list[str], environ: Mapping[str, str]) -> NoReturn:
+    """The command takes this process's place, so its status and signals are its own."""
+    for ignored_by_python in signal.SIGPIPE, signal.SIGXFSZ:
+        signal.signal(ignored_by_python, signal.SIG_DFL)
+    os.execvpe(command[0], command, environ)
 
 
 def in_forks(calls: Sequence[Callable[[], Any]], at_once: int) -> list[tuple[Any, str]]:

@@ -7,7 +7,6 @@ again. Native code and child processes go past Python, so the kernel denies them
 from __future__ import annotations
 
 import builtins
-import contextlib
 import ctypes
 import functools
 import io
@@ -16,7 +15,7 @@ import shutil
 import struct
 import tempfile
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from npu_adapter.cache_folder import cache_folder
@@ -84,18 +83,13 @@ class _Shadow:
         def call(*args: Any, **kwargs: Any) -> Any:
             if getattr(self._thread, "is_inside", False):
                 return original(*args, **kwargs)
-            with self._inside():
+            self._thread.is_inside = True
+            try:
                 return logic(original, *args, **kwargs)
+            finally:
+                self._thread.is_inside = False
 
         return functools.update_wrapper(functools.partial(call), original)
-
-    @contextlib.contextmanager
-    def _inside(self) -> Iterator[None]:
-        self._thread.is_inside = True
-        try:
-            yield
-        finally:
-            self._thread.is_inside = False
 
     def _copy_of(self, path: Any, dir_fd: int | None = None) -> str | None:
         """None for what may be written: a descriptor, a device, or a file of the plan's own."""

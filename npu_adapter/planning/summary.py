@@ -8,8 +8,18 @@ from typing import Any
 
 from npu_adapter.errors import AdapterError
 from npu_adapter.planning import estimate
+from npu_adapter.planning.layouts import Layout
 
 _DEFAULT_BUFFER_MB = 200
+
+
+def ranked(layouts: list[Layout], outcomes: list[Any], chip: estimate.Chip) -> list[dict[str, Any]]:
+    """Each layout's plan or error, with the fastest that fits first."""
+    plans = []
+    for layout, outcome in zip(layouts, outcomes, strict=True):
+        plan = summarize(outcome["stages"], chip) if "stages" in outcome else outcome
+        plans.append({"choices": layout.choices, **plan} if layout.choices else plan)
+    return sorted(plans, key=_merit)
 
 
 def summarize(stages: list[dict[str, Any]], chip: estimate.Chip) -> dict[str, Any]:
@@ -34,8 +44,7 @@ def summarize(stages: list[dict[str, Any]], chip: estimate.Chip) -> dict[str, An
     }
 
 
-def merit(plan: dict[str, Any]) -> tuple[int, float]:
-    """Sorts the fastest layout that fits first."""
+def _merit(plan: dict[str, Any]) -> tuple[int, float]:
     if "error" in plan:
         return 2, 0
     if not plan["fits"]:

@@ -16,7 +16,7 @@ __all__ = ["ProcessGroupHCCL", "finish_all", "install"]
 
 ProcessGroupHCCL = runtime.ProcessGroupHCCL
 #: A run on shapes alone has another.
-group_type = Group
+group_type: Any = Group
 _construct = ProcessGroupHCCL.__init__
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from datetime import timedelta
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -14,7 +13,7 @@ from torch import Tensor
 
 from npu_adapter.emulator import hccl
 from npu_adapter.emulator.hccl import group as real
-from npu_adapter.emulator.hccl.wire import Posted
+from npu_adapter.emulator.hccl.wire import Posted, Wire
 from npu_adapter.emulator.hccl.work import Work
 from npu_adapter.emulator.native import runtime
 from npu_adapter.emulator.shapes import values
@@ -69,21 +68,11 @@ def _without_gloo(backend: str | None) -> str | None:
     return "cpu:fake" if backend.lower() == "gloo" else backend.replace("gloo", "fake")
 
 
-class _NoWire:
-    def __init__(self, *connection: Any) -> None:
-        pass
-
-    def set_timeout(self, timeout: timedelta) -> None:
-        pass
-
-    def cut(self) -> None:
-        pass
-
-
 class _Group(real.Group):
     """The emulator's group keeps its checks and its counts. Only the data takes another way."""
 
-    wire_type = _NoWire
+    # The wire of a group of one connects to nobody.
+    wire_type = staticmethod(lambda store, rank, size, timeout: Wire(store, 0, 1, timeout))
     world: ClassVar[int]
     tape: ClassVar[Tape]
     observe: ClassVar[Any]
