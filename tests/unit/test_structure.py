@@ -38,6 +38,11 @@ MAY_IMPORT = {
     "acceptance": {"doctor", "launch", "patching", "emulator", "ops", "parallel", "forwarding"},
     "cli": {"acceptance", "doctor", "launch", "patching", "planning", "scanning"},
 }
+# Modules that stay in mcore/ although only one patch names them.
+OF_ONE_PATCH = {
+    "mcore.saving.async_calls": "programs import it by this path, which the manual shows",
+    "mcore.te.linear": "it belongs with TE's other layers, and patches meet it through the spec",
+}
 WITHOUT_MEGATRON = ["ops", "parallel", "emulator", "patching", "translation", "forwarding"]
 
 
@@ -100,6 +105,23 @@ def test_a_patch_uses_the_code_of_another_only_if_it_needs_that_patch():
     uses = [(place, name) for place, name in uses_of(files_of("patches")) if name[:1] == place[:1]]
     assert uses
     assert not [use for use in uses if use[1][2] not in (use[0][2], *needs[use[0][2]])]
+
+
+def test_each_module_of_mcore_serves_several_patches():
+    modules = {place_of(path): path for path in files_of("mcore") if path.stem != "__init__"}
+
+    def reached_from(files):
+        return {name[:n] for _, name in uses_of(files) for n in range(len(name) + 1)} & {*modules}
+
+    reaches = {module: reached_from([path]) for module, path in modules.items()}
+    users = defaultdict(set)
+    for path in files_of("patches"):
+        found = reached_from([path])
+        while more := {other for module in found for other in reaches[module]} - found:
+            found |= more
+        for module in found:
+            users[module].add(place_of(path)[:3])
+    assert {".".join(module) for module in modules if len(users[module]) < 2} == {*OF_ONE_PATCH}
 
 
 def test_the_planner_reaches_the_emulator_through_its_entry():
