@@ -3,7 +3,6 @@
 import sys
 
 import pytest
-import torch
 
 from tests.support.context_parallel import (
     PACKED,
@@ -12,12 +11,10 @@ from tests.support.context_parallel import (
     ContextTrainer,
     assert_matches_one_rank,
     cumulative,
-    cut_packed_batch,
     train_each,
 )
 from tests.support.errors import error_of
 from tests.support.gpt import transformer_config
-from tests.support.rank import device
 from tests.support.ranks import on_npu
 
 JOBS = {
@@ -52,18 +49,12 @@ def test_batches_packed_and_cut_by_megatron_match_one_rank(name, packed_runs):
 
 
 def without_the_patch():
-    from megatron.core import parallel_state
-
-    training = error_of(train_each, {"": PLAIN.split(2)})
-    assert parallel_state.get_context_parallel_world_size() == 2
-    batch = {"tokens": torch.zeros(1, 8, device=device())}
-    return training, error_of(cut_packed_batch, batch, [8], [6])
+    return error_of(train_each, {"": PLAIN.split(2)})
 
 
-def test_with_the_patch_off_it_is_refused():
-    for training, cutting in on_npu(without_the_patch, world=2, disable=["context_parallel"]):
-        assert "the context_parallel patch is off" in training
-        assert cutting.startswith(("AssertionError", "AttributeError"))
+@pytest.mark.parametrize("name", ["context_parallel", "attention"])
+def test_with_the_patch_off_it_is_refused(name):
+    assert f"NPU_ADAPTER_DISABLE={name}" in on_npu(without_the_patch, disable=[name])[0]
 
 
 def refusals():

@@ -11,7 +11,7 @@ from tests.support import gpt
 from tests.support.errors import error_of
 from tests.support.moe import moe_job, operators_of
 from tests.support.rank import device, on_npu_side
-from tests.support.ranks import RankFailure, compared_with, on_npu, on_reference
+from tests.support.ranks import compared_with, on_npu, on_reference
 
 KERNEL = "npu::npu_grouped_matmul_add_"
 ROW = "Weight gradients added in the matmul"
@@ -183,9 +183,10 @@ def train_without_the_patch():
     import npu_adapter
 
     npu_adapter.undo("grad_accumulation")
-    gpt.train(gpt.Job(config=FUSED))
+    return gpt.train(gpt.Job(config=FUSED))
 
 
-def test_off_the_linears_refuse_the_option():
-    with pytest.raises(RankFailure, match="fused_weight_gradient_mlp_cuda module is not found"):
-        on_npu(train_without_the_patch)
+def test_off_the_option_is_dropped_with_a_notice():
+    results = on_npu(train_without_the_patch)
+    assert "needs the patch grad_accumulation" in results.output
+    torch.testing.assert_close(results[0], on_npu(gpt.train, gpt.Job())[0])

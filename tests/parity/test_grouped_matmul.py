@@ -134,4 +134,4 @@ def train_grouped():
 def test_off_it_is_refused_or_silently_ungrouped():
     release, error, operators = on_npu(train_grouped, disable=["grouped_matmul"])[0]
     assert KERNEL not in operators
-    assert ("Grouped GEMM is not available" in (error or "")) == (release <= (0, 16))
+    assert ("DISABLE=grouped_matmul" in (error or "")) == (release <= (0, 16))

@@ -140,4 +140,5 @@ def refusals():
 
 def test_off_megatron_refuses_its_own_options():
     assert on_npu(refusals) == [[None] * 3]
-    assert all("not supported by torch" in error for error in on_npu(refusals, disable=["norm"])[0])
+    *errors, for_speed = on_npu(refusals, disable=["norm"])[0]
+    assert all("not supported by torch" in error for error in errors) and for_speed is None

@@ -111,6 +111,6 @@ def train_without_the_patch():
     train(JOB)
 
 
-def test_off_the_statistic_is_missing():
-    with pytest.raises(RankFailure, match="current_max_attn_logits"):
+def test_off_the_flag_is_refused():
+    with pytest.raises(RankFailure, match="needs the patch qk_clip"):
         on_npu(train_without_the_patch)

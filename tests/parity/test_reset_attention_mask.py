@@ -99,5 +99,5 @@ def test_off_the_middle_stages_let_documents_see_each_other(folder, stock):
 
 
 def test_it_is_refused_without_the_attention_patch(folder):
-    with pytest.raises(RankFailure, match="--reset-attention-mask needs the attention patch"):
+    with pytest.raises(RankFailure, match=r"--reset-attention-mask.*DISABLE=attention"):
         last_rank(folder, NO_MASK, disable=["attention"])

@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-from tests.support.errors import error_of
 from tests.support.gpt import Trainer, train, transformer_config
 from tests.support.kernels import needs_emulator
 from tests.support.moe import moe_job, operators_of, stock_run
@@ -181,9 +180,10 @@ def test_training_with_the_fusion_flag_matches_stock(dispatcher, ep):
     torch.testing.assert_close(ours, stock_run(torch.bfloat16), rtol=0.02, atol=0)
 
 
-def ask_for_fusion():
-    return error_of(transformer_config, moe_job(moe_permute_fusion=True))
+def fuses():
+    return transformer_config(moe_job(moe_permute_fusion=True)).moe_permute_fusion
 
 
-def test_off_the_flag_is_refused():
-    assert "fused" in on_npu(ask_for_fusion, disable=["token_permute"])[0]
+def test_off_the_flag_is_dropped_with_a_notice():
+    results = on_npu(fuses, disable=["token_permute"])
+    assert results == [False] and "NPU_ADAPTER_DISABLE=token_permute" in results.output

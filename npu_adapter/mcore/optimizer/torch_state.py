@@ -49,9 +49,11 @@ def _step_tensor(step: int, group: Group, param: torch.Tensor) -> torch.Tensor:
 
 def allocate(optimizer: Any) -> None:
     """Create the state that the first step would create, without touching weights or generators."""
+    from npu_adapter.mcore.optimizer.sliced_adam import SlicedAdam
+
     adam = is_adam(optimizer)
     for group, param, state in _slots(optimizer):
-        if hasattr(optimizer, "wide_state"):
+        if isinstance(optimizer, SlicedAdam):
             optimizer.initialize_state(param)
         if adam:
             names = [*MOMENTS, "max_exp_avg_sq"] if group.get("amsgrad") else list(MOMENTS)
