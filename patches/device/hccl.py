@@ -7,6 +7,7 @@ The float64 part can retire when every supported chip reduces it, and the transf
 ``ProcessGroupHCCL::startCoalescing`` stops guessing the card.
 """
 
+from npu_adapter.mcore.options.declarations import Refusal
 from npu_adapter.patching.patch import Patch, Target
 from npu_adapter.patching.wrap import around, instead
 
@@ -36,4 +37,5 @@ PATCH = Patch(
             instead("npu_adapter.forwarding.groups:get_nccl_options"),
         ),
     ],
+    when_off=[Refusal("distributed_backend", values=["nccl"])],
 )

@@ -219,6 +219,7 @@ _REFUSED = [
 _TE_SPEC = "The TransformerEngine layer spec", "te_spec"
 _SPECS = "megatron.core.models.gpt.gpt_layer_specs:get_gpt_layer_with_transformer_engine"
 _WITHOUT_A_FLAG = [
+    NeedsPatch("pretrain()", "megatron_source", "megatron.training.initialize:initialize_megatron"),
     NeedsPatch(*_TE_SPEC, f"{_SPECS}_spec", unless="transformer_engine", until="0.16"),
     NeedsPatch(*_TE_SPEC, f"{_SPECS}_submodules", unless="transformer_engine", since="0.17"),
     NeedsPatch(

@@ -128,5 +128,5 @@ def build():
 
 
 @pytest.mark.slow
-def test_without_the_patch_megatron_asks_for_fla():
-    assert "FLA is not installed" in on_npu(build, disable=["gated_delta_net"])[0]
+def test_off_the_error_names_the_switch():
+    assert "DISABLE=gated_delta_net" in on_npu(build, disable=["gated_delta_net"])[0]

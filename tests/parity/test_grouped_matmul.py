@@ -120,6 +120,7 @@ def load_then_go_on(job, folder):
 
 
 @pytest.mark.megatron(since="0.16")
+@pytest.mark.deterministic
 def test_grouped_experts_resume_exactly(tmp_path):
     grouped = moe_job(FP32, "te", moe_grouped_gemm=True, expert_model_parallel_size=2)
     straight = on_npu(save_then_go_on, grouped, tmp_path, world=2)[0]

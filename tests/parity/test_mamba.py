@@ -108,5 +108,5 @@ def build():
 
 
 @pytest.mark.slow
-def test_without_the_patch_megatron_asks_for_mamba_ssm():
-    assert "MambaSSM is not installed" in on_npu(build, disable=["mamba"])[0]
+def test_off_the_error_names_the_switch():
+    assert "DISABLE=mamba" in on_npu(build, disable=["mamba"])[0]

@@ -227,7 +227,7 @@ def test_groups_need_no_setup_and_disturb_no_others(case):
         ("not a number", "tp_x is '2'"),
         ("hidden", "hidden_size (30) over tp_y (4)"),
         ("unsplit", "takes 512 of 1024 hidden values on each rank, but got 1024"),
-        ("model", "the tp_2d patch is disabled"),
+        ("model", "NPU_ADAPTER_DISABLE=tp_2d"),
     ],
 )
 def test_refusals_come_on_every_rank(case, message):

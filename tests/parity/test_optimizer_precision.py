@@ -270,7 +270,7 @@ def refusals():
 
 def test_what_cannot_work_is_refused_at_the_start():
     ((fp8, fp16, unsaved, off),) = on_npu(refusals)
-    assert "the optimizer_state patch, which is disabled" in unsaved
+    assert "needs the patch optimizer_state, which is off" in unsaved
     assert "--exp-avg-sq-dtype" in fp8 and "choose bf16 or fp16" in fp8
     assert "--accumulate-allreduce-grads-in-fp32" in fp16
     assert "--use-precision-aware-optimizer" in off and "UnsupportedError" in off

@@ -156,5 +156,5 @@ def failure_of(case):
 
 
 @pytest.mark.megatron(since="0.13")
-def test_without_the_patch_megatron_asks_for_flash_attn():
-    assert "flash" in on_npu(failure_of, Case(), disable=["paged_attention"])[0]
+def test_off_the_error_names_the_switch():
+    assert "DISABLE=paged_attention" in on_npu(failure_of, Case(), disable=["paged_attention"])[0]

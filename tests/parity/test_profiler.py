@@ -73,7 +73,7 @@ def test_a_window_or_ranks_that_hold_nothing_are_refused_and_so_is_the_flag_when
     empty, nobody, off = on_npu(refusals, init=False, training=True)[0]
     assert "--profile-step-end (10) must be above --profile-step-start (10)" in empty
     assert "names none of the 1 ranks" in nobody
-    assert "NVIDIA's profiler" in off
+    assert "needs the patch profiler" in off
 
 
 def start_method(iteration, model):

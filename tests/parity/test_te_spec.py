@@ -383,5 +383,5 @@ def test_it_stands_aside_for_an_installed_transformer_engine():
 
 @pytest.mark.slow
 def test_off_the_spec_cannot_be_built():
-    with pytest.raises(RankFailure, match=r"TESpecProvider|NoneType|Transformer Engine is not"):
+    with pytest.raises(RankFailure, match="NPU_ADAPTER_DISABLE=te_spec"):
         on_npu(gpt.train, gpt.Job(spec="te"), disable=["te_spec"])

@@ -70,6 +70,7 @@ def every_case_and_an_old_cann():
     return found, there_and_back(BF16, BF16)
 
 
+@pytest.mark.deterministic
 def test_values_and_gradients_equal_upstreams():
     results, upstream = on_npu(every_case_and_an_old_cann), on_reference(every_case)[0]
     ours, by_index = results[0]

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from npu_adapter.patching.catalogue import built_in_patches
-from tests.support import pretrain
+from tests.support import pretrain, stock_mends
 from tests.support.moe import operators_of
 from tests.support.rank import device
 from tests.support.ranks import ROOT, RankFailure, on_npu
@@ -24,7 +24,7 @@ LAUNCHED = {
     *("swiglu", "token_permute"),
 }
 #: Without these the job cannot run.
-ESSENTIAL = {"te_spec"}
+ESSENTIAL = {"hccl", "megatron_source", "te_spec"}
 NVIDIAS = re.compile(r"(?i)install\b.*(\bTE\b|transformer.?engine|apex|flash.attn|triton|nvidia)")
 
 
@@ -41,14 +41,19 @@ def gradients(iteration, model):
     return {name: p.main_grad.to("cpu", copy=True) for name, p in model.named_parameters()}
 
 
-def train_here(folder):
+def train_here(folder, off):
     pretrain._forward = with_padding
-    report, operators = operators_of(pretrain.pretrain_here, folder, FLAGS.split(), gradients)
+    if off == "dataset_helpers":  # Stock Megatron builds it with a Makefile that no wheel has.
+        stock_mends.skip_building_the_dataset_helper()
+    job = pretrain.pretrain_here, folder, FLAGS.split(), gradients
+    if off and not PATCHES[off].operators:
+        return job[0](*job[1:]), set()  # The profiler is dear.
+    report, operators = operators_of(*job)
     return report, {name.rpartition("::")[2] for name in operators}
 
 
-def train(folder, *off):
-    return on_npu(train_here, folder, disable=off, init=False, training=True)
+def train(folder, off=None):
+    return on_npu(train_here, folder, off, disable=[off] if off else [], init=False, training=True)
 
 
 @pytest.fixture(scope="module")

@@ -40,7 +40,8 @@ def _flag(field: str) -> str:
 
 
 def _lacks_masks(args: Any) -> bool:
-    stages = args.pipeline_model_parallel_size * (args.virtual_pipeline_model_parallel_size or 1)
+    chunks = getattr(args, "virtual_pipeline_model_parallel_size", None)  # validate_args sets it.
+    stages = args.pipeline_model_parallel_size * (chunks or 1)
     return stages > 2 or not getattr(args, "create_attention_mask_in_dataloader", True)
 
 

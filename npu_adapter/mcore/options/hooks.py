@@ -41,7 +41,7 @@ def validate_args(original: Original, args: Any, *more: Any, **kwargs: Any) -> A
     _check_arguments(args, first=True)
     with _hidden_from("arguments", args):
         result = original(args, *more, **kwargs)
-    replace_speed_only(args)  # Megatron's checks turn some options on for others.
+    _classify(args)  # Megatron's checks turn some options on for others.
     _check_arguments(args, first=False)
     return result
 
