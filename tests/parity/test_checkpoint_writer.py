@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from tests.support import arguments
 from tests.support.checkpoints import (
     OnGpuCluster,
     Resumable,
@@ -95,6 +96,15 @@ def save_the_optimizer_apart(folder):
 
 def test_hinted_keys_get_files_of_their_own(tmp_path):
     assert on_npu(save_the_optimizer_apart, tmp_path) == [{(True, True), (False, False)}]
+
+
+def assumes_a_constant_structure():
+    return arguments.validate("--ckpt-assume-constant-structure").ckpt_assume_constant_structure
+
+
+def test_rank_0_says_that_plans_are_not_cached_and_the_flag_stays_on():
+    found = on_npu(assumes_a_constant_structure, init=False, training=True)
+    assert found == [True] and found.output.count("each save plans its files anew") == 1
 
 
 def test_off_megatron_asks_for_nvidias_package(tmp_path):

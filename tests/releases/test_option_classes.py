@@ -91,10 +91,6 @@ TUNING = {
         fine_grained_offloading_max_inflight_offloads
     """,
     "cpu_offloading": "cpu_offloading_retain_pinned_cpu_buffers",
-    "tp_comm_overlap": """
-        tp_comm_atomic_ag tp_comm_atomic_rs tp_comm_bootstrap_backend tp_comm_split_ag
-        tp_comm_split_rs
-    """,
     "nccl_ub": "disable_symmetric_registration",
     "symmetric_ar_type": "nccl_all_reduce_for_prefill",
     "gdp_cutedsl_kernel": "gdp_num_chunk_states_to_recompute",

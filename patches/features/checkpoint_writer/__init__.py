@@ -5,6 +5,8 @@ adapter's, which write with torch's own writer. `checkpoint_async` tells Megatro
 Retire it when nvidia-resiliency-ext runs on other accelerators.
 """
 
+from npu_adapter.mcore.options.conditions import since
+from npu_adapter.mcore.options.declarations import SpeedOnly
 from npu_adapter.patching.patch import Patch, StandIn
 
 PATCH = Patch(
@@ -19,6 +21,16 @@ PATCH = Patch(
                 "megatron.training.async_utils",
                 "megatron.training.checkpointing",
             ],
+        )
+    ],
+    options=[
+        # It stays on, for what Megatron itself skips with it.
+        SpeedOnly(
+            "ckpt_assume_constant_structure",
+            "later saves skip Megatron's validation, but each save plans its files anew and each "
+            "load reads the metadata",
+            becomes=True,
+            only_if=since("0.20"),
         )
     ],
     feature=["npu_adapter.mcore.saving.async_writer:save_state_dict_async_finalize"],

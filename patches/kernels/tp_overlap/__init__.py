@@ -5,7 +5,7 @@ torch_npu's fused operators within their limits, and otherwise in pieces of rows
 Retire it when Megatron's own linears overlap their collectives.
 """
 
-from npu_adapter.mcore.options.conditions import WITHOUT_TE, before
+from npu_adapter.mcore.options.conditions import WITHOUT_TE, before, given
 from npu_adapter.mcore.options.declarations import CheckConfig, Condition, Flag, SpeedOnly
 from npu_adapter.mcore.te.installed import decline_beside_transformer_engine
 from npu_adapter.patching.patch import Patch, Target
@@ -17,6 +17,19 @@ _NOTHING_TO_GATHER = Condition(
     "without sequence parallelism",
     lambda s: not s.sequence_parallel or s.tensor_model_parallel_size == 1,
 )
+
+# These tune TransformerEngine's overlap. Each is given with its default.
+_UNREAD = {
+    "tp_comm_atomic_ag": False,
+    "tp_comm_atomic_rs": False,
+    "tp_comm_bootstrap_backend": "nccl",
+    "tp_comm_bulk_dgrad": True,
+    "tp_comm_bulk_wgrad": True,
+    "tp_comm_overlap_cfg": None,
+    "tp_comm_overlap_rs_dgrad": False,
+    "tp_comm_split_ag": True,
+    "tp_comm_split_rs": True,
+}
 
 PATCH = Patch(
     "tp_overlap",
@@ -45,6 +58,17 @@ PATCH = Patch(
             only_if=_NOTHING_TO_GATHER,
         ),
         SpeedOnly("tp_comm_overlap", _AS_MEGATRON, only_if=before("0.14")),
+        *(
+            SpeedOnly(
+                field,
+                "the overlap is tuned only by --tp-comm-overlap-pieces",
+                flag=f"--no-{field}".replace("_", "-") if default is True else None,
+                allowed=[default] if default else (),
+                becomes=default,
+                only_if=given("tp_comm_overlap"),
+            )
+            for field, default in _UNREAD.items()
+        ),
         Flag(
             "--tp-comm-overlap-pieces",
             type=int,
