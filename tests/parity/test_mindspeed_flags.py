@@ -9,6 +9,7 @@ from npu_adapter.errors import UnsupportedError
 from tests.support import arguments
 from tests.support.errors import error_of
 from tests.support.pretrain import LLAMA, PLAIN, pretrain
+from tests.support.rank import megatron_release
 from tests.support.ranks import RankFailure, on_npu, on_reference
 
 FLAGS = "--use-flash-attn --use-fused-rmsnorm --use-fused-swiglu --use-fused-rotary-pos-emb"
@@ -76,6 +77,7 @@ def differences_from_megatrons_flags():
     }
 
 
+@pytest.mark.megatron(since="0.17", training=True)  # The table has that release's spellings.
 def test_a_flag_with_an_equivalent_parses_as_that_and_leaves_no_trace():
     results = on_npu(differences_from_megatrons_flags, init=False, training=True)
     assert results == [{flags: {} for flags in EQUIVALENTS}]
@@ -88,6 +90,8 @@ def fields_that_megatron_lacks():
 
     plain = [f.sets for f in declared(MindSpeedFlag) if ":" not in f.sets]
     fields = {field for sets in plain for field in ([sets] if isinstance(sets, str) else sets)}
+    if megatron_release() < (0, 17):  # There only our profiler reads them.
+        fields -= {"pytorch_profiler_collect_callstack", "pytorch_profiler_collect_shapes"}
     return fields - set(vars(arguments.parse()))
 
 

@@ -54,7 +54,7 @@ def pretrain_here(folder, flags, after_step=None):
     from megatron.training import training
 
     if not on_npu_side():
-        stock_mends.skip_building_the_dataset_helper()
+        stock_mends.skip_building_extensions()
     # Megatron demands 1 for tensor and context parallelism, and anything else for FSDP.
     sharded = any("fsdp" in flag for flag in flags)
     os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "8" if sharded else "1")

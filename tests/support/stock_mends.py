@@ -49,11 +49,15 @@ def let_latent_attention_run():
         DotProductAttention.__init__ = __init__
 
 
-def skip_building_the_dataset_helper():
-    """Megatron runs make, and wheels hold the helper built but no Makefile."""
+def skip_building_extensions():
+    """Megatron runs make, but wheels hold no Makefile. Up to 0.16 it also asks nvcc its version."""
     from megatron.core.datasets import utils
 
     utils.compile_helpers = lambda: None
+    if megatron_release() <= (0, 16):
+        from megatron.legacy import fused_kernels
+
+        fused_kernels.load = lambda args: None
 
 
 def delta_net_on_local_layers(config, attention):
