@@ -54,6 +54,12 @@ def _note_parity_tests(kept, dropped):
         _to_pass[path] = {item.nodeid for item in quick or tests}
 
 
+@pytest.fixture(autouse=True)
+def sums_in_the_order_that_a_test_asks_for(request, monkeypatch):
+    is_marked = bool(request.node.get_closest_marker("deterministic"))
+    monkeypatch.setattr(ranks, "is_deterministic", is_marked)
+
+
 def pytest_runtest_logreport(report):
     if report.when == "call" and report.passed:
         for tests in _to_pass.values():

@@ -20,7 +20,7 @@ def last_gradients(job):
 
 
 def repeats(job, **options):
-    runs = [on_npu(last_gradients, job, deterministic=False, **options) for _ in range(2)]
+    runs = [on_npu(last_gradients, job, **options) for _ in range(2)]
     return torch.equal(runs[0][0], runs[1][0])
 
 
@@ -51,6 +51,6 @@ def after_the_flag():
 
 
 def test_the_flag_needs_no_nccl_variable_and_reaches_hccl():
-    (result,) = on_npu(after_the_flag, init=False, training=True, deterministic=False)
+    (result,) = on_npu(after_the_flag, init=False, training=True)
     assert result[:3] == ((False, None), (True, "true"), True)
     assert "HCCL_DETERMINISTIC is 'false'" in result[3]

@@ -75,7 +75,7 @@ def observe_each(jobs):
 @functools.cache
 def runs_on(world, spec):
     jobs = {name: job for name, job in JOBS.items() if (job.tp * job.pp, job.spec) == (world, spec)}
-    return on_npu(observe_each, jobs, world=world)
+    return on_npu(observe_each, jobs, world=world, deterministic=True)
 
 
 def ours(name):

@@ -138,7 +138,7 @@ def run(case, folder, resume):
     """Return the state at the checkpoint `folder/case`, and the losses of the steps after it."""
     in_pretrain = case.startswith("pretrain")
     options = {"world": 2, "init": not in_pretrain, "training": in_pretrain}
-    ranks = on_npu(_in_rank, case, folder, resume, **options)
+    ranks = on_npu(_in_rank, case, folder, resume, deterministic=True, **options)
     pieces, state = defaultdict(dict), {}
     for entries, _ in ranks:
         for key, start, value in entries:

@@ -29,6 +29,8 @@ TIMEOUT = float(os.environ.get("TEST_TIMEOUT", 240))
 references_used = set()
 #: How often a test has had a result of `on_reference`.
 comparisons = 0
+#: Whether the running test is marked `deterministic`.
+is_deterministic = False
 
 
 class RankFailure(Exception):
@@ -150,12 +152,13 @@ def training_path():
 def _run(parent, side, function, args, env, world=1, init=True, training=False, **limits):
     """`init=False` leaves the device and torch.distributed alone. `training=True` gives a
     Megatron that has `megatron.training`. `grace` is how long to wait for the other ranks once
-    one has failed. `deterministic=False` leaves an NPU's kernels as a job finds them."""
+    one has failed. `deterministic=True` fixes the order of an NPU's sums, like the mark of that
+    name, for a run that several tests share."""
     with tempfile.TemporaryDirectory(prefix="ranks-") as folder:
         folder = Path(folder)
         (folder / "call").write_bytes(pickle.dumps((function, args)))
         job = {"folder": str(folder), "side": side, "world": world, "init": init, "env": env}
-        job |= {"timeout": TIMEOUT, "grace": 1, "deterministic": True, **limits}
+        job |= {"timeout": TIMEOUT, "grace": 1, "deterministic": is_deterministic, **limits}
         job["path"] = str(training_path() or "") if training else ""
         job["preloaded"] = parent != "torch"
         job["preload_training"] = training and parent != "torch"
