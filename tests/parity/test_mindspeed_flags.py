@@ -27,13 +27,12 @@ def parse_without_the_patch():
     import npu_adapter
 
     npu_adapter.undo("mindspeed_flags")
-    arguments.parse(FLAGS)
+    arguments.validate(FLAGS)
 
 
-def test_off_the_parser_rejects_them():
-    with pytest.raises(RankFailure) as failure:
+def test_off_they_are_refused():
+    with pytest.raises(RankFailure, match=r"--use-fused-rmsnorm.*needs the patch mindspeed_flags"):
         on_npu(parse_without_the_patch, init=False, training=True)
-    assert "unrecognized arguments: --use-fused-rmsnorm" in failure.value.output
 
 
 EXPERTS = "--num-experts 4 --num-layers 3"
