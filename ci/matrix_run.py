@@ -26,6 +26,8 @@ PYTEST = "-m pytest -p ci.matrix_plugin -q --tb=short --show-capture=no -n auto 
 _OF_PATCHES = "--override-ini=testpaths=tests/parity tests/unit/patches"
 FEATURES = ["-mfeature", f"{_OF_PATCHES} tests/releases tests/training/test_pretrain.py"]
 PARITY = ["-mnot slow", f"{_OF_PATCHES} tests/training/test_real_sizes.py"]
+# Files for new releases run whole, since only here can they be caught without a reference.
+AFTER_FEATURES = "-mnot slow and (new_releases or not feature)"
 
 Result = dict[str, Any]
 
@@ -83,7 +85,8 @@ def tally(tests: dict[str, Result]) -> Result:
     }
 
 
-def run_features(version: str, subset: Sequence[str]) -> Result:
+def run_features(version: str, subset: Sequence[str]) -> tuple[Result, dict[str, Result]]:
+    """The release's column of the table, and each test's outcome."""
     with tempfile.TemporaryDirectory() as folder:
         result = run_pytest(version, [*FEATURES, *subset], **{calls.VARIABLE: folder})
         reports = read_all(folder)
@@ -95,7 +98,7 @@ def run_features(version: str, subset: Sequence[str]) -> Result:
     worst_first = ["failed", "not run", "passed", "skipped", "deselected"]
     features = {name: min(seen, key=worst_first.index) for name, seen in outcomes.items()}
     patches = without_untested(merge(reports), tests)
-    return {**result, "tests": tally(tests), "features": features, "patches": patches}
+    return {**result, "tests": tally(tests), "features": features, "patches": patches}, tests
 
 
 def without_untested(patches: dict[str, str], tests: dict[str, Result]) -> dict[str, str]:
@@ -122,12 +125,15 @@ def merge(reports: list[dict[str, str]]) -> dict[str, str]:
     return merged
 
 
-def run_parity(version: str, subset: Sequence[str]) -> Result:
-    return tally(run_pytest(version, [*PARITY, *subset])["tests"])
+def run_parity(version: str, subset: Sequence[str], done: dict[str, Result]) -> Result:
+    """The feature tests in `done` are counted, and not run again."""
+    tests = run_pytest(version, [*PARITY, *([AFTER_FEATURES] if done else []), *subset])["tests"]
+    left_out = [name for name in done if tests.get(name, {}).get("outcome") == "deselected"]
+    return tally(tests | {name: done[name] for name in left_out})
 
 
 def repeat_failed(version: str, earlier: Result) -> Result:
-    again = run_parity(version, earlier["failed"])
+    again = run_parity(version, earlier["failed"], {})
     counts = {kind: earlier[kind] + again[kind] for kind in ("passed", "skipped")}
     return {**earlier, **again, **counts}
 
@@ -159,13 +165,15 @@ def check(version: str, options: argparse.Namespace, subset: Sequence[str]) -> l
     result = stored_results().get(version, {})
     stamp = {"commit": commit_under_test()} if options.update else {}
     tallies = {}
+    done: dict[str, Result] = {}
     if not (options.failed and "tests" in result) or result["tests"]["failed"] or uncalled(result):
-        result |= {**run_features(version, subset), **stamp}
+        column, done = run_features(version, subset)
+        result |= {**column, **stamp}
         tallies["features"] = result["tests"]
     if options.failed and result.get("parity", {}).get("failed"):
         tallies["parity"] = result["parity"] = repeat_failed(version, result["parity"])
     elif options.parity and not (options.failed and "parity" in result):
-        tallies["parity"] = result["parity"] = {**run_parity(version, subset), **stamp}
+        tallies["parity"] = result["parity"] = {**run_parity(version, subset, done), **stamp}
     if options.update:
         store(version, result)
     for part, counts in tallies.items():

@@ -16,6 +16,7 @@ def pytest_configure(config):
         "megatron(since, until, training): holds only for these releases, and is deselected on "
         "others. With training=True the bounds are on the copy that has megatron.training",
         "old_releases: given to each test that has megatron(until=...), for CI's oldest release",
+        "new_releases: given to each test whose megatron(since=...) is after the default release",
         "deterministic: its ranks sum in a fixed order, because it compares bits",
         "feature(name): its row in the table that ci/matrix writes",
     ):
@@ -35,6 +36,9 @@ def pytest_collection_modifyitems(config, items):
         marks = list(item.iter_markers("megatron"))
         if any(mark.kwargs.get("until") and not mark.kwargs.get("training") for mark in marks):
             item.add_marker("old_releases")
+        firsts = [mark.kwargs.get("since") for mark in marks if not mark.kwargs.get("training")]
+        if any(first and release_of(first) > DEFAULT_RELEASE for first in firsts):
+            item.add_marker("new_releases")
         (kept if all(holds(*mark.args, **mark.kwargs) for mark in marks) else dropped).append(item)
     _for_other_releases.update(item.nodeid for item in dropped)
     config.hook.pytest_deselected(items=dropped)

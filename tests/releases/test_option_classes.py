@@ -99,7 +99,7 @@ TUNING = {
 
 
 def declared_fields():
-    options = [option for patch in built_in_patches() for option in patch.options]
+    options = [o for patch in built_in_patches() for o in (*patch.options, *patch.when_off)]
     fields = {option.field for option in options if isinstance(option, Refusal | SpeedOnly)}
     return fields.union(*(o.resets or () for o in options if isinstance(o, SpeedOnly)))
 
