@@ -194,6 +194,7 @@ def test_damage_in_any_file_is_named_on_every_rank_and_nothing_changes(writer, d
         assert repaired == (None, [2.0])
 
 
+@pytest.mark.slow
 def test_a_flipped_bit_in_stocks_checkpoint_is_refused_and_off_it_loads(tmp_path):
     on_reference(save_own_weights, tmp_path, world=2)
     flip_a_bit(max(tmp_path.glob("__1_*"), key=os.path.getsize))

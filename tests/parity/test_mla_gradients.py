@@ -25,6 +25,7 @@ def test_every_gradient_is_that_of_one_rank():
     assert faults(cases) == [[]] * len(cases)
 
 
+@pytest.mark.slow
 def test_off_the_loss_is_right_and_gradients_are_not():
     cases = [Case("mla", "te", "tp", both=NORMS), Case("mla", "local", "sp", both=NORMS)]
     cases = [case for case in cases if case.spec in layer_specs()]

@@ -45,6 +45,7 @@ def checkpoints(folder):
     return moves_between(swapping(), PLAIN, folder / "c")
 
 
+@pytest.mark.slow
 @pytest.mark.deterministic
 def test_it_resumes_exactly_also_without_the_flag(tmp_path):
     ((straight, resumed),) = on_npu(checkpoints, tmp_path)

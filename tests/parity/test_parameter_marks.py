@@ -25,6 +25,7 @@ def test_gradients_and_their_norm_are_those_of_one_rank():
     assert faults(cases) == [[]] * len(cases)
 
 
+@pytest.mark.slow
 @pytest.mark.megatron(since="0.13", until="0.17")
 def test_off_the_norm_misses_a_share_and_experts_miss_a_replica():
     norm, experts = faults([SPLIT[0], EXPERTS[0]], disable=["parameter_marks"])
@@ -61,6 +62,7 @@ def train_each(jobs, trainer):
     return [fresh(job, trainer).run(job.steps) for job in jobs]
 
 
+@pytest.mark.slow
 @pytest.mark.megatron(since="0.15")
 def test_biases_of_experts_and_sinks_train_as_on_one_rank_in_new_parameters():
     split = specs.configured(GPT_OSS.but(tp=2), sequence_parallel=True)

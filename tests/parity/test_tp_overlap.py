@@ -98,6 +98,7 @@ def our_layers():
     ]
 
 
+@pytest.mark.slow
 def test_our_layers_with_recomputation_latent_attention_and_adapters():
     for pairs in on_npu(our_layers, world=2):
         for plain, got in pairs:

@@ -52,6 +52,7 @@ def further_runs():
     return on_npu(train_each, FURTHER_JOBS, world=4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", JOBS)
 def test_four_ranks_match_one(name, runs):
     for rank in runs:

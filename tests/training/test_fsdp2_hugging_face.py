@@ -73,6 +73,7 @@ def llama():
     return on_npu(the_example_and_context_parallelism, world=4, env=OFFLINE)[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["FSDP 2 x TP 2", "HSDP 2 x 2"])
 def test_llama_matches_the_unsharded_losses(llama, layout):
     ours, whole = zip(*llama[0][layout], strict=True)
@@ -80,11 +81,13 @@ def test_llama_matches_the_unsharded_losses(llama, layout):
     assert whole[-1] < whole[0]
 
 
+@pytest.mark.slow
 def test_context_parallel_llama_with_padding_and_uneven_labels(llama):
     ours, whole = llama[0]["context"]
     assert ours == pytest.approx(whole, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_what_cannot_be_split_is_refused(llama):
     for wanted, error in llama[1].items():
         assert error and error.startswith("UnsupportedError") and wanted in error

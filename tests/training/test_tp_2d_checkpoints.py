@@ -34,6 +34,7 @@ def uninterrupted(steps):
     return on_reference(train_each, {"": Job(config=MODEL, steps=steps, **SMALL)})[0][""]
 
 
+@pytest.mark.slow
 def test_the_distributed_optimizer_moves_from_1d_to_2d_and_back(tmp_path):
     jobs = [Job(tp=4, config=MODEL), job_2d(2, 2, MODEL), Job(tp=2, config=MODEL)]
     jobs = [job.but(distributed_optimizer=True, **SMALL) for job in jobs]
