@@ -1,6 +1,9 @@
 """A save is killed at each of its file operations, and one whole checkpoint loads every time."""
 
+import os
 from collections import Counter
+from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -60,6 +63,31 @@ def test_dist_checkpointing(asynchronous, tmp_path):
     ((first, overwrite),) = on_npu(kill_direct_saves, tmp_path, asynchronous)
     assert set(first) == {(), (1, 1)} and set(overwrite) == {(1, 1), (2, 2)}
     assert min(*first.values(), *overwrite.values()) > 5
+
+
+def overtaken_inside_a_rename(folder):
+    """The kernel looks up a rename's folders, and may then run another rank's whole recovery."""
+    from npu_adapter.mcore.saving import drafts
+
+    (folder / "shard").write_text("old")
+    draft, rename = drafts.Draft(folder), Path.rename
+    (draft.path / "shard").write_text("new")
+
+    def late(source, destination):
+        if source != folder / "shard":
+            return rename(source, destination)
+        Path.rename, looked_up = rename, os.open(destination.parent, os.O_RDONLY)
+        with mock.patch("shutil.rmtree"):  # It has yet to clear up.
+            drafts.recover(folder)
+        return os.rename(source, destination.name, dst_dir_fd=looked_up)
+
+    Path.rename = late
+    draft.commit()
+    return Path.rename is rename, {file.name: file.read_text() for file in folder.iterdir()}
+
+
+def test_two_processes_may_carry_on_at_once(tmp_path):
+    assert on_npu(overtaken_inside_a_rename, tmp_path) == [(True, {"shard": "new"})]
 
 
 def tensors_of(model, optimizer):

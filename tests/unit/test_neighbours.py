@@ -50,7 +50,7 @@ def import_in_order(site, *modules):
         "states": {(record.state, record.reason) for record in adapter.status()},
         "found stock torch": owner and owner.found == stock,
         "device": getattr(sys.modules.get("megatron.core"), "device", None),
-        "child is adapted": b"npu_adapter.patching.activation"
+        "child is adapted": b"sitecustomize.py"
         in pickle.dumps(multiprocessing.current_process()._config["npu_adapter"]),
     }
 

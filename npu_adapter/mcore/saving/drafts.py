@@ -5,7 +5,7 @@ its name how far the save has come:
 
     writing     The old checkpoint stands.
     overtaken   A save that began later has ended, and this one will be dropped.
-    leaving     The new checkpoint is whole, and wins. The old files are moving in here.
+    leaving     The new checkpoint is whole, and wins. The old files are moving to ``old``.
     left        The new files are moving up.
 
 Any process can carry on from the last two, and several at once: each step is a rename whose source
@@ -49,7 +49,7 @@ class Draft:
         self.path = self._root / "new"
         # On every rank, since each node may have a disk of its own.
         with failing_together():
-            for part in (self.path, self._root / "writing"):
+            for part in (self.path, self._root / "old", self._root / "writing"):
                 part.mkdir(parents=True, exist_ok=True)
 
     def _begin(self) -> str:
@@ -134,6 +134,7 @@ def _carry_on(root: Path) -> None:
             _take_out_the_old(root)
             _rename(root / "leaving", root / "left")
         if (root / "left").exists():
+            _shut(root / "old", root / "left")
             _move_up(root / "new", root.parent)
             shutil.rmtree(root, ignore_errors=True)
 
@@ -150,15 +151,24 @@ def _naming(draft: Path, folder: Path) -> Iterator[None]:
 
 
 def _take_out_the_old(root: Path) -> None:
-    folder, leaving, names = root.parent, root / "leaving", _files(root / "new")
-    kept = leaving / root.name.replace(_DRAFT, _REPLACED)
+    folder, old, names = root.parent, root / "old", _files(root / "new")
+    kept = old / root.name.replace(_DRAFT, _REPLACED)
     for entry in _would_win(folder, names):
         with suppress(FileNotFoundError):
             kept.mkdir(exist_ok=True)
         _rename(entry, kept / entry.name)
     for name in reversed(names):
-        _rename(folder / name, leaving / name.replace("/", "%"))
+        _rename(folder / name, old / name.replace("/", "%"))
     _rename(kept, folder / kept.name)
+
+
+def _shut(old: Path, aside: Path) -> None:
+    """A slower process may be about to take out a file whose name will soon be a new one's. Its
+    rename can follow a folder that was renamed, and fails only on one that was removed."""
+    with suppress(FileNotFoundError):
+        for entry in old.iterdir():
+            _rename(entry, aside / entry.name)
+        old.rmdir()
 
 
 def _would_win(folder: Path, names: list[str]) -> list[Path]:
@@ -192,6 +202,8 @@ def _rename(source: Path, destination: Path) -> bool:
     except FileNotFoundError:
         return False
     except OSError as error:
+        if error.errno == errno.ESTALE:
+            return False
         if error.errno != errno.EXDEV:
             raise
         # A shard's folder may be a link to another disk.
