@@ -5,9 +5,8 @@ import re
 
 import pytest
 
+from tests.manual.pages import PAGES, anchor
 from tests.support.ranks import ROOT
-
-PAGES = [*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")]
 
 
 def read(path):
@@ -19,8 +18,7 @@ def prose(page):
 
 
 def anchors(page):
-    headings = re.findall(r"(?m)^#+ (.+)$", prose(page))
-    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+    return set(map(anchor, re.findall(r"(?m)^#+ (.+)$", prose(page))))
 
 
 def local_links(page):
@@ -29,9 +27,9 @@ def local_links(page):
 
 
 def resolves(page, link):
-    name, _, anchor = link.partition("#")
+    name, _, section = link.partition("#")
     target = page.parent / name if name else page
-    return target.exists() and (not anchor or anchor in anchors(target))
+    return target.exists() and (not section or section in anchors(target))
 
 
 @pytest.fixture(scope="module")
