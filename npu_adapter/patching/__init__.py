@@ -1,1 +1,39 @@
-"""The engine: activation, the registry and the import hook. No module imports torch at its top."""
+"""The engine: activation, the registry and the import hook. No module imports torch at its top.
+
+These are the names that patches are written with.
+"""
+
+from npu_adapter.patching.frameworks import Framework
+from npu_adapter.patching.in_call import Original, Overlay, bind, holding, signature_of, swapped
+from npu_adapter.patching.patch import Family, Fix, Patch, StandIn, Target
+from npu_adapter.patching.wrap import (
+    around,
+    constant,
+    deferred,
+    instead,
+    provides,
+    returning,
+    while_on,
+)
+
+__all__ = [
+    "Family",
+    "Fix",
+    "Framework",
+    "Original",
+    "Overlay",
+    "Patch",
+    "StandIn",
+    "Target",
+    "around",
+    "bind",
+    "constant",
+    "deferred",
+    "holding",
+    "instead",
+    "provides",
+    "returning",
+    "signature_of",
+    "swapped",
+    "while_on",
+]

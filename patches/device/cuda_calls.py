@@ -5,8 +5,7 @@ CUDA calls, which would fail on an Ascend host, are forwarded. Queries such as
 Code that is NPU-aware itself can turn this off, and loses nothing inside Megatron.
 """
 
-from npu_adapter.patching.patch import Family, Patch, Target
-from npu_adapter.patching.wrap import deferred
+from npu_adapter.patching import Family, Patch, Target, deferred
 
 _TAKE_A_DEVICE = (
     "torch.amp:autocast.__init__",

@@ -4,8 +4,7 @@ none, and asking would initialise that card on every rank before the rank has ch
 Retire it when Megatron stops choosing features by architecture number.
 """
 
-from npu_adapter.patching.patch import Patch, Target
-from npu_adapter.patching.wrap import instead
+from npu_adapter.patching import Patch, Target, instead
 
 PATCH = Patch(
     "device_arch",

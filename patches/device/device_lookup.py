@@ -6,9 +6,7 @@ Retire it when Megatron asks the process group for its device.
 
 from typing import Any
 
-from npu_adapter.patching.in_call import Original
-from npu_adapter.patching.patch import Patch, Target
-from npu_adapter.patching.wrap import around
+from npu_adapter.patching import Original, Patch, Target, around
 
 PATCH = Patch(
     "device_lookup",

@@ -8,8 +8,7 @@ The float64 part can retire when every supported chip reduces it, and the transf
 """
 
 from npu_adapter.mcore.options.declarations import Refusal
-from npu_adapter.patching.patch import Patch, Target
-from npu_adapter.patching.wrap import around, instead
+from npu_adapter.patching import Patch, Target, around, instead
 
 _with_hccl = around("npu_adapter.forwarding.groups:with_hccl")
 _from_any_card = around("npu_adapter.forwarding.transfers:batch_isend_irecv")

@@ -4,7 +4,7 @@ attribute patch can reach. So its source is translated as it is imported.
 Retire it when Megatron is written against ``torch.accelerator``.
 """
 
-from npu_adapter.patching.patch import Patch
+from npu_adapter.patching import Patch
 
 PATCH = Patch(
     "megatron_source",

@@ -5,7 +5,7 @@ Translated, it runs on plain matmuls.
 Retire it when emerging-optimizers imports without Triton.
 """
 
-from npu_adapter.patching.patch import Patch
+from npu_adapter.patching import Patch
 
 PATCH = Patch(
     "muon",

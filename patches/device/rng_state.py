@@ -5,8 +5,7 @@ device, and a bad state fails long after the call.
 Retire it when Megatron reaches generators through ``torch.accelerator``.
 """
 
-from npu_adapter.patching.patch import Patch, Target
-from npu_adapter.patching.wrap import instead
+from npu_adapter.patching import Patch, Target, instead
 
 # Module, and the first release that has it.
 _MODULES = {

@@ -11,7 +11,7 @@ from typing import Any
 
 from npu_adapter.mcore.options.conditions import WITHOUT_TE, absent, given
 from npu_adapter.mcore.options.declarations import Condition, NeedsPatch, Refusal, SpeedOnly
-from npu_adapter.patching.patch import Patch
+from npu_adapter.patching import Patch
 
 
 def _only_in_te(field: str, instead: str, **settings: Any) -> SpeedOnly:

@@ -6,8 +6,7 @@ Retire it when Megatron's offload can step on the device.
 """
 
 from npu_adapter.mcore.options.declarations import CheckArguments, Flag
-from npu_adapter.patching.patch import Patch, Target
-from npu_adapter.patching.wrap import around
+from npu_adapter.patching import Patch, Target, around
 
 PATCH = Patch(
     "optimizer_swap",

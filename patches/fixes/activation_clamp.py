@@ -2,7 +2,7 @@
 
 from npu_adapter.mcore.options.conditions import before
 from npu_adapter.mcore.options.declarations import Condition, SpeedOnly
-from npu_adapter.patching.patch import Fix, Patch
+from npu_adapter.patching import Fix, Patch
 
 _CLAMPED = Condition(
     "with a clamped or shifted activation",

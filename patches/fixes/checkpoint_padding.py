@@ -7,9 +7,7 @@ import contextlib
 import itertools
 from typing import Any
 
-from npu_adapter.patching.in_call import Original, swapped
-from npu_adapter.patching.patch import Fix, Patch, Target
-from npu_adapter.patching.wrap import around
+from npu_adapter.patching import Fix, Original, Patch, Target, around, swapped
 
 PATCH = Patch(
     "checkpoint_padding",

@@ -4,9 +4,7 @@ import sys
 from types import SimpleNamespace
 from typing import Any
 
-from npu_adapter.patching.in_call import Original, bind, swapped
-from npu_adapter.patching.patch import Fix, Patch, Target
-from npu_adapter.patching.wrap import around
+from npu_adapter.patching import Fix, Original, Patch, Target, around, bind, swapped
 
 _DSA = "megatron.core.transformer.experimental_attention_variant.dsa"
 _SCHEDULES = "megatron.core.pipeline_parallel.schedules"

@@ -9,10 +9,8 @@ from typing import Any
 
 from npu_adapter.log import is_rank_zero, warn_once
 from npu_adapter.mcore.options.declarations import CheckConfig
-from npu_adapter.patching.in_call import Original, bind
-from npu_adapter.patching.patch import Fix, Patch, Target
+from npu_adapter.patching import Fix, Original, Patch, Target, around, bind
 from npu_adapter.patching.releases import find_megatron
-from npu_adapter.patching.wrap import around
 
 _ENGINE = "megatron.core.inference.engines.static_engine:StaticInferenceEngine"
 

@@ -3,9 +3,7 @@
 from typing import Any
 
 from npu_adapter.mcore.options.declarations import CheckConfig
-from npu_adapter.patching.in_call import Original
-from npu_adapter.patching.patch import Fix, Patch, Target
-from npu_adapter.patching.wrap import around
+from npu_adapter.patching import Fix, Original, Patch, Target, around
 
 _DROPOUT = "megatron.core.fusions.fused_bias_dropout"
 

@@ -7,9 +7,7 @@ Retire it when ``LinearWithFrozenWeight`` returns the bias's gradient.
 
 from typing import Any
 
-from npu_adapter.patching.in_call import Original, bind
-from npu_adapter.patching.patch import Fix, Patch, Target
-from npu_adapter.patching.wrap import around
+from npu_adapter.patching import Fix, Original, Patch, Target, around, bind
 
 PATCH = Patch(
     "frozen_linear",

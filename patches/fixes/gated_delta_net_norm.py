@@ -4,9 +4,7 @@ partial sum. Megatron completes it only under sequence parallelism.
 
 from typing import Any
 
-from npu_adapter.patching.in_call import Original
-from npu_adapter.patching.patch import Fix, Patch, Target
-from npu_adapter.patching.wrap import around
+from npu_adapter.patching import Fix, Original, Patch, Target, around
 
 _norm = around(f"{__name__}:apply_gated_norm")
 

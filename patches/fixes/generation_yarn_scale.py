@@ -2,9 +2,7 @@
 
 from typing import Any
 
-from npu_adapter.patching.in_call import Original, signature_of
-from npu_adapter.patching.patch import Fix, Patch, Target
-from npu_adapter.patching.wrap import around
+from npu_adapter.patching import Fix, Original, Patch, Target, around, signature_of
 
 _CONTEXT = "megatron.core.inference.contexts.dynamic_context:DynamicInferenceContext"
 

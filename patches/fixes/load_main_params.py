@@ -5,9 +5,7 @@ stages.
 
 from typing import Any
 
-from npu_adapter.patching.in_call import Original
-from npu_adapter.patching.patch import Fix, Patch, Target
-from npu_adapter.patching.wrap import around
+from npu_adapter.patching import Fix, Original, Patch, Target, around
 
 _OPTIMIZER = "megatron.core.optimizer.distrib_optimizer:DistributedOptimizer"
 _CHAIN = "megatron.core.optimizer.optimizer:ChainedOptimizer"

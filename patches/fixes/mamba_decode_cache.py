@@ -7,9 +7,7 @@ Retire it when Megatron renews these copies after every change of the weights.
 
 from typing import Any
 
-from npu_adapter.patching.in_call import Original, swapped
-from npu_adapter.patching.patch import Fix, Patch, Target
-from npu_adapter.patching.wrap import around, returning
+from npu_adapter.patching import Fix, Original, Patch, Target, around, returning, swapped
 
 _MIXER = "megatron.core.ssm.mamba_mixer:MambaMixer"
 

@@ -3,9 +3,7 @@
 import operator
 from typing import Any
 
-from npu_adapter.patching.in_call import Original
-from npu_adapter.patching.patch import Fix, Framework, Patch, Target
-from npu_adapter.patching.wrap import around
+from npu_adapter.patching import Fix, Framework, Original, Patch, Target, around
 
 _BRIDGE = "mcore_bridge.bridge.gpt_bridge:GPTBridge"
 

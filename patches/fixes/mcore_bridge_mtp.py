@@ -6,9 +6,7 @@ import sys
 from types import SimpleNamespace
 from typing import Any
 
-from npu_adapter.patching.in_call import Original, bind, swapped
-from npu_adapter.patching.patch import Fix, Framework, Patch, Target
-from npu_adapter.patching.wrap import around
+from npu_adapter.patching import Fix, Framework, Original, Patch, Target, around, bind, swapped
 
 _GPT = "mcore_bridge.model.gpt_model:GPTModel"
 

@@ -4,9 +4,7 @@ so their gradients must be summed. Megatron averages those of a transformers mod
 
 from typing import Any
 
-from npu_adapter.patching.in_call import Original
-from npu_adapter.patching.patch import Fix, Framework, Patch, Target
-from npu_adapter.patching.wrap import around
+from npu_adapter.patching import Fix, Framework, Original, Patch, Target, around
 
 _VIT = "mcore_bridge.model.mm_gpts.qwen3_vl:Qwen3VL_Vit"
 

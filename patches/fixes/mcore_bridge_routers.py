@@ -6,9 +6,7 @@ second loses the norms of its queries and keys without `use_qk_norm`. A sigmoid 
 from typing import Any
 
 from npu_adapter.errors import UnsupportedError
-from npu_adapter.patching.in_call import Original
-from npu_adapter.patching.patch import Fix, Framework, Patch, Target
-from npu_adapter.patching.wrap import around
+from npu_adapter.patching import Fix, Framework, Original, Patch, Target, around
 
 # What these models always do. The published configs say it, but transformers' own do not.
 _IMPLIED: dict[str, dict[str, Any]] = {

@@ -6,9 +6,7 @@ Retire it when Megatron-FSDP skips groups that have no gradients.
 import contextlib
 from typing import Any
 
-from npu_adapter.patching.in_call import Original, swapped
-from npu_adapter.patching.patch import Fix, Patch, Target
-from npu_adapter.patching.wrap import around
+from npu_adapter.patching import Fix, Original, Patch, Target, around, swapped
 
 _FSDP = "megatron.core.distributed.fsdp.src.megatron_fsdp"
 

@@ -3,9 +3,7 @@
 import copy
 from typing import Any
 
-from npu_adapter.patching.in_call import Original, bind, swapped
-from npu_adapter.patching.patch import Fix, Patch, Target
-from npu_adapter.patching.wrap import around
+from npu_adapter.patching import Fix, Original, Patch, Target, around, bind, swapped
 
 _MLA = "megatron.core.transformer.multi_latent_attention:FusedMLASelfAttention"
 

@@ -2,9 +2,7 @@
 
 from typing import Any
 
-from npu_adapter.patching.in_call import Original
-from npu_adapter.patching.patch import Fix, Patch, Target
-from npu_adapter.patching.wrap import around
+from npu_adapter.patching import Fix, Original, Patch, Target, around
 
 _UTILS = "megatron.core.transformer.moe.moe_utils"
 

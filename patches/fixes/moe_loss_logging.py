@@ -4,9 +4,7 @@ layers, and then waits for ever in a sum of another size.
 
 from typing import Any
 
-from npu_adapter.patching.in_call import Original, bind
-from npu_adapter.patching.patch import Fix, Patch, Target
-from npu_adapter.patching.wrap import around
+from npu_adapter.patching import Fix, Original, Patch, Target, around, bind
 
 PATCH = Patch(
     "moe_loss_logging",

@@ -4,9 +4,7 @@ balancing loss of a micro-batch of nothing but padding is NaN.
 
 from typing import Any
 
-from npu_adapter.patching.in_call import Original, bind
-from npu_adapter.patching.patch import Fix, Patch, Target
-from npu_adapter.patching.wrap import around
+from npu_adapter.patching import Fix, Original, Patch, Target, around, bind
 
 _MOE = "megatron.core.transformer.moe"
 

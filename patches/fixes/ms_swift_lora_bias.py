@@ -4,9 +4,7 @@ from typing import Any
 
 from npu_adapter.errors import UnsupportedError
 from npu_adapter.mcore.frameworks.mindspeed_stand_in import decline_beside_mindspeed
-from npu_adapter.patching.in_call import Original
-from npu_adapter.patching.patch import Fix, Framework, Patch, Target
-from npu_adapter.patching.wrap import around
+from npu_adapter.patching import Fix, Framework, Original, Patch, Target, around
 
 PATCH = Patch(
     "ms_swift_lora_bias",

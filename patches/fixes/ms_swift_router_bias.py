@@ -5,9 +5,7 @@ differences between experts can be smaller than what the cast rounds away.
 from typing import Any
 
 from npu_adapter.mcore.frameworks.mindspeed_stand_in import decline_beside_mindspeed
-from npu_adapter.patching.in_call import Original
-from npu_adapter.patching.patch import Fix, Framework, Patch, Target
-from npu_adapter.patching.wrap import around
+from npu_adapter.patching import Fix, Framework, Original, Patch, Target, around
 
 _UTILS = "swift.megatron.utils.megatron_lm_utils"
 

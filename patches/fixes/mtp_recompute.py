@@ -7,9 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from npu_adapter.mcore.compat import takes
-from npu_adapter.patching.in_call import Original
-from npu_adapter.patching.patch import Fix, Patch, Target
-from npu_adapter.patching.wrap import around
+from npu_adapter.patching import Fix, Original, Patch, Target, around
 
 _FORWARD = (
     "megatron.core.transformer.multi_token_prediction:"

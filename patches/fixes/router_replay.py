@@ -7,9 +7,7 @@ Retire it when Megatron's dispatcher counts replayed routes.
 
 from typing import Any
 
-from npu_adapter.patching.in_call import Original
-from npu_adapter.patching.patch import Fix, Patch, Target
-from npu_adapter.patching.wrap import around
+from npu_adapter.patching import Fix, Original, Patch, Target, around
 
 PATCH = Patch(
     "router_replay",

@@ -6,8 +6,7 @@ TransformerEngine's linear allows. The reductions now return an alias.
 Retire it when they no longer return their input.
 """
 
-from npu_adapter.patching.patch import Fix, Patch, Target
-from npu_adapter.patching.wrap import around
+from npu_adapter.patching import Fix, Patch, Target, around
 
 PATCH = Patch(
     "row_output",

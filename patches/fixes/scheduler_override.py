@@ -6,9 +6,7 @@ Retire it when the scheduler's override reaches the groups.
 
 from typing import Any
 
-from npu_adapter.patching.in_call import Original
-from npu_adapter.patching.patch import Fix, Patch, Target
-from npu_adapter.patching.wrap import around
+from npu_adapter.patching import Fix, Original, Patch, Target, around
 
 _SCHEDULER = "megatron.core.optimizer_param_scheduler:OptimizerParamScheduler"
 _BOUNDS = ("max_lr", "min_lr", "start_wd", "end_wd")

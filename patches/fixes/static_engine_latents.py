@@ -3,9 +3,7 @@
 import functools
 from typing import Any
 
-from npu_adapter.patching.in_call import Original, bind
-from npu_adapter.patching.patch import Fix, Patch, Target
-from npu_adapter.patching.wrap import around
+from npu_adapter.patching import Fix, Original, Patch, Target, around, bind
 
 _CONTEXT = "megatron.core.inference.contexts.dynamic_context:DynamicInferenceContext"
 

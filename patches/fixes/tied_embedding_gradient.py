@@ -6,9 +6,7 @@ Retire it when Megatron marks that copy of the table as it marks the first.
 
 from typing import Any
 
-from npu_adapter.patching.in_call import Original
-from npu_adapter.patching.patch import Fix, Patch, Target
-from npu_adapter.patching.wrap import around
+from npu_adapter.patching import Fix, Original, Patch, Target, around
 
 _EMBEDDING = "megatron.core.tensor_parallel.layers:VocabParallelEmbedding"
 

@@ -6,9 +6,7 @@ Retire it when Megatron's fallback accepts None.
 
 from typing import Any
 
-from npu_adapter.patching.in_call import Original, bind, swapped
-from npu_adapter.patching.patch import Fix, Patch, Target
-from npu_adapter.patching.wrap import around
+from npu_adapter.patching import Fix, Original, Patch, Target, around, bind, swapped
 
 PATCH = Patch(
     "unset_lr",

@@ -5,8 +5,7 @@ when they arrive.
 Retire it when torchft stages the tensors of any accelerator.
 """
 
-from npu_adapter.patching.patch import Patch, Target
-from npu_adapter.patching.wrap import around
+from npu_adapter.patching import Patch, Target, around
 
 PATCH = Patch(
     "torchft_staging",

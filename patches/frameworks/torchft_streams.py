@@ -4,8 +4,7 @@ committed before its kernels have run, and the third fails in torch.cuda.
 Retire it when they use torch.accelerator.
 """
 
-from npu_adapter.patching.patch import Patch, Target
-from npu_adapter.patching.wrap import around, instead
+from npu_adapter.patching import Patch, Target, around, instead
 
 PATCH = Patch(
     "torchft_streams",

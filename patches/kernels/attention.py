@@ -8,8 +8,7 @@ Retire it when Megatron lets a backend register its core attention.
 from npu_adapter.mcore.micro_batch_targets import MICRO_BATCH
 from npu_adapter.mcore.options.conditions import WITHOUT_MASKS
 from npu_adapter.mcore.options.declarations import Refusal
-from npu_adapter.patching.patch import Patch, Target
-from npu_adapter.patching.wrap import around
+from npu_adapter.patching import Patch, Target, around
 
 _CLASS = "megatron.core.transformer.dot_product_attention:DotProductAttention"
 

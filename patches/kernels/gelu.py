@@ -6,8 +6,7 @@ Retire it when torch_npu heeds the argument. TORCH_NPU_USE_COMPATIBLE_IMPL=1 mak
 changes matmuls and collectives too.
 """
 
-from npu_adapter.patching.patch import Patch, Target
-from npu_adapter.patching.wrap import while_on
+from npu_adapter.patching import Patch, Target, while_on
 
 PATCH = Patch(
     "gelu",

@@ -7,8 +7,7 @@ Retire it when Megatron accumulates without Apex.
 """
 
 from npu_adapter.mcore.options.declarations import Flag, SpeedOnly
-from npu_adapter.patching.patch import Patch, Target
-from npu_adapter.patching.wrap import around, constant, provides
+from npu_adapter.patching import Patch, Target, around, constant, provides
 
 _LAYERS = "megatron.core.tensor_parallel.layers"
 _ACCUMULATE = "npu_adapter.ops.grad_accumulation:accumulate"

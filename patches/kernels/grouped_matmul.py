@@ -4,8 +4,7 @@ from 0.17 silently runs one matmul for each expert. Both get ``npu_grouped_matmu
 Retire it when torch's own grouped matmul has an NPU kernel and Megatron calls that.
 """
 
-from npu_adapter.patching.patch import Patch, Target
-from npu_adapter.patching.wrap import around, provides, returning
+from npu_adapter.patching import Patch, Target, around, provides, returning
 
 _PACKAGE_SEAM = "megatron.core.transformer.moe.grouped_gemm_util"
 

@@ -6,8 +6,7 @@ Retire it when Megatron lets a backend register its norms.
 """
 
 from npu_adapter.mcore.options.declarations import SpeedOnly
-from npu_adapter.patching.patch import Patch, Target
-from npu_adapter.patching.wrap import around, deferred, instead
+from npu_adapter.patching import Patch, Target, around, deferred, instead
 
 PATCH = Patch(
     "norm",

@@ -7,8 +7,7 @@ Retire it when Megatron has a plain Hadamard transform.
 
 from npu_adapter.mcore.options.conditions import WITHOUT_TE
 from npu_adapter.mcore.options.declarations import Refusal
-from npu_adapter.patching.patch import Patch, Target
-from npu_adapter.patching.wrap import instead
+from npu_adapter.patching import Patch, Target, instead
 
 _VARIANTS = "megatron.core.transformer.experimental_attention_variant"
 

@@ -13,8 +13,7 @@ from npu_adapter.mcore.options.declarations import (
     SpeedOnly,
 )
 from npu_adapter.mcore.te.installed import decline_beside_transformer_engine
-from npu_adapter.patching.patch import Patch, Target
-from npu_adapter.patching.wrap import around, instead
+from npu_adapter.patching import Patch, Target, around, instead
 
 _LAYERS = "megatron.core.tensor_parallel.layers"
 _PLANS = "megatron.core.models.common.model_chunk_schedule_plan"

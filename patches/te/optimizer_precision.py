@@ -7,8 +7,7 @@ Retire it when Megatron has a precision-aware optimizer of its own.
 
 from npu_adapter.mcore.options.conditions import WITHOUT_TE, given, not_given
 from npu_adapter.mcore.options.declarations import Condition, Refusal
-from npu_adapter.patching.patch import Patch, Target
-from npu_adapter.patching.wrap import around
+from npu_adapter.patching import Patch, Target, around
 
 _CONFIG = "megatron.core.optimizer.optimizer_config:OptimizerConfig"
 _check = around("npu_adapter.mcore.optimizer.precision:check_config")

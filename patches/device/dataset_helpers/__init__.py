@@ -5,8 +5,7 @@ them, which keep other ranks from loading a half-built helper, stay.
 Retire it when Megatron builds nothing at start.
 """
 
-from npu_adapter.patching.patch import Patch, Target
-from npu_adapter.patching.wrap import around, returning
+from npu_adapter.patching import Patch, Target, around, returning
 
 PATCH = Patch(
     "dataset_helpers",

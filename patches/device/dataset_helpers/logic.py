@@ -7,7 +7,7 @@ import platform
 from pathlib import Path
 
 from npu_adapter.errors import AdapterError
-from npu_adapter.patching.in_call import Original
+from npu_adapter.patching import Original
 
 
 def _load_error() -> ImportError | None:

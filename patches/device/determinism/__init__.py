@@ -6,7 +6,7 @@ Retire it when Megatron lets a backend say what determinism takes.
 """
 
 from npu_adapter.mcore.options.declarations import Accepts, CheckArguments, CheckConfig
-from npu_adapter.patching.patch import Patch
+from npu_adapter.patching import Patch
 
 PATCH = Patch(
     "determinism",

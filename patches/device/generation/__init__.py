@@ -6,8 +6,7 @@ its mask as bytes, which keeps it off the AI CPU.
 Retire each part when Megatron chooses the plain form by itself on another device.
 """
 
-from npu_adapter.patching.patch import Patch, Target
-from npu_adapter.patching.wrap import around, instead, returning
+from npu_adapter.patching import Patch, Target, around, instead, returning
 
 _INFERENCE = "megatron.core.inference"
 _SPECULATION = f"{_INFERENCE}.text_generation_controllers.mtp_utils_triton"

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from npu_adapter.patching.in_call import Original
+from npu_adapter.patching import Original
 
 
 def scatter_flags_as_bytes(original: Original, *args: Any, **kwargs: Any) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 from npu_adapter.errors import UnsupportedError
 from npu_adapter.log import is_rank_zero, warn_once
 from npu_adapter.mcore.options.speed_only import replace_speed_only
-from npu_adapter.patching.in_call import Original, bind
+from npu_adapter.patching import Original, bind
 
 _LATENT_BLOCK = 64
 

@@ -7,8 +7,7 @@ Retire it when torch's own profiler and allocator trace serve the NPU.
 
 from npu_adapter.mcore.options.conditions import not_given
 from npu_adapter.mcore.options.declarations import CheckArguments, Flag, MindSpeedFlag, Refusal
-from npu_adapter.patching.patch import Patch, Target
-from npu_adapter.patching.wrap import around, returning
+from npu_adapter.patching import Patch, Target, around, returning
 
 _TRAINING = "megatron.training.training"
 

@@ -12,7 +12,7 @@ import torch_npu
 
 from npu_adapter.errors import UnsupportedError
 from npu_adapter.log import logger
-from npu_adapter.patching.in_call import Original, bind, swapped
+from npu_adapter.patching import Original, bind, swapped
 from npu_adapter.translation.cuda_namespace import cuda
 
 _SWITCHES = ("profile", "use_nsys_profiler", "use_pytorch_profiler")

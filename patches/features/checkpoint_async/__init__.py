@@ -7,8 +7,7 @@ Retire it when nvidia-resiliency-ext runs on other accelerators.
 
 from npu_adapter.mcore.options.conditions import since
 from npu_adapter.mcore.options.declarations import Refusal
-from npu_adapter.patching.patch import Patch, Target
-from npu_adapter.patching.wrap import around, constant, returning
+from npu_adapter.patching import Patch, Target, around, constant, returning
 
 _STRATEGIES = "megatron.core.dist_checkpointing.strategies.torch:"
 _TRAINING = "megatron.training."

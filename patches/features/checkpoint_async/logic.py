@@ -7,7 +7,7 @@ from typing import Any
 
 from npu_adapter.errors import UnsupportedError
 from npu_adapter.mcore.saving import async_writer
-from npu_adapter.patching.in_call import Original
+from npu_adapter.patching import Original
 from npu_adapter.translation.packages import is_usable
 
 

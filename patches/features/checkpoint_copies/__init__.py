@@ -5,8 +5,7 @@ save refuses what it has found.
 Retire it when Megatron compares replicas as it saves.
 """
 
-from npu_adapter.patching.patch import Patch, Target
-from npu_adapter.patching.wrap import around
+from npu_adapter.patching import Patch, Target, around
 
 PATCH = Patch(
     "checkpoint_copies",

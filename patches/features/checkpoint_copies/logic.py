@@ -6,7 +6,7 @@ from typing import Any
 
 from npu_adapter.checkpoint.copies import FAULT
 from npu_adapter.errors import CheckpointError
-from npu_adapter.patching.in_call import Original
+from npu_adapter.patching import Original
 
 
 def save(original: Original, sharded_state_dict: Any, *args: Any, **kwargs: Any) -> Any:

@@ -6,8 +6,7 @@ Here the training process takes one snapshot as the save begins, and a writer th
 back fails the save. Retire it with Megatron 0.19, the last release that has this writer.
 """
 
-from npu_adapter.patching.patch import Patch, Target
-from npu_adapter.patching.wrap import around, instead
+from npu_adapter.patching import Patch, Target, around, instead
 
 _FILES = "megatron.core.dist_checkpointing.strategies.filesystem_async:"
 _WRITER = f"{_FILES}FileSystemWriterAsync."

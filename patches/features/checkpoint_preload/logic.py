@@ -15,7 +15,7 @@ from npu_adapter.checkpoint.snapshot import Bucket, Snapshot, map_tensors, snaps
 from npu_adapter.errors import CheckpointError
 from npu_adapter.mcore.saving import origin
 from npu_adapter.mcore.saving.report import Report, cause_of, report_on
-from npu_adapter.patching.in_call import Original, Overlay
+from npu_adapter.patching import Original, Overlay
 
 
 def preload_tensors(

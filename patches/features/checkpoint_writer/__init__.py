@@ -7,7 +7,7 @@ Retire it when nvidia-resiliency-ext runs on other accelerators.
 
 from npu_adapter.mcore.options.conditions import since
 from npu_adapter.mcore.options.declarations import SpeedOnly
-from npu_adapter.patching.patch import Patch, StandIn
+from npu_adapter.patching import Patch, StandIn
 
 PATCH = Patch(
     "checkpoint_writer",

@@ -14,8 +14,7 @@ from npu_adapter.mcore.options.declarations import (
     Flag,
     Refusal,
 )
-from npu_adapter.patching.patch import Patch, Target
-from npu_adapter.patching.wrap import around, deferred
+from npu_adapter.patching import Patch, Target, around, deferred
 
 _tex = deferred("npu_adapter.mcore.attention.partition:tex_stand_in")
 

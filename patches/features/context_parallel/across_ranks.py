@@ -20,7 +20,7 @@ from npu_adapter.parallel.context.dropout import own_dropout_stream
 from npu_adapter.parallel.context.order import require_even_chunks, zigzag
 from npu_adapter.parallel.context.ring import ring_attention
 from npu_adapter.parallel.context.ulysses import ulysses_attention
-from npu_adapter.patching.in_call import Original
+from npu_adapter.patching import Original
 
 Attention = Callable[[Tensor, Tensor, Tensor, Options], Tensor]
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from npu_adapter.errors import UnsupportedError
-from npu_adapter.patching.in_call import Original, swapped
+from npu_adapter.patching import Original, swapped
 
 # Megatron's names for them.
 ULYSSES, RING, BOTH = "a2a", "p2p", "a2a+p2p"

@@ -8,8 +8,7 @@ Retire it when Megatron-FSDP trains and resumes with Megatron's own linears and 
 
 from npu_adapter.mcore.options.conditions import WITHOUT_TE, given
 from npu_adapter.mcore.options.declarations import SpeedOnly
-from npu_adapter.patching.patch import Patch, Target
-from npu_adapter.patching.wrap import around
+from npu_adapter.patching import Patch, Target, around
 
 _OPTIMIZER = "megatron.core.optimizer.distrib_optimizer:DistributedOptimizer."
 

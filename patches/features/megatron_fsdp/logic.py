@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 
 from npu_adapter.mcore.optimizer import torch_state
 from npu_adapter.mcore.options.speed_only import replace_speed_only
-from npu_adapter.patching.in_call import Original, bind, swapped
+from npu_adapter.patching import Original, bind, swapped
 
 
 def without_fusion(original: Original, *args: Any, **kwargs: Any) -> Any:

@@ -14,7 +14,7 @@ from npu_adapter.mcore.options.declarations import (
     MindSpeedFlag,
     Replacement,
 )
-from npu_adapter.patching.patch import Patch
+from npu_adapter.patching import Patch
 
 
 def _renamed(option: str, megatrons: str, **settings: Any) -> MindSpeedFlag:

@@ -7,8 +7,7 @@ Retire it when --recompute-modules covers both, without a compiler.
 """
 
 from npu_adapter.mcore.options.declarations import Flag
-from npu_adapter.patching.patch import Patch, Target
-from npu_adapter.patching.wrap import around
+from npu_adapter.patching import Patch, Target, around
 
 _RESULTS = {"activation-function": "each MLP's activation", "norm": "each layer's two norms"}
 

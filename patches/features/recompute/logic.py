@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from npu_adapter.errors import UnsupportedError
 from npu_adapter.mcore.layers.hooks import are_watched
 from npu_adapter.ops import released
-from npu_adapter.patching.in_call import Original, bind, swapped
+from npu_adapter.patching import Original, bind, swapped
 
 _FLAGS = ("recompute_activation_function", "recompute_norm")
 # The switches of results that pass from one module to another, and those of them that are wanted.

@@ -7,8 +7,7 @@ Retire it when Megatron has 2D tensor parallelism of its own.
 
 from npu_adapter.mcore.options.conditions import given
 from npu_adapter.mcore.options.declarations import CheckArguments, CheckConfig, Flag, Refusal
-from npu_adapter.patching.patch import Patch, Target
-from npu_adapter.patching.wrap import around
+from npu_adapter.patching import Patch, Target, around
 
 _P2P = "megatron.core.pipeline_parallel.p2p_communication"
 

@@ -8,7 +8,7 @@ from megatron.core.utils import get_model_config
 from npu_adapter.patches.features.tp_2d import checks, model, steps
 
 from npu_adapter.mcore.tp_2d import shards
-from npu_adapter.patching.in_call import Original
+from npu_adapter.patching import Original
 
 _saved_args: Any = None
 

@@ -5,8 +5,7 @@ reach other parameters than it came from.
 Retire it with tp_2d.
 """
 
-from npu_adapter.patching.patch import Patch, Target
-from npu_adapter.patching.wrap import around
+from npu_adapter.patching import Patch, Target, around
 
 PATCH = Patch(
     "tp_2d_layout",

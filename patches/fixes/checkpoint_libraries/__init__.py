@@ -3,8 +3,7 @@
 without an argument that has since become required.
 """
 
-from npu_adapter.patching.patch import Fix, Patch, Target
-from npu_adapter.patching.wrap import around, deferred
+from npu_adapter.patching import Fix, Patch, Target, around, deferred
 
 _PACKAGE = "megatron.core.dist_checkpointing"
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from npu_adapter.mcore.compat import takes
-from npu_adapter.patching.in_call import Original, Overlay
+from npu_adapter.patching import Original, Overlay
 
 
 def with_product(numpy: Any) -> Overlay:

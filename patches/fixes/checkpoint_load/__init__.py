@@ -6,8 +6,7 @@ are read onto the host instead. Up to 0.20, --ckpt-step can mix two checkpoints 
 Retire it when Megatron checks its files first and reads objects onto the host.
 """
 
-from npu_adapter.patching.patch import Fix, Patch, Target
-from npu_adapter.patching.wrap import around
+from npu_adapter.patching import Fix, Patch, Target, around
 
 _PACKAGE = "megatron.core.dist_checkpointing"
 _READER = "torch.distributed.checkpoint.filesystem:FileSystemReader."

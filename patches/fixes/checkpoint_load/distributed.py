@@ -16,7 +16,7 @@ from torch.distributed.checkpoint.planner import LoadItemType
 from npu_adapter.errors import CheckpointError
 from npu_adapter.mcore.saving import drafts, integrity, origin
 from npu_adapter.mcore.saving.reading import Load, loading_together, reading, restoring, under_way
-from npu_adapter.patching.in_call import Original, bind, holding
+from npu_adapter.patching import Original, bind, holding
 
 _unshared: ContextVar[tuple[Any, ...]] = ContextVar("load_without_exchange", default=())
 

@@ -13,7 +13,7 @@ from typing import Any
 from npu_adapter.checkpoint.agreement import failing_together
 from npu_adapter.errors import CheckpointError
 from npu_adapter.mcore.saving import drafts, integrity, origin, reading
-from npu_adapter.patching.in_call import Original, bind, swapped
+from npu_adapter.patching import Original, bind, swapped
 
 # Where earlier versions set a checkpoint aside while they saved over it.
 _SET_ASIDE = ("previous_checkpoint", "previous_checkpoint.part")

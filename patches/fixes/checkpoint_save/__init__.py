@@ -6,8 +6,7 @@ readers pass over.
 Retire it when Megatron replaces a checkpoint in one step.
 """
 
-from npu_adapter.patching.patch import Fix, Patch, Target
-from npu_adapter.patching.wrap import around
+from npu_adapter.patching import Fix, Patch, Target, around
 
 PATCH = Patch(
     "checkpoint_save",

@@ -12,7 +12,7 @@ from torch.distributed.checkpoint import FileSystemWriter
 from npu_adapter.checkpoint.agreement import on_first_rank
 from npu_adapter.errors import CheckpointError
 from npu_adapter.mcore.saving import drafts, integrity, origin
-from npu_adapter.patching.in_call import Original
+from npu_adapter.patching import Original
 
 _CACHING_READER = "megatron.core.dist_checkpointing.strategies.cached_metadata_filesystem_reader"
 

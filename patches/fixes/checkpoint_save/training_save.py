@@ -18,7 +18,7 @@ import torch.distributed as dist
 from npu_adapter.patches.fixes.checkpoint_save import replacing
 
 from npu_adapter.mcore.saving.drafts import Draft
-from npu_adapter.patching.in_call import Original, Overlay, bind, swapped
+from npu_adapter.patching import Original, Overlay, bind, swapped
 
 _TRACKER = "latest_checkpointed_iteration.txt"
 _SHARD = ("tensor_rank", "pipeline_rank", "expert_rank")

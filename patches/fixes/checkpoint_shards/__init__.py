@@ -3,8 +3,7 @@ group. Where tensor parallelism spans more ranks than the experts do, some shard
 They are never written, and the save reports success.
 """
 
-from npu_adapter.patching.patch import Fix, Patch, Target
-from npu_adapter.patching.wrap import around
+from npu_adapter.patching import Fix, Patch, Target, around
 
 PATCH = Patch(
     "checkpoint_shards",

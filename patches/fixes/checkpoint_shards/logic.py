@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from npu_adapter.patching.in_call import Original, Overlay, swapped
+from npu_adapter.patching import Original, Overlay, swapped
 
 
 def save_checkpoint(original: Original, *args: Any, **kwargs: Any) -> Any:

@@ -4,8 +4,7 @@ raises. Stop words and chunks of a prompt leave those of tokens that are not ret
 chunk, and after a cached prefix, the prompt's are those of other tokens.
 """
 
-from npu_adapter.patching.patch import Fix, Patch, Target
-from npu_adapter.patching.wrap import around
+from npu_adapter.patching import Fix, Patch, Target, around
 
 _CONTEXT = "megatron.core.inference.contexts.dynamic_context:DynamicInferenceContext"
 

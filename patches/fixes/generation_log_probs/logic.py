@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from npu_adapter.log import is_rank_zero, warn_once
-from npu_adapter.patching.in_call import Original, bind, swapped
+from npu_adapter.patching import Original, bind, swapped
 
 
 def post_process_requests(

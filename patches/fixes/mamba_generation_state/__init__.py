@@ -4,8 +4,7 @@ short piece of a chunked prompt.
 Retire it when the mixer keeps each request's state in both.
 """
 
-from npu_adapter.patching.patch import Fix, Patch, Target
-from npu_adapter.patching.wrap import around
+from npu_adapter.patching import Fix, Patch, Target, around
 
 _MIXER = "megatron.core.ssm.mamba_mixer:MambaMixer"
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from npu_adapter.ops.ssm.convolution import causal_conv1d_varlen_carry_states
 from npu_adapter.ops.ssm.slots import read_slots, write_slots
-from npu_adapter.patching.in_call import bind
+from npu_adapter.patching import bind
 
 
 def decode(original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:

@@ -1,7 +1,6 @@
 """ERNIE 4.5 chooses its experts without the router's bias, and is exported without it."""
 
-from npu_adapter.patching.patch import Fix, Framework, Patch, Target
-from npu_adapter.patching.wrap import around
+from npu_adapter.patching import Fix, Framework, Patch, Target, around
 
 _BRIDGE = "mcore_bridge.bridge.gpt_bridge:GPTBridge"
 _ROUTER = "mcore_bridge.model.modules.topk_router:TopKRouter"

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from npu_adapter.patching.in_call import Original, swapped
+from npu_adapter.patching import Original, swapped
 
 # As published, and under the name that transformers gives it in memory.
 _ERNIE_BIAS = ("moe_statics.e_score_correction_bias", "gate.moe_statics.e_score_correction_bias")

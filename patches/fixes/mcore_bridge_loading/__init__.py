@@ -5,8 +5,7 @@ bias of the checkpoint that the model lacks is dropped. The head is initialised;
 Retire it when mcore-bridge compares what it has loaded with the model and the checkpoint.
 """
 
-from npu_adapter.patching.patch import Fix, Framework, Patch, Target
-from npu_adapter.patching.wrap import around
+from npu_adapter.patching import Fix, Framework, Patch, Target, around
 
 _BRIDGE = "mcore_bridge.bridge.gpt_bridge:GPTBridge"
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from npu_adapter.errors import UnsupportedError
 from npu_adapter.mcore.frameworks.unfilled import report, watched
-from npu_adapter.patching.in_call import Original, bind, swapped
+from npu_adapter.patching import Original, bind, swapped
 
 
 def load_every_parameter(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:

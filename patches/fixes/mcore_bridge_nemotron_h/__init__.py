@@ -1,7 +1,6 @@
 """Nemotron-H's dense layers are never converted, nor are the adapters of its MLPs and experts."""
 
-from npu_adapter.patching.patch import Fix, Framework, Patch, Target
-from npu_adapter.patching.wrap import around
+from npu_adapter.patching import Fix, Framework, Patch, Target, around
 
 _BRIDGE = "mcore_bridge.model.gpts.nemotron_h:NemotronHBridge"
 

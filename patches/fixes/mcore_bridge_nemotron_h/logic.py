@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from npu_adapter.patching.in_call import Original
+from npu_adapter.patching import Original
 
 
 def convert_nemotrons_dense_layer(

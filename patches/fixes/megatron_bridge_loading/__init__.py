@@ -4,8 +4,7 @@ uninitialised memory in the parameter. The load raises instead, unless the model
 Retire it when Megatron-Bridge checks that a load has filled every parameter.
 """
 
-from npu_adapter.patching.patch import Fix, Framework, Patch, Target
-from npu_adapter.patching.wrap import around
+from npu_adapter.patching import Fix, Framework, Patch, Target, around
 
 _BRIDGE = "megatron.bridge.models.conversion.model_bridge:MegatronModelBridge"
 

@@ -8,7 +8,7 @@ from typing import Any
 from megatron.core.utils import unwrap_model
 
 from npu_adapter.mcore.frameworks.unfilled import report, watched
-from npu_adapter.patching.in_call import Original, bind
+from npu_adapter.patching import Original, bind
 
 
 def load_every_parameter(original: Original, *args: Any, **kwargs: Any) -> Any:

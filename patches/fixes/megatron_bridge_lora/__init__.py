@@ -11,8 +11,7 @@
 Retire it when tests/frameworks/verl/test_bridge.py passes without it.
 """
 
-from npu_adapter.patching.patch import Fix, Framework, Patch, Target
-from npu_adapter.patching.wrap import around
+from npu_adapter.patching import Fix, Framework, Patch, Target, around
 
 _UTILS = "megatron.bridge.peft.utils"
 _EXPORT = "megatron.bridge.models.conversion.peft_bridge:MegatronPeftBridge"

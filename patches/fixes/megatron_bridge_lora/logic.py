@@ -12,7 +12,7 @@ from megatron.core.tensor_parallel import mappings
 from megatron.core.utils import unwrap_model
 from torch import Tensor, nn
 
-from npu_adapter.patching.in_call import Original, bind
+from npu_adapter.patching import Original, bind
 
 
 def build_adapter(original: Callable[..., None], adapter: Any, *args: Any, **kwargs: Any) -> None:

@@ -9,8 +9,7 @@ Retire it when Megatron-FSDP's gradients equal those of one rank.
 
 from npu_adapter.mcore.options.conditions import before, given
 from npu_adapter.mcore.options.declarations import SpeedOnly
-from npu_adapter.patching.patch import Fix, Patch, Target
-from npu_adapter.patching.wrap import around
+from npu_adapter.patching import Fix, Patch, Target, around
 
 _FSDP = "megatron.core.distributed.fsdp.src.megatron_fsdp"
 _BUFFERS = f"{_FSDP}.param_and_grad_buffer"

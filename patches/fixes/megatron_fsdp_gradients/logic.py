@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from npu_adapter.patching.in_call import Original, swapped
+from npu_adapter.patching import Original, swapped
 
 
 def scale_on_arrival(original: Original, self: Any, *args: Any, **kwargs: Any) -> None:

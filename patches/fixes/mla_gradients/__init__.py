@@ -9,8 +9,7 @@ the layout is refused.
 
 from npu_adapter.mcore.options.conditions import before
 from npu_adapter.mcore.options.declarations import Condition, Refusal
-from npu_adapter.patching.patch import Fix, Patch, Target
-from npu_adapter.patching.wrap import around
+from npu_adapter.patching import Fix, Patch, Target, around
 
 _UNKNOWN = Condition(
     "with tensor parallelism, after Megatron 0.21",

@@ -10,7 +10,7 @@ from megatron.core import parallel_state
 from megatron.core.transformer import multi_latent_attention
 from torch import Tensor
 
-from npu_adapter.patching.in_call import Original, swapped
+from npu_adapter.patching import Original, swapped
 
 
 def get_query_key_value_tensors(original: Original, self: Any, *args: Any, **kwargs: Any) -> Any:

@@ -4,8 +4,7 @@ padding mask makes them count other ranks' tokens again (to 0.19). Without that 
 divided by the context-parallel size (to 0.15).
 """
 
-from npu_adapter.patching.patch import Fix, Patch, Target
-from npu_adapter.patching.wrap import around
+from npu_adapter.patching import Fix, Patch, Target, around
 
 _ROUTER = "megatron.core.transformer.moe.router:TopKRouter"
 _ATTACH = (

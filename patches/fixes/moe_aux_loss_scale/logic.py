@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from npu_adapter.patching.in_call import Original, bind, swapped
+from npu_adapter.patching import Original, bind, swapped
 
 
 def _sharing_a_batch(config: Any) -> int:

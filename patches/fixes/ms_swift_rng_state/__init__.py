@@ -1,8 +1,7 @@
 """ms-swift saves the random state of one data-parallel rank, and resumes all ranks from it."""
 
 from npu_adapter.mcore.frameworks.mindspeed_stand_in import decline_beside_mindspeed
-from npu_adapter.patching.patch import Fix, Framework, Patch, Target
-from npu_adapter.patching.wrap import around
+from npu_adapter.patching import Fix, Framework, Patch, Target, around
 
 _UTILS = "swift.megatron.utils.megatron_lm_utils"
 

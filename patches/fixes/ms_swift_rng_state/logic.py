@@ -12,7 +12,7 @@ from megatron.core import dist_checkpointing, parallel_state
 from megatron.core.dist_checkpointing.mapping import ShardedObject
 from torch.distributed.checkpoint import FileSystemReader
 
-from npu_adapter.patching.in_call import Original, swapped
+from npu_adapter.patching import Original, swapped
 
 # Within the first of upstream's states, where a job without the patch ignores it.
 _EVERY_RANK = "states_by_data_and_context_parallel_rank"

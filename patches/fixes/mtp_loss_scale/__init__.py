@@ -2,8 +2,7 @@
 to 0.16 it gives NaN where that count is zero, and raises without labels.
 """
 
-from npu_adapter.patching.patch import Fix, Patch, Target
-from npu_adapter.patching.wrap import around
+from npu_adapter.patching import Fix, Patch, Target, around
 
 _GPT = "megatron.core.models.gpt.gpt_model:GPTModel"
 _MTP = "megatron.core.transformer.multi_token_prediction"

@@ -10,8 +10,7 @@ fp32 does not even call it.
 Retire it when Megatron offloads fp32 parameters with torch's Adam, and reads them at each step.
 """
 
-from npu_adapter.patching.patch import Fix, Patch, Target
-from npu_adapter.patching.wrap import around
+from npu_adapter.patching import Fix, Patch, Target, around
 
 PATCH = Patch(
     "optimizer_offload",

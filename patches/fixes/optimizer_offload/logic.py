@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from npu_adapter.mcore.optimizer.torch_state import is_offloading
-from npu_adapter.patching.in_call import Original, bind
+from npu_adapter.patching import Original, bind
 
 
 def with_detached_shards(original: Original, *args: Any, **kwargs: Any) -> Any:

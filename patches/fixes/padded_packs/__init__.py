@@ -6,8 +6,7 @@ unless the model is given a ``loss_mask`` that hides it.
 Retire it when Megatron leaves a pack's padding out of that loss.
 """
 
-from npu_adapter.patching.patch import Fix, Patch, Target
-from npu_adapter.patching.wrap import around
+from npu_adapter.patching import Fix, Patch, Target, around
 
 _MTP = "megatron.core.transformer.multi_token_prediction"
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from npu_adapter.mcore.attention.dot_product import packing_of
 from npu_adapter.ops.attention import Packing
 from npu_adapter.parallel.context.order import zigzag_positions
-from npu_adapter.patching.in_call import Original, bind
+from npu_adapter.patching import Original, bind
 
 
 def by_padded_lengths(original: Original, *args: Any, **kwargs: Any) -> Any:

@@ -11,8 +11,7 @@
 Retire it when Megatron derives the attributes from how a parameter is sharded.
 """
 
-from npu_adapter.patching.patch import Fix, Patch, Target
-from npu_adapter.patching.wrap import around
+from npu_adapter.patching import Fix, Patch, Target, around
 
 _LAYERS = "megatron.core.tensor_parallel.layers"
 

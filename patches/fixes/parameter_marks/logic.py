@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 
 from npu_adapter.mcore.layers.parameter_marks import COLUMN, ROW, mark_linear, mark_sharded
-from npu_adapter.patching.in_call import Original
+from npu_adapter.patching import Original
 from npu_adapter.torch_compat import parameter_slots
 
 

@@ -7,8 +7,7 @@ Retire it when Megatron sends the documents' lengths to every stage under this f
 """
 
 from npu_adapter.mcore.options.declarations import CheckArguments
-from npu_adapter.patching.patch import Fix, Patch, Target
-from npu_adapter.patching.wrap import around
+from npu_adapter.patching import Fix, Patch, Target, around
 
 PATCH = Patch(
     "reset_attention_mask",

@@ -21,7 +21,7 @@ from npu_adapter.mcore.attention.stages import run_and_compare
 from npu_adapter.mcore.options.conditions import WITHOUT_MASKS
 from npu_adapter.ops import memo
 from npu_adapter.ops.attention.options import Documents
-from npu_adapter.patching.in_call import Original
+from npu_adapter.patching import Original
 
 
 def _lacks_masks(args: Any) -> bool:

@@ -5,8 +5,7 @@ them, but only when it is suspended and resumed. Here an idle engine compares th
 Retire it when Megatron forgets its prefixes after every change of the weights.
 """
 
-from npu_adapter.patching.patch import Fix, Patch, Target
-from npu_adapter.patching.wrap import around
+from npu_adapter.patching import Fix, Patch, Target, around
 
 PATCH = Patch(
     "stale_prefixes",

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from npu_adapter.patching.in_call import Original
+from npu_adapter.patching import Original
 
 _SAMPLES = 4096
 

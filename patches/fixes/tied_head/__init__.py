@@ -6,8 +6,7 @@ Learned positions are copied to that stage too and never tied, so they are refus
 Retire it when Megatron no longer allocates that weight.
 """
 
-from npu_adapter.patching.patch import Fix, Patch, Target
-from npu_adapter.patching.wrap import around
+from npu_adapter.patching import Fix, Patch, Target, around
 
 PATCH = Patch(
     "tied_head",

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from npu_adapter.errors import UnsupportedError
-from npu_adapter.patching.in_call import bind
+from npu_adapter.patching import bind
 
 _THIRD_COPY = 2  # After the embeddings of the first and the last stage.
 

@@ -9,8 +9,7 @@ that it does not take.
 Retire it when Megatron resumes FSDP2 with torch's optimizers, and 0.18 is no longer supported.
 """
 
-from npu_adapter.patching.patch import Fix, Patch, Target
-from npu_adapter.patching.wrap import around
+from npu_adapter.patching import Fix, Patch, Target, around
 
 PATCH = Patch(
     "torch_fsdp2",

@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 
 from npu_adapter import torch_compat
 from npu_adapter.mcore.optimizer import torch_state
-from npu_adapter.patching.in_call import Original, bind, swapped
+from npu_adapter.patching import Original, bind, swapped
 
 
 def shard_by_layer(original: Original, *args: Any, **kwargs: Any) -> None:

@@ -6,8 +6,7 @@ treats our layers as it treats TransformerEngine's, and its rotary embedding run
 Retire it when mcore-bridge asks the layers what they support.
 """
 
-from npu_adapter.patching.patch import Framework, Patch, StandIn, Target
-from npu_adapter.patching.wrap import around, returning
+from npu_adapter.patching import Framework, Patch, StandIn, Target, around, returning
 
 _LAYER = "mcore_bridge.model.modules.transformer_layer:TransformerLayer"
 _CONFIG = "mcore_bridge.config.model_config:ModelConfig"

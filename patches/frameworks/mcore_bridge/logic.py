@@ -14,7 +14,7 @@ from torch import Tensor
 
 from npu_adapter.mcore.te.installed import has_transformer_engine
 from npu_adapter.ops.grouped_matmul import grouped_matmul
-from npu_adapter.patching.in_call import Original, swapped
+from npu_adapter.patching import Original, swapped
 from npu_adapter.translation.stand_in_imports import is_absent
 
 

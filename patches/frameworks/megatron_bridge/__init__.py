@@ -7,8 +7,7 @@ Retire it when Megatron-Bridge imports without TransformerEngine.
 """
 
 from npu_adapter.mcore.te.installed import ANY_VERSION
-from npu_adapter.patching.patch import Framework, Patch, StandIn, Target
-from npu_adapter.patching.wrap import around, returning
+from npu_adapter.patching import Framework, Patch, StandIn, Target, around, returning
 
 _BRIDGE = "megatron.bridge"
 _PER_EXPERT = f"{_BRIDGE}.peft.utils:GroupedExpertLinearAdapter"

@@ -6,8 +6,7 @@ Retire it when ms-swift runs on an NPU with whichever adapter is installed.
 """
 
 from npu_adapter.mcore.frameworks.mindspeed_stand_in import decline_beside_mindspeed
-from npu_adapter.patching.patch import Framework, Patch, StandIn, Target
-from npu_adapter.patching.wrap import around, returning
+from npu_adapter.patching import Framework, Patch, StandIn, Target, around, returning
 
 _MEGATRON = "swift.megatron"
 _ARGUMENTS = f"{_MEGATRON}.arguments.megatron_args"

@@ -6,8 +6,7 @@ Retire it when verl runs on an NPU with whichever adapter is installed.
 """
 
 from npu_adapter.mcore.frameworks.mindspeed_stand_in import decline_beside_mindspeed
-from npu_adapter.patching.patch import Framework, Patch, Target
-from npu_adapter.patching.wrap import around, returning
+from npu_adapter.patching import Framework, Patch, Target, around, returning
 
 _RAY = "ray._private.accelerators.npu:NPUAcceleratorManager"
 

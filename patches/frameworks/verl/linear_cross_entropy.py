@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from npu_adapter.ops.derivatives import first_order_only
-from npu_adapter.patching.in_call import Original
+from npu_adapter.patching import Original
 
 # A block of logits takes 256 MiB in fp32.
 _BLOCK_ELEMENTS, _BLOCK_MULTIPLE = 2**26, 128

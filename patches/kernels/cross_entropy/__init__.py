@@ -5,8 +5,7 @@ the bytes, and leaves the logits as they were.
 Retire it when torch_npu has a vocabulary-parallel loss that is as accurate.
 """
 
-from npu_adapter.patching.patch import Patch, Target
-from npu_adapter.patching.wrap import around
+from npu_adapter.patching import Patch, Target, around
 
 _in_blocks = around(f"{__name__}.logic:in_blocks")
 

@@ -9,7 +9,7 @@ from megatron.core import parallel_state
 from npu_adapter.ops.cross_entropy import cross_entropy
 from npu_adapter.ops.fallback import why_not_kernel_input
 from npu_adapter.ops.masked_writes import MaskedFills
-from npu_adapter.patching.in_call import Original, bind
+from npu_adapter.patching import Original, bind
 
 
 def in_blocks(original: Original, *args: Any, **kwargs: Any) -> Any:

@@ -7,8 +7,7 @@ Retire it when the layer needs neither.
 
 from npu_adapter.mcore.options.conditions import since
 from npu_adapter.mcore.options.declarations import SpeedOnly
-from npu_adapter.patching.patch import Patch, Target
-from npu_adapter.patching.wrap import around, returning
+from npu_adapter.patching import Patch, Target, around, returning
 
 PATCH = Patch(
     "embedding",

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from npu_adapter.ops.masked_writes import MaskedFills
-from npu_adapter.patching.in_call import Original
+from npu_adapter.patching import Original
 
 
 def forward(original: Original, self: Any, *args: Any, **kwargs: Any) -> Any:

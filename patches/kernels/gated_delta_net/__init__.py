@@ -7,8 +7,7 @@ Retire it when torch_npu can train the gated delta rule, and Megatron lets a bac
 
 from npu_adapter.mcore.options.conditions import absent, not_given
 from npu_adapter.mcore.options.declarations import Refusal, SpeedOnly
-from npu_adapter.patching.patch import Patch, Target
-from npu_adapter.patching.wrap import around, constant, instead
+from npu_adapter.patching import Patch, Target, around, constant, instead
 
 _GDN = "megatron.core.ssm.gated_delta_net.gdn"
 

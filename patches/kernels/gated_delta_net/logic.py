@@ -20,7 +20,7 @@ from npu_adapter.ops.ssm.convolution import causal_conv1d
 from npu_adapter.ops.ssm.gated_delta_rule import chunk_gated_delta_rule
 from npu_adapter.ops.ssm.packed import read_bounds
 from npu_adapter.ops.ssm.slots import write_slots
-from npu_adapter.patching.in_call import Original, bind, swapped
+from npu_adapter.patching import Original, bind, swapped
 
 _SILU = ("silu", "swish")
 

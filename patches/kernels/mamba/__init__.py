@@ -6,8 +6,7 @@ Retire it when torch_npu can train the scan, and Megatron lets a backend registe
 
 from npu_adapter.mcore.options.declarations import SpeedOnly
 from npu_adapter.mcore.te.installed import ANY_VERSION
-from npu_adapter.patching.patch import Patch, Target
-from npu_adapter.patching.wrap import constant, deferred, instead, returning
+from npu_adapter.patching import Patch, Target, constant, deferred, instead, returning
 
 _SSM = "megatron.core.ssm"
 _MIXER = f"{_SSM}.mamba_mixer"

@@ -7,8 +7,7 @@ Retire it when Megatron checks for those extensions before it uses them.
 """
 
 from npu_adapter.mcore.options.declarations import SpeedOnly
-from npu_adapter.patching.patch import Patch, Target
-from npu_adapter.patching.wrap import around
+from npu_adapter.patching import Patch, Target, around
 
 PATCH = Patch(
     "masked_softmax",

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from npu_adapter.ops.fallback import falls_back
 from npu_adapter.ops.masked_softmax import masked_softmax
-from npu_adapter.patching.in_call import Original
+from npu_adapter.patching import Original
 
 
 def forward(

@@ -5,8 +5,7 @@ second moment. The first three move to the foreach kernels, and AdamW to the NPU
 Retire it when Megatron's fallbacks use foreach operators and a fused Adam.
 """
 
-from npu_adapter.patching.patch import Patch, Target
-from npu_adapter.patching.wrap import around, instead
+from npu_adapter.patching import Patch, Target, around, instead
 
 PATCH = Patch(
     "optimizer_step",

@@ -5,8 +5,7 @@ Retire it when Megatron lets a backend register attention over a cache.
 """
 
 from npu_adapter.mcore.options.declarations import Refusal
-from npu_adapter.patching.patch import Patch, Target
-from npu_adapter.patching.wrap import around, constant, deferred, instead, returning
+from npu_adapter.patching import Patch, Target, around, constant, deferred, instead, returning
 
 _ATTENTION = "megatron.core.transformer.attention"
 _MLA = "megatron.core.transformer.multi_latent_attention"

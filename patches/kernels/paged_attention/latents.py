@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from npu_adapter.mcore.te.norm import build_norm
 from npu_adapter.ops.attention import Options
 from npu_adapter.ops.paged_attention import Requests, gathered_attention, read_rows
-from npu_adapter.patching.in_call import Original, swapped
+from npu_adapter.patching import Original, swapped
 
 
 def key_value_cache(original: Original, context: Any, *args: Any, **kwargs: Any) -> Any:

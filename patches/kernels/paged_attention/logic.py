@@ -15,7 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from npu_adapter.mcore.attention.dot_product import options_of
 from npu_adapter.ops.attention import Options
 from npu_adapter.ops.paged_attention import Requests, paged_attention, unpaged_attention
-from npu_adapter.patching.in_call import Original, signature_of
+from npu_adapter.patching import Original, signature_of
 
 T = TypeVar("T")
 

@@ -8,8 +8,7 @@ Retire it when Megatron lets a backend register its rotary embedding.
 from npu_adapter.mcore.micro_batch_targets import MICRO_BATCH
 from npu_adapter.mcore.options.conditions import WITHOUT_TE
 from npu_adapter.mcore.options.declarations import Accepts, SpeedOnly
-from npu_adapter.patching.patch import Patch, Target
-from npu_adapter.patching.wrap import around, deferred
+from npu_adapter.patching import Patch, Target, around, deferred
 
 _PACKAGE = "megatron.core.models.common.embeddings"
 _MODULE = f"{_PACKAGE}.rope_utils"

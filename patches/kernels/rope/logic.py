@@ -17,7 +17,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from npu_adapter.ops.memo import current, derived, mark_constant
 from npu_adapter.ops.rope import rotate
-from npu_adapter.patching.in_call import Original, bind, swapped
+from npu_adapter.patching import Original, bind, swapped
 
 # For the storage of multimodal angles, the table before any cut. None if it is that table itself.
 _of_each_token: WeakIdKeyDictionary = WeakIdKeyDictionary()

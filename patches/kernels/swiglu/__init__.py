@@ -4,8 +4,7 @@ it is ``npu_swiglu``, whether or not the config sets ``bias_activation_fusion``.
 Retire it when Megatron lets a backend register its activations.
 """
 
-from npu_adapter.patching.patch import Patch, Target
-from npu_adapter.patching.wrap import around
+from npu_adapter.patching import Patch, Target, around
 
 _FUSION = "megatron.core.fusions.fused_bias_swiglu"
 _EXPERTS = "megatron.core.transformer.moe.experts"

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from npu_adapter.ops.fallback import falls_back
 from npu_adapter.ops.swiglu import swiglu
-from npu_adapter.patching.in_call import Original, Overlay, swapped
+from npu_adapter.patching import Original, Overlay, swapped
 
 _VARIANT_SETTINGS = (
     "activation_func_clamp_value",

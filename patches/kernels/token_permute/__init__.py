@@ -7,8 +7,7 @@ Retire it when Megatron lets a backend supply the permutation.
 
 from npu_adapter.mcore.options.conditions import WITHOUT_TE
 from npu_adapter.mcore.options.declarations import Accepts, SpeedOnly
-from npu_adapter.patching.patch import Patch, Target
-from npu_adapter.patching.wrap import around
+from npu_adapter.patching import Patch, Target, around
 
 _MODULE = "megatron.core.transformer.moe.moe_utils"
 _ALL_TO_ALL = "megatron.core.transformer.moe.token_dispatcher:MoEAlltoAllTokenDispatcher"

@@ -6,7 +6,7 @@ import inspect
 from typing import Any
 
 from npu_adapter.ops import token_permute
-from npu_adapter.patching.in_call import Original, bind
+from npu_adapter.patching import Original, bind
 
 #: A dispatcher leaves ``routing_map.sum(1)``, on the host, under this attribute of the map.
 EXPERTS_PER_TOKEN = "_experts_per_token"

@@ -9,7 +9,7 @@ from megatron.core.transformer.moe import token_dispatcher
 from npu_adapter.patches.kernels.token_permute.logic import EXPERTS_PER_TOKEN
 from torch import Tensor
 
-from npu_adapter.patching.in_call import Original, bind, swapped
+from npu_adapter.patching import Original, bind, swapped
 
 
 def init_all_to_all(original: Original, *args: Any, **kwargs: Any) -> None:

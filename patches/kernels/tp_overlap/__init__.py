@@ -8,8 +8,7 @@ Retire it when Megatron's own linears overlap their collectives.
 from npu_adapter.mcore.options.conditions import WITHOUT_TE, before, given
 from npu_adapter.mcore.options.declarations import CheckConfig, Condition, Flag, SpeedOnly
 from npu_adapter.mcore.te.installed import decline_beside_transformer_engine
-from npu_adapter.patching.patch import Patch, Target
-from npu_adapter.patching.wrap import around, returning
+from npu_adapter.patching import Patch, Target, around, returning
 
 _LAYERS = "megatron.core.tensor_parallel.layers"
 _AS_MEGATRON = "tensor parallelism overlaps only what Megatron's own layers do"

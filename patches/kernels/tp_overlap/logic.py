@@ -13,7 +13,7 @@ from npu_adapter.mcore.main_grad import rows, weight_gradient
 from npu_adapter.ops.derivatives import first_order_only
 from npu_adapter.ops.tp_overlap import gather_matmul, matmul_scatter
 from npu_adapter.parallel.collectives import start_gather, start_reduce_scatter
-from npu_adapter.patching.in_call import Original
+from npu_adapter.patching import Original
 
 _NAME = "--tp-comm-overlap"
 

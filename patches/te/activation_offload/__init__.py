@@ -10,8 +10,7 @@ Retire it when Megatron offloads activations with its own linears.
 from npu_adapter.mcore.options.conditions import given
 from npu_adapter.mcore.options.declarations import Accepts, SpeedOnly
 from npu_adapter.mcore.te.installed import decline_beside_transformer_engine
-from npu_adapter.patching.patch import Patch, Target
-from npu_adapter.patching.wrap import around, instead, returning
+from npu_adapter.patching import Patch, Target, around, instead, returning
 
 _FIELD = "fine_grained_activation_offloading"
 _SETTINGS = {"offload_modules": [], "fine_grained_offloading_buffer_size_gib": 0}

@@ -9,7 +9,7 @@ import torch
 import torch_npu
 from torch import Tensor
 
-from npu_adapter.patching.in_call import Original, Overlay, bind, swapped
+from npu_adapter.patching import Original, Overlay, bind, swapped
 
 #: Megatron sets this while the tensors that autograd saves pass through its hooks.
 switch = SimpleNamespace(CPUOffloadEnabled=False)

@@ -5,8 +5,7 @@ by position. Such a state is recognised from the checkpoint itself, and put in t
 Retire it when no such checkpoint is left to resume.
 """
 
-from npu_adapter.patching.patch import Patch, Target
-from npu_adapter.patching.wrap import around
+from npu_adapter.patching import Patch, Target, around
 
 _DISTRIBUTED = "megatron.core.optimizer.distrib_optimizer:DistributedOptimizer"
 

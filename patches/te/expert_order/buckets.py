@@ -20,7 +20,7 @@ from npu_adapter.mcore.optimizer.atomic_load import refuse
 from npu_adapter.mcore.optimizer.expert_order import Layout, earlier_layout, live_layout
 from npu_adapter.mcore.optimizer.templates import Mark, unmarked
 from npu_adapter.mcore.saving import reading
-from npu_adapter.patching.in_call import Original
+from npu_adapter.patching import Original
 
 _MARK = "expert_order"
 _SIZES = "per_bucket_numel_unpadded"

@@ -15,7 +15,7 @@ from npu_adapter.checkpoint.agreement import failing_together
 from npu_adapter.mcore.optimizer import expert_order
 from npu_adapter.mcore.optimizer.atomic_load import refuse
 from npu_adapter.mcore.optimizer.expert_order import Layout, earlier_layout, live_layout
-from npu_adapter.patching.in_call import Original
+from npu_adapter.patching import Original
 
 _SAMPLE = 256
 

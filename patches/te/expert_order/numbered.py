@@ -12,7 +12,7 @@ from torch import Tensor
 
 from npu_adapter.mcore.optimizer.expert_order import announce, earlier_order
 from npu_adapter.mcore.optimizer.torch_state import model_parameters
-from npu_adapter.patching.in_call import Original
+from npu_adapter.patching import Original
 
 
 def load(original: Original, self: Any, state_dict: Any) -> Any:

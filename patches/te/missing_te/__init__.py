@@ -6,8 +6,7 @@ is also asked for logits in fp32, and its version decides whether a layer is tol
 Retire each part with the last release that has the fault.
 """
 
-from npu_adapter.patching.patch import Patch, Target
-from npu_adapter.patching.wrap import around, deferred
+from npu_adapter.patching import Patch, Target, around, deferred
 
 PATCH = Patch(
     "missing_te",

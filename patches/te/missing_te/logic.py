@@ -7,7 +7,7 @@ from typing import Any
 
 from npu_adapter.mcore.te.installed import has_transformer_engine
 from npu_adapter.mcore.te.placement import placement
-from npu_adapter.patching.in_call import Original
+from npu_adapter.patching import Original
 
 
 def is_te_min_version(

@@ -7,8 +7,7 @@ fit shows only once the weights are overwritten, and ``fsdp_dtensor`` lacks the 
 What is saved stays in Megatron's format. Retire it when Megatron resumes with torch's optimizers.
 """
 
-from npu_adapter.patching.patch import Patch, Target
-from npu_adapter.patching.wrap import around, instead
+from npu_adapter.patching import Patch, Target, around, instead
 
 _BASE = "megatron.core.optimizer.optimizer:"
 _DISTRIBUTED = "megatron.core.optimizer.distrib_optimizer:DistributedOptimizer"

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from npu_adapter.mcore.layers.parameter_marks import STAGES_WITH_A_COPY
-from npu_adapter.patching.in_call import swapped
+from npu_adapter.patching import swapped
 
 Rows = Sequence[Sequence[Any]]
 

@@ -20,7 +20,7 @@ from npu_adapter.mcore.optimizer.atomic_load import all_or_nothing, refuse
 from npu_adapter.mcore.optimizer.expert_order import is_in_another_order
 from npu_adapter.mcore.optimizer.sliced_adam import MASTER, SlicedAdam
 from npu_adapter.mcore.saving import integrity
-from npu_adapter.patching.in_call import Original, swapped
+from npu_adapter.patching import Original, swapped
 
 _before_load: WeakKeyDictionary[Any, tuple[Any, ...]] = WeakKeyDictionary()
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from npu_adapter.mcore.optimizer.atomic_load import refuse
-from npu_adapter.patching.in_call import Original
+from npu_adapter.patching import Original
 
 KEY = "grad_scaler"
 

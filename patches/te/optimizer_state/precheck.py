@@ -25,7 +25,7 @@ from npu_adapter.mcore.optimizer import groups, torch_state
 from npu_adapter.mcore.optimizer.atomic_load import refuse
 from npu_adapter.mcore.optimizer.templates import holders_of, unmarked
 from npu_adapter.mcore.saving import reading
-from npu_adapter.patching.in_call import Original, bind, swapped
+from npu_adapter.patching import Original, bind, swapped
 
 MARK = "checked_before_reading"
 

@@ -16,7 +16,7 @@ from npu_adapter.patches.te.optimizer_state.loss_scale import check_scaler
 from npu_adapter.mcore.optimizer import groups, templates, torch_state
 from npu_adapter.mcore.optimizer.atomic_load import all_or_nothing, refuse
 from npu_adapter.mcore.optimizer.groups import Group
-from npu_adapter.patching.in_call import Original
+from npu_adapter.patching import Original
 
 
 def _is_ours(optimizer: Any) -> bool:

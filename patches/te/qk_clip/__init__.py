@@ -7,8 +7,7 @@ Retire it when Megatron's own attention keeps that statistic.
 
 from npu_adapter.mcore.options.conditions import WITHOUT_TE
 from npu_adapter.mcore.options.declarations import Accepts, CheckConfig, Refusal
-from npu_adapter.patching.patch import Patch, Target
-from npu_adapter.patching.wrap import around, constant
+from npu_adapter.patching import Patch, Target, around, constant
 
 _CLASS = "megatron.core.transformer.dot_product_attention:DotProductAttention"
 

@@ -6,8 +6,7 @@ an optimizer's state that is saved by position, in the other spec's order.
 Retire it when both specs save under the same keys.
 """
 
-from npu_adapter.patching.patch import Patch, Target
-from npu_adapter.patching.wrap import around
+from npu_adapter.patching import Patch, Target, around
 
 PATCH = Patch(
     "spec_checkpoints",

@@ -20,7 +20,7 @@ from npu_adapter.errors import CheckpointError
 from npu_adapter.mcore.optimizer.atomic_load import refuse
 from npu_adapter.mcore.saving import reading
 from npu_adapter.mcore.te.extra_state import KEY as EXTRA_STATE
-from npu_adapter.patching.in_call import Original
+from npu_adapter.patching import Original
 
 # Each norm of the local spec, and the linear of the TransformerEngine spec that holds it.
 _NORMS = {

@@ -18,7 +18,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from npu_adapter.errors import CheckpointError
 from npu_adapter.mcore.optimizer.templates import BY_NAME
 from npu_adapter.mcore.optimizer.torch_state import model_parameters
-from npu_adapter.patching.in_call import Original
+from npu_adapter.patching import Original
 
 # For each model, where its parameters lay among the other spec's weights. They go by `id`.
 _places: WeakKeyDictionary[nn.Module, dict[int, int]] = WeakKeyDictionary()

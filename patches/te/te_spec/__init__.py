@@ -11,8 +11,7 @@ from npu_adapter.mcore.te.installed import (
     OFFERED_VERSION,
     decline_beside_transformer_engine,
 )
-from npu_adapter.patching.patch import Patch, Target
-from npu_adapter.patching.wrap import around, constant, deferred, instead, returning
+from npu_adapter.patching import Patch, Target, around, constant, deferred, instead, returning
 
 _CORE = "megatron.core"
 _EXTENSION = f"{_CORE}.extensions.transformer_engine"

@@ -7,7 +7,7 @@ from typing import Any
 
 from npu_adapter.mcore.compat import takes
 from npu_adapter.mcore.options.speed_only import replace_speed_only
-from npu_adapter.patching.in_call import Original, bind
+from npu_adapter.patching import Original, bind
 
 
 class QuantizedTensor:

@@ -7,8 +7,7 @@ Retire it when these models take their layers from the spec's backend.
 """
 
 from npu_adapter.mcore.te.installed import ANY_VERSION, decline_beside_transformer_engine
-from npu_adapter.patching.patch import Patch, Target
-from npu_adapter.patching.wrap import around, constant, deferred, instead
+from npu_adapter.patching import Patch, Target, around, constant, deferred, instead
 
 _LLAVA = "megatron.core.models.multimodal.llava_model"
 _MIMO = "megatron.core.models.mimo.partition.utils"

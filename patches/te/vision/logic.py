@@ -9,7 +9,7 @@ import torch
 from megatron.core.extensions import transformer_engine as extension
 from megatron.core.transformer.enums import AttnMaskType
 
-from npu_adapter.patching.in_call import Original, bind
+from npu_adapter.patching import Original, bind
 
 
 def init_clip(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
