@@ -11,7 +11,7 @@ from types import CodeType, ModuleType
 from typing import Any
 
 from npu_adapter.patching.registry import Registry
-from npu_adapter.settings import NEVER_TRANSLATED
+from npu_adapter.settings import DISABLE, NEVER_TRANSLATED
 from npu_adapter.translation import questions
 
 
@@ -74,8 +74,16 @@ class _Loader:
         if code := self._translated_code():
             exec(code, module.__dict__)
         else:
-            self._inner.exec_module(module)
+            self._run_untranslated(module)
         self._registry.after_module(module, self._name)
+
+    def _run_untranslated(self, module: ModuleType) -> None:
+        try:
+            self._inner.exec_module(module)
+        except ModuleNotFoundError as error:
+            if error.name == "triton" and not self._registry.translates("megatron"):
+                error.msg = f"Megatron cannot be imported. Remove {DISABLE}=megatron_source."
+            raise
 
     def _translated_code(self) -> CodeType | None:
         devices = self._asks_about_cuda or self._registry.translates(self._name)
