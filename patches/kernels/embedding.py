@@ -5,9 +5,11 @@ gradient to a Triton kernel. Here autograd computes it, as in the releases befor
 Retire it when the layer needs neither.
 """
 
+from typing import Any
+
 from npu_adapter.mcore.options.conditions import since
 from npu_adapter.mcore.options.declarations import SpeedOnly
-from npu_adapter.patching import Patch, Target, around, returning
+from npu_adapter.patching import Original, Patch, Target, around, returning
 
 PATCH = Patch(
     "embedding",
@@ -15,7 +17,7 @@ PATCH = Patch(
     [
         Target(
             "megatron.core.tensor_parallel.layers:VocabParallelEmbedding.forward(self, input_)",
-            around(f"{__name__}.logic:forward"),
+            around(f"{__name__}:forward"),
             shared=True,
         ),
         Target(
@@ -34,3 +36,12 @@ PATCH = Patch(
         )
     ],
 )
+
+
+def forward(original: Original, self: Any, *args: Any, **kwargs: Any) -> Any:
+    from npu_adapter.ops.masked_writes import MaskedFills
+
+    if not self.weight.is_npu:
+        return original(self, *args, **kwargs)
+    with MaskedFills():
+        return original(self, *args, **kwargs)

@@ -6,8 +6,11 @@ makes the encoder causal.
 Retire it when these models take their layers from the spec's backend.
 """
 
+from collections.abc import Callable
+from typing import Any
+
 from npu_adapter.mcore.te.installed import ANY_VERSION, decline_beside_transformer_engine
-from npu_adapter.patching import Patch, Target, around, constant, deferred, instead
+from npu_adapter.patching import Original, Patch, Target, around, bind, constant, deferred, instead
 
 _LLAVA = "megatron.core.models.multimodal.llava_model"
 _MIMO = "megatron.core.models.mimo.partition.utils"
@@ -21,11 +24,11 @@ PATCH = Patch(
         Target(
             "megatron.core.models.vision.clip_vit_model:CLIPViTModel.__init__"
             "(self, transformer_config, transformer_layer_spec, ln_pre_impl, ln_post_impl, ...)",
-            around(f"{__name__}.logic:init_clip"),
+            around(f"{__name__}:init_clip"),
         ),
         Target(
             "megatron.core.models.vision.vit_layer_specs:get_vit_layer_with_local_spec()",
-            around(f"{__name__}.logic:local_spec"),
+            around(f"{__name__}:local_spec"),
             until="0.17",
         ),
         Target(
@@ -43,6 +46,27 @@ PATCH = Patch(
     ],
     since="0.13",
     decline=decline_beside_transformer_engine,
-    feature=[f"{__name__}.logic:init_clip"],
+    feature=[f"{__name__}:init_clip"],
     needs=["te_spec"],
 )
+
+
+def init_clip(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    """``TENorm`` under either spec, as on a GPU host, so that checkpoints have the same keys."""
+    import torch
+    from megatron.core.extensions import transformer_engine as extension
+
+    call = bind(original, args, kwargs)
+    for name in ("ln_pre_impl", "ln_post_impl"):
+        if call.arguments[name] is torch.nn.LayerNorm:
+            call.arguments[name] = extension.TENorm
+    original(*call.args, **call.kwargs)
+
+
+def local_spec(original: Original, *args: Any, **kwargs: Any) -> Any:
+    """Each patch of an image sees all others, as under the TransformerEngine spec."""
+    from megatron.core.transformer.enums import AttnMaskType
+
+    spec = original(*args, **kwargs)
+    spec.submodules.self_attention.params["attn_mask_type"] = AttnMaskType.no_mask
+    return spec

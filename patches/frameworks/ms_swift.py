@@ -5,8 +5,14 @@ stand-ins, and the fixes that are meant for MindSpeed's own code are left out.
 Retire it when ms-swift runs on an NPU with whichever adapter is installed.
 """
 
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from npu_adapter import log
 from npu_adapter.mcore.frameworks.mindspeed_stand_in import decline_beside_mindspeed
 from npu_adapter.patching import Framework, Patch, StandIn, Target, around, returning
+from npu_adapter.translation.stand_ins import module
 
 _MEGATRON = "swift.megatron"
 _ARGUMENTS = f"{_MEGATRON}.arguments.megatron_args"
@@ -27,7 +33,7 @@ PATCH = Patch(
         ),
         Target(
             f"{_ARGUMENTS}:MegatronArguments._init_attention_backend(self)",
-            around(f"{__name__}.logic:any_flash_attention"),
+            around(f"{__name__}:any_flash_attention"),
         ),
     ],
     framework=Framework(_MEGATRON, "ms-swift", oldest="4.6", newest="4.6"),
@@ -43,8 +49,28 @@ PATCH = Patch(
             "npu_adapter.mcore.frameworks.mindspeed_stand_in:megatron_adaptor",
             seen_by=[_MEGATRON],
         ),
-        StandIn("apex", f"{__name__}.logic:apex", seen_by=[_ARGUMENTS]),
+        StandIn("apex", f"{__name__}:apex", seen_by=[_ARGUMENTS]),
     ],
     needs=["megatron_source", "te_spec"],
     decline=decline_beside_mindspeed,
 )
+
+
+def apex() -> ModuleType:
+    """ms-swift imports it only to learn whether Megatron can fuse gradient accumulation."""
+    from megatron.core.tensor_parallel import layers
+
+    if not layers._grad_accum_fusion_available:
+        raise ModuleNotFoundError("No module named 'apex'", name="apex")
+    return module("apex")
+
+
+def any_flash_attention(original: Callable[[Any], None], arguments: Any) -> None:
+    if arguments.attention_backend in ("flash_2", "flash_3", "flash_4"):
+        if log.is_rank_zero():
+            log.warn_once(
+                f"--attention_backend {arguments.attention_backend} names one of NVIDIA's kernels. "
+                "The NPU's fused attention runs instead."
+            )
+        arguments.attention_backend = "flash"
+    original(arguments)

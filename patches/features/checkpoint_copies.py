@@ -5,7 +5,10 @@ save refuses what it has found.
 Retire it when Megatron compares replicas as it saves.
 """
 
-from npu_adapter.patching import Patch, Target, around
+from typing import Any
+
+from npu_adapter.errors import CheckpointError
+from npu_adapter.patching import Original, Patch, Target, around
 
 PATCH = Patch(
     "checkpoint_copies",
@@ -14,9 +17,20 @@ PATCH = Patch(
         Target(
             "megatron.core.dist_checkpointing.serialization:"
             "save(sharded_state_dict, checkpoint_dir, ...)",
-            around(f"{__name__}.logic:save"),
+            around(f"{__name__}:save"),
             shared=True,
         ),
     ],
     after=["checkpoint_save"],
 )
+
+
+def save(original: Original, sharded_state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+    from megatron.core.dist_checkpointing.dict_utils import nested_values
+
+    from npu_adapter.checkpoint.copies import FAULT
+
+    for entry in nested_values(sharded_state_dict):
+        if fault := getattr(entry, FAULT, None):
+            raise CheckpointError(fault)
+    return original(sharded_state_dict, *args, **kwargs)

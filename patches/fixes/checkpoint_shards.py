@@ -3,7 +3,9 @@ group. Where tensor parallelism spans more ranks than the experts do, some shard
 They are never written, and the save reports success.
 """
 
-from npu_adapter.patching import Fix, Patch, Target, around
+from typing import Any
+
+from npu_adapter.patching import Fix, Original, Overlay, Patch, Target, around, swapped
 
 PATCH = Patch(
     "checkpoint_shards",
@@ -11,7 +13,7 @@ PATCH = Patch(
     [
         Target(
             "megatron.training.checkpointing:save_checkpoint(iteration, model, ...)",
-            around(f"{__name__}.logic:save_checkpoint"),
+            around(f"{__name__}:save_checkpoint"),
             until="0.17",
             shared=True,
         )
@@ -19,3 +21,16 @@ PATCH = Patch(
     after=["checkpoint_save"],
     fix=Fix(["#4678"], None),
 )
+
+
+def save_checkpoint(original: Original, *args: Any, **kwargs: Any) -> Any:
+    from megatron.training import checkpointing
+
+    ranks = checkpointing.mpu
+
+    def unless_first() -> int:
+        """The first rank of either kind counts as first."""
+        return ranks.get_expert_data_parallel_rank() and ranks.get_data_parallel_rank()
+
+    with swapped(checkpointing, mpu=Overlay(ranks, get_expert_data_parallel_rank=unless_first)):
+        return original(*args, **kwargs)
