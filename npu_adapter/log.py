@@ -30,3 +30,9 @@ def warn_once(message: str) -> None:
     if message not in _warned:
         _warned.add(message)
         logger.warning("%s", message)
+
+
+def warn_on_rank_zero(message: str) -> None:
+    """Once for the whole job, for what every rank finds alike."""
+    if is_rank_zero():
+        warn_once(message)

@@ -6,11 +6,7 @@ import ast
 from collections.abc import Collection
 from typing import Literal
 
-from npu_adapter.translation.exemptions import (
-    NVIDIA_PACKAGES,
-    TRITON_MODULES,
-    UNDECLARED_PACKAGES,
-)
+from npu_adapter.translation.exemptions import NVIDIA_PACKAGES, TRITON_MODULES, UNDECLARED_PACKAGES
 from npu_adapter.translation.stand_in_imports import import_first
 from npu_adapter.translation.strings import DeviceStrings
 

@@ -12,26 +12,17 @@ _MODULES = {
     "megatron.core.tensor_parallel.random": None,
     "megatron.core.distributed.fsdp.src.megatron_fsdp.utils": "0.14",
 }
+_FUNCTIONS = {
+    "_get_cuda_rng_state(device, clone, graph_safe)": "npu_adapter.forwarding.rng:get_state",
+    "_set_cuda_rng_state(new_state, device, graph_safe)": "npu_adapter.forwarding.rng:set_state",
+}
 
 PATCH = Patch(
     "rng_state",
     "Gets and sets the NPU generator's state for the RNG tracker and for recomputation.",
     [
-        *(
-            Target(
-                f"{module}:_get_cuda_rng_state(device, clone, graph_safe)",
-                instead("npu_adapter.forwarding.rng:get_state"),
-                since=since,
-            )
-            for module, since in _MODULES.items()
-        ),
-        *(
-            Target(
-                f"{module}:_set_cuda_rng_state(new_state, device, graph_safe)",
-                instead("npu_adapter.forwarding.rng:set_state"),
-                since=since,
-            )
-            for module, since in _MODULES.items()
-        ),
+        Target(f"{module}:{function}", instead(ours), since=since)
+        for function, ours in _FUNCTIONS.items()
+        for module, since in _MODULES.items()
     ],
 )

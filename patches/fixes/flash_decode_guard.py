@@ -7,7 +7,7 @@ Retire it when flash decoding computes what the layer does.
 
 from typing import Any
 
-from npu_adapter.log import is_rank_zero, warn_once
+from npu_adapter.log import warn_on_rank_zero
 from npu_adapter.mcore.options.declarations import CheckConfig
 from npu_adapter.patching import Fix, Original, Patch, Target, around, bind
 from npu_adapter.patching.releases import find_megatron
@@ -59,6 +59,7 @@ def check_micro_batches(original: Original, self: Any, *args: Any, **kwargs: Any
 
 
 def _disable_flash_decode(config: Any, ignored: str) -> None:
-    if is_rank_zero():
-        warn_once(f"flash_decode is disabled, since Megatron's flash decoding ignores {ignored}")
+    warn_on_rank_zero(
+        f"flash_decode is disabled, since Megatron's flash decoding ignores {ignored}"
+    )
     config.flash_decode = False

@@ -30,10 +30,8 @@ def mtp_over_whole_sequences(original: Original, model: Any, *args: Any, **kwarg
     config = model.config
     if not config.mtp_num_layers or config.context_parallel_size == 1:
         return original(model, *args, **kwargs)
-    given, module = (
-        bind(original, (model, *args), kwargs).arguments,
-        sys.modules[original.__module__],
-    )
+    given = bind(original, (model, *args), kwargs).arguments
+    module = sys.modules[original.__module__]
     roll, scaler = module.roll_tensor, module.MTPLossAutoScaler
     cross_entropy, last = model.compute_language_model_loss, SimpleNamespace()
 

@@ -52,9 +52,7 @@ def fused_down_projection(original: Original, self: Any, hidden_states: Any) -> 
 
 def with_fused_norm(original: Original, *args: Any, **kwargs: Any) -> Any:
     """MLA saves its fused down projection in two halves, and forgets the norm inside it."""
-    call = bind(original, args, kwargs)
-    call.apply_defaults()
-    attention, prefix, *others = call.args
+    attention, prefix, *others = bind(original, args, kwargs).args
     prefix += "linear_qkv_down_proj."
     whole = attention.linear_qkv_down_proj.sharded_state_dict(prefix, *others)
     norm = {key: value for key, value in whole.items() if key.startswith(f"{prefix}layer_norm_")}

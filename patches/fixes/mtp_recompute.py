@@ -4,10 +4,11 @@ padding mask is passed to a function that does not take it.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from npu_adapter.mcore.compat import takes
-from npu_adapter.patching import Fix, Original, Patch, Target, around
+from npu_adapter.patching import Fix, Original, Overlay, Patch, Target, around
 
 _FORWARD = (
     "megatron.core.transformer.multi_token_prediction:"
@@ -53,18 +54,7 @@ def saving_only_tensors(
 
 def with_padding_mask(original: Original, self: Any, *args: Any, **kwargs: Any) -> Any:
     if "padding_mask" in kwargs and not takes(original, "padding_mask"):
-        self = _WithPaddingMask(self, kwargs.pop("padding_mask"))
+        # The layer as this micro-batch sees it, in the forward pass and when it is recomputed.
+        layer = partial(self._proj_and_transformer_layer, padding_mask=kwargs.pop("padding_mask"))
+        self = Overlay(self, _proj_and_transformer_layer=layer)
     return original(self, *args, **kwargs)
-
-
-class _WithPaddingMask:
-    """The layer as one micro-batch sees it, in the forward pass and when it is recomputed."""
-
-    def __init__(self, layer: Any, mask: Any) -> None:
-        self._layer, self._mask = layer, mask
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._layer, name)
-
-    def _proj_and_transformer_layer(self, **kwargs: Any) -> Any:
-        return self._layer._proj_and_transformer_layer(padding_mask=self._mask, **kwargs)

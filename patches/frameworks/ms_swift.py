@@ -67,10 +67,9 @@ def apex() -> ModuleType:
 
 def any_flash_attention(original: Callable[[Any], None], arguments: Any) -> None:
     if arguments.attention_backend in ("flash_2", "flash_3", "flash_4"):
-        if log.is_rank_zero():
-            log.warn_once(
-                f"--attention_backend {arguments.attention_backend} names one of NVIDIA's kernels. "
-                "The NPU's fused attention runs instead."
-            )
+        log.warn_on_rank_zero(
+            f"--attention_backend {arguments.attention_backend} names one of NVIDIA's kernels. "
+            "The NPU's fused attention runs instead."
+        )
         arguments.attention_backend = "flash"
     original(arguments)

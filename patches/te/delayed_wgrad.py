@@ -6,12 +6,7 @@ Retire it when Megatron's own linears have a ``backward_dw`` that does the work.
 """
 
 from npu_adapter.mcore.options.conditions import WITHOUT_TE, before
-from npu_adapter.mcore.options.declarations import (
-    Accepts,
-    CheckConfig,
-    Condition,
-    SpeedOnly,
-)
+from npu_adapter.mcore.options.declarations import Accepts, CheckConfig, Condition, SpeedOnly
 from npu_adapter.mcore.te.installed import decline_beside_transformer_engine
 from npu_adapter.patching import Patch, Target, around, instead
 

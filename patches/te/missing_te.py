@@ -62,7 +62,7 @@ def is_te_min_version(
 
 def with_a_device(original: Callable[[Any], dict[str, Any]], config: Any) -> dict[str, Any]:
     """Only a recent TransformerEngine is told the device. Others build their layers by it too."""
-    from npu_adapter.mcore.te.placement import placement
+    from npu_adapter.mcore.te.initialization import placement
 
     return {"device": placement(config)["device"], **original(config)}
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from npu_adapter.log import is_rank_zero, warn_once
+from npu_adapter.log import warn_on_rank_zero
 
 _ALIGNMENT = 64
 _SAMPLE = 32
@@ -101,8 +101,7 @@ def earlier_layout(optimizer: Any, buffer: Any) -> Layout | None:
 
 
 def announce() -> None:
-    if is_rank_zero():
-        warn_once(
-            "this checkpoint has the grouped experts' weights before their biases, as earlier "
-            "versions saved them. Its optimizer state is reordered, and the resume is exact."
-        )
+    warn_on_rank_zero(
+        "this checkpoint has the grouped experts' weights before their biases, as earlier "
+        "versions saved them. Its optimizer state is reordered, and the resume is exact."
+    )

@@ -9,7 +9,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from npu_adapter.errors import UnsupportedError
-from npu_adapter.log import is_rank_zero, warn_once
+from npu_adapter.log import warn_on_rank_zero
 from npu_adapter.mcore.options.declarations import MindSpeedFlag, Replacement
 from npu_adapter.mcore.options.declared import all_flags, declared
 from npu_adapter.python_compat import actions_of
@@ -65,8 +65,7 @@ class MindSpeedFlags:
             except ValueError as fault:
                 faults.append((flag.use, str(fault)))
             else:
-                if is_rank_zero():
-                    warn_once(f"MindSpeed's {flag.use} is read as: {flag.means}.")
+                warn_on_rank_zero(f"MindSpeed's {flag.use} is read as: {flag.means}.")
         _refuse(faults)
         _parsed.update(vars(args))
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from enum import Enum
 from typing import Any
 
-from npu_adapter.log import is_rank_zero, warn_once
+from npu_adapter.log import warn_on_rank_zero
 from npu_adapter.mcore.options.declarations import SpeedOnly
 from npu_adapter.mcore.options.declared import declared, declared_when_off
 
@@ -16,11 +16,10 @@ def replace_speed_only(settings: Any) -> None:
     for option, cause in (*always, *declared_when_off(SpeedOnly)):
         if not option.applies_to(settings):
             continue
-        if is_rank_zero():
-            warn_once(
-                f"{option.as_given(settings)} {cause}, and does not change what is computed: "
-                f"{option.instead}."
-            )
+        warn_on_rank_zero(
+            f"{option.as_given(settings)} {cause}, and does not change what is computed: "
+            f"{option.instead}."
+        )
         setattr(settings, option.field, option.becomes)
         for field, value in (option.resets or {}).items():
             if old := getattr(settings, field, None):

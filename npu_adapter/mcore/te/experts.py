@@ -16,15 +16,10 @@ from npu_adapter.errors import UnsupportedError
 from npu_adapter.mcore.compat import make_sharded_tensors
 from npu_adapter.mcore.layers import delayed_wgrad
 from npu_adapter.mcore.layers.parameter_marks import COLUMN, ROW, mark_sharded
-from npu_adapter.mcore.main_grad import (
-    experts_accumulate,
-    placeholder,
-    with_main_grad,
-)
+from npu_adapter.mcore.main_grad import experts_accumulate, placeholder, with_main_grad
 from npu_adapter.mcore.te.base import InitMethod, LinearBase
 from npu_adapter.mcore.te.extra_state import KEY
-from npu_adapter.mcore.te.initialization import initialize_shard, remember_marks
-from npu_adapter.mcore.te.placement import placement
+from npu_adapter.mcore.te.initialization import initialize_shard, placement, remember_marks
 from npu_adapter.ops.grad_accumulation import accumulate_grouped
 from npu_adapter.ops.grouped_matmul import grouped_matmul
 

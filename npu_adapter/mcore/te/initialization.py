@@ -7,8 +7,9 @@ new parameters without their attributes, and then calls ``reset_parameters``.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypedDict
 
+import torch
 from torch import Tensor, nn
 
 from npu_adapter.torch_compat import AfterConversion
@@ -59,3 +60,16 @@ def initialize_shard(
     layers._initialize_affine_weight_cpu(
         unmarked, *whole, weight.shape[dim], dim, init_method, stride, **share
     )
+
+
+class Placement(TypedDict):
+    device: str
+    dtype: torch.dtype
+
+
+def placement(config: Any) -> Placement:
+    """The device and dtype that TransformerEngine's layers get from this config."""
+    device = "cpu" if config.use_cpu_initialization else "npu"
+    if getattr(config, "init_model_with_meta_device", False):
+        device = "meta"
+    return {"device": device, "dtype": config.params_dtype}

@@ -22,9 +22,8 @@ from npu_adapter.errors import UnsupportedError
 from npu_adapter.mcore.compat import make_sharded_tensors
 from npu_adapter.mcore.layers.parameter_marks import COLUMN, ROW, mark_linear, mark_sharded
 from npu_adapter.mcore.te.base import InitMethod, LinearBase, with_replicas
-from npu_adapter.mcore.te.initialization import initialize_shard, remember_marks
+from npu_adapter.mcore.te.initialization import initialize_shard, placement, remember_marks
 from npu_adapter.mcore.te.norm import build_norm
-from npu_adapter.mcore.te.placement import placement
 from npu_adapter.ops import released
 from npu_adapter.patching.in_call import swapped
 from npu_adapter.torch_compat import parameter_slots

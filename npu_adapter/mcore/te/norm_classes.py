@@ -9,8 +9,8 @@ from typing import Any
 from torch import nn
 
 from npu_adapter.mcore.te.extra_state import with_extra_state
+from npu_adapter.mcore.te.initialization import placement
 from npu_adapter.mcore.te.norm import build_norm
-from npu_adapter.mcore.te.placement import placement
 
 # Further arguments are hints for NVIDIA's kernels, which upstream's torch norm ignores too.
 # has_residual, for one, permits a fusion; a norm that returns one tensor is always right.

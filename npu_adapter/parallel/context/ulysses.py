@@ -46,7 +46,8 @@ def start_ulysses(
         return lambda local: local(query, key, value)
     heads, kv_heads = query.shape[-2], key.shape[-2]
     require_whole_heads(heads, kv_heads, ranks)
-    if (copies := kv_copies(kv_heads, ranks)) > 1:
+    # The fewest copies of each KV head that give every rank whole heads, for its own queries.
+    if (copies := ranks // math.gcd(kv_heads, ranks)) > 1:
         key, value = (_repeat_heads(tensor, copies) for tensor in (key, value))
     orders = [order, *[kv_order or order] * 2]
     inputs = AllToAll([query, key, value], orders, group, split_heads=True)
@@ -55,11 +56,6 @@ def start_ulysses(
         return AllToAll([local(*inputs.wait())], [order], group, split_heads=False).wait()[0]
 
     return finish
-
-
-def kv_copies(kv_heads: int, ranks: int) -> int:
-    """The fewest copies of each KV head that give every rank whole heads, for its own queries."""
-    return ranks // math.gcd(kv_heads, ranks)
 
 
 def require_whole_heads(heads: int, kv_heads: int, ranks: int) -> None:

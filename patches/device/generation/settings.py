@@ -6,16 +6,11 @@ from types import SimpleNamespace
 from typing import Any
 
 from npu_adapter.errors import UnsupportedError
-from npu_adapter.log import is_rank_zero, warn_once
+from npu_adapter.log import warn_on_rank_zero
 from npu_adapter.mcore.options.speed_only import replace_speed_only
 from npu_adapter.patching import Original, bind
 
 _LATENT_BLOCK = 64
-
-
-def _say(message: str) -> None:
-    if is_rank_zero():
-        warn_once(message)
 
 
 def _replace(settings: Any) -> None:
@@ -42,7 +37,7 @@ def init_context(original: Original, self: Any, *args: Any, **kwargs: Any) -> No
     _replace(settings)
     size = "chunk_size_tokens" if "chunk_size_tokens" in call else "block_size_tokens"
     if has_latents and getattr(settings, size) != _LATENT_BLOCK:
-        _say(f"Megatron caches MLA's latents in blocks of {_LATENT_BLOCK} tokens only")
+        warn_on_rank_zero(f"Megatron caches MLA's latents in blocks of {_LATENT_BLOCK} tokens only")
         setattr(settings, size, _LATENT_BLOCK)
     original(call.pop("self"), **call)
 

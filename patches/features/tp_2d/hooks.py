@@ -8,7 +8,7 @@ from megatron.core.utils import get_model_config
 from npu_adapter.patches.features.tp_2d import checks, model, steps
 
 from npu_adapter.mcore.tp_2d import shards
-from npu_adapter.patching import Original
+from npu_adapter.patching import Original, bind
 
 _saved_args: Any = None
 
@@ -51,22 +51,12 @@ def init_block(original: Original, self: Any, config: Any, *args: Any, **kwargs:
         model.finish_block(self)
 
 
-def get_rotary_seq_len(
-    original: Original,
-    self: Any,
-    inference_context: Any,
-    transformer: Any,
-    transformer_input: Any,
-    transformer_config: Any,
-    packed_seq_params: Any = None,
-    **kwargs: Any,
-) -> int:
-    given = inference_context, transformer, transformer_input, transformer_config
-    length = original(self, *given, packed_seq_params, **kwargs)
+def get_rotary_seq_len(original: Original, *args: Any, **kwargs: Any) -> int:
+    length, given = original(*args, **kwargs), bind(original, args, kwargs).arguments
     # A later stage measures what it received, which is 1/X of the sequence.
-    received = getattr(transformer, "input_tensor", None) is not None
-    if _is_2d(transformer_config) and received and packed_seq_params is None:
-        return length * getattr(transformer_config, "tp_x", 1)
+    received = getattr(given["transformer"], "input_tensor", None) is not None
+    if _is_2d(given["transformer_config"]) and received and given["packed_seq_params"] is None:
+        return length * getattr(given["transformer_config"], "tp_x", 1)
     return length
 
 

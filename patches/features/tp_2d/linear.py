@@ -22,14 +22,9 @@ from torch import Tensor, nn
 
 from npu_adapter.errors import UnsupportedError
 from npu_adapter.mcore.te.extra_state import KEY, ExtraState
-from npu_adapter.mcore.te.initialization import remember_marks, restore_marks
+from npu_adapter.mcore.te.initialization import placement, remember_marks, restore_marks
 from npu_adapter.mcore.te.norm import build_norm
-from npu_adapter.mcore.te.placement import placement
-from npu_adapter.mcore.tp_2d.collectives import (
-    reduce_scatter,
-    start_gather,
-    start_reduce_scatter,
-)
+from npu_adapter.mcore.tp_2d.collectives import reduce_scatter, start_gather, start_reduce_scatter
 from npu_adapter.mcore.tp_2d.grid import Axis, grid_of, require_multiple
 from npu_adapter.mcore.tp_2d.shards import Layout, Sharded2D
 from npu_adapter.ops.derivatives import first_order_only

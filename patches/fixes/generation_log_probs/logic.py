@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npu_adapter.log import is_rank_zero, warn_once
+from npu_adapter.log import warn_on_rank_zero
 from npu_adapter.patching import Original, bind, swapped
 
 
@@ -64,10 +64,9 @@ def bypass_prefix_cache(original: Original, self: Any, request: Any, **kwargs: A
     """A cached prefix has no log-probabilities, and those of later tokens would take its place."""
     asked = request.sampling_params
     if request.enable_prefix_caching and asked.return_log_probs and not asked.skip_prompt_log_probs:
-        if is_rank_zero():
-            warn_once(
-                "requests for the prompt's log-probabilities bypass the prefix cache. "
-                "To use it, set skip_prompt_log_probs."
-            )
+        warn_on_rank_zero(
+            "requests for the prompt's log-probabilities bypass the prefix cache. "
+            "To use it, set skip_prompt_log_probs."
+        )
         request.enable_prefix_caching, request.precomputed_block_hashes = False, []
     return original(self, request, **kwargs)

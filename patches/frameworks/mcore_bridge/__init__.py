@@ -62,7 +62,7 @@ PATCH = Patch(
             "npu_adapter.mcore.frameworks.te_stand_in:transformer_engine",
             seen_by=["mcore_bridge"],
         ),
-        StandIn("fla", f"{__name__}.fla_stand_in:fla", seen_by=["mcore_bridge"]),
+        StandIn("fla", f"{__name__}.logic:fla", seen_by=["mcore_bridge"]),
     ],
     needs=["megatron_source", "te_spec"],
 )

@@ -14,8 +14,11 @@ from torch import Tensor
 
 from npu_adapter.mcore.te.installed import has_transformer_engine
 from npu_adapter.ops.grouped_matmul import grouped_matmul
+from npu_adapter.ops.ssm.convolution import causal_conv1d
+from npu_adapter.ops.ssm.gated_delta_rule import chunk_gated_delta_rule, l2norm
 from npu_adapter.patching import Original, swapped
 from npu_adapter.translation.stand_in_imports import is_absent
+from npu_adapter.translation.stand_ins import module
 
 
 def only_with_transformer_engine(original: Callable[[], None]) -> None:
@@ -149,3 +152,14 @@ def grouped_lora(original: Original, adapter: Any, x: Tensor, m_splits: Any) -> 
     weights = [getattr(adapter, f"weight{expert}").mT for expert in range(adapter.num_gemms)]
     counts = m_splits.tolist() if isinstance(m_splits, Tensor) else m_splits
     return grouped_matmul(x, weights, counts), None
+
+
+def fla() -> types.ModuleType:
+    """What it gets for flash-linear-attention: the kernels of the gated delta net."""
+    modules = module(
+        "fla.modules",
+        convolution=module("fla.modules.convolution", causal_conv1d=causal_conv1d),
+        l2norm=module("fla.modules.l2norm", l2norm=l2norm),
+    )
+    rule = module("fla.ops.gated_delta_rule", chunk_gated_delta_rule=chunk_gated_delta_rule)
+    return module("fla", modules=modules, ops=module("fla.ops", gated_delta_rule=rule))

@@ -78,20 +78,18 @@ def prepare_for_absorption(original: Original, self: Any) -> None:
 
 
 def _take_apart(original: Original, self: Any) -> None:
+    from megatron.core.tensor_parallel import gather_from_sequence_parallel_region as gather
+
     def split(linear: Any, *_: Any) -> tuple[nn.Module, nn.Module]:
         norm = self.kv_layernorm
         if hasattr(linear, "layer_norm_weight"):
             norm = build_norm(self.config, self.config.kv_lora_rank, linear.eps)
         if self.config.sequence_parallel:
             # The up-projection would have gathered the sequence.
-            norm.register_forward_hook(lambda _, __, latents: _gather(latents, linear.tp_group))
+            norm.register_forward_hook(
+                lambda _, __, latents: gather(latents, group=linear.tp_group)
+            )
         return norm, linear
 
     with swapped(sys.modules[original.__module__], split_te_layernorm_column_parallel_linear=split):
         original(self)
-
-
-def _gather(latents: Tensor, group: Any) -> Tensor:
-    from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
-
-    return gather_from_sequence_parallel_region(latents, group=group)

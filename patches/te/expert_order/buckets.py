@@ -20,21 +20,15 @@ from npu_adapter.mcore.optimizer.atomic_load import refuse
 from npu_adapter.mcore.optimizer.expert_order import Layout, earlier_layout, live_layout
 from npu_adapter.mcore.optimizer.templates import Mark, unmarked
 from npu_adapter.mcore.saving import reading
-from npu_adapter.patching import Original
+from npu_adapter.patching import Original, bind
 
 _MARK = "expert_order"
 _SIZES = "per_bucket_numel_unpadded"
 
 
-def mark_template(
-    original: Original,
-    self: Any,
-    model_sharded_state_dict: Any,
-    is_loading: bool = False,
-    *args: Any,
-    **kwargs: Any,
-) -> Any:
-    template = original(self, model_sharded_state_dict, is_loading, *args, **kwargs)
+def mark_template(original: Original, self: Any, *args: Any, **kwargs: Any) -> Any:
+    template = original(self, *args, **kwargs)
+    is_loading = bind(original, (self, *args), kwargs).arguments["is_loading"]
     if is_loading and any(earlier_layout(self, buffer) for buffer in self.buffers):
         template[_MARK] = Mark(self)
     return template

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from npu_adapter.mcore.optimizer.atomic_load import refuse
-from npu_adapter.patching import Original
+from npu_adapter.patching import Original, bind
 
 KEY = "grad_scaler"
 
@@ -20,18 +20,12 @@ def check_scaler(scaler: Any, saved: dict[str, Any]) -> None:
         raise refuse(f"its loss scaler lacks {', '.join(missing)}, as a constant loss scale does")
 
 
-def set_up_planner(
-    original: Original,
-    self: Any,
-    state_dict: Any,
-    metadata: Any = None,
-    *args: Any,
-    **kwargs: Any,
-) -> Any:
+def set_up_planner(original: Original, *args: Any, **kwargs: Any) -> Any:
+    _, state_dict, metadata, *_ = bind(original, args, kwargs).arguments.values()
     for scaler in _scalers(state_dict):
         if metadata and not any(f".{KEY}." in key for key in metadata.state_dict_metadata):
             scaler.clear()
-    return original(self, state_dict, metadata, *args, **kwargs)
+    return original(*args, **kwargs)
 
 
 def _scalers(node: Any) -> Iterator[IfSaved]:

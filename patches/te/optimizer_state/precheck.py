@@ -13,10 +13,7 @@ from typing import Any
 import torch
 from megatron.core.dist_checkpointing import serialization
 from megatron.core.dist_checkpointing.dict_utils import nested_values
-from megatron.core.dist_checkpointing.mapping import (
-    ShardedBase,
-    ShardedObject,
-)
+from megatron.core.dist_checkpointing.mapping import ShardedBase, ShardedObject
 from npu_adapter.patches.te.optimizer_state.loss_scale import check_scaler
 from torch.distributed import checkpoint
 
