@@ -10,7 +10,7 @@ from npu_adapter.translation.exemptions import NVIDIA_PACKAGES, TRITON_MODULES, 
 from npu_adapter.translation.stand_in_imports import import_first
 from npu_adapter.translation.strings import DeviceStrings
 
-Rule = Literal["namespace", "methods", "is_cuda", "strings", "compile", "triton", "packages"]
+Rule = Literal["namespace", "is_cuda", "strings"]
 
 # What translated code calls `translation.runtime`. Dunder names escape mangling and `import *`.
 RUNTIME = "__npu_adapter__"
@@ -62,7 +62,7 @@ class _Rewriter(ast.NodeTransformer):
             if node.attr == "cuda":
                 # Not torch's own even then, which the cuda_calls patch forwards to the NPU.
                 return self.runtime("cuda" if self._fires("namespace") else "no_cuda", node)
-            if node.attr == "compile" and self._fires("compile"):
+            if node.attr == "compile":
                 return self.runtime("eager", node)
         elif node.attr == "is_cuda" and self._fires("is_cuda"):
             node.attr = "is_npu"
@@ -73,11 +73,11 @@ class _Rewriter(ast.NodeTransformer):
         self.generic_visit(node)
         if isinstance(node.func, ast.Attribute) and callee == "cuda":
             is_namespace = isinstance(node.func.value, ast.Name) and node.func.value.id == RUNTIME
-            if not is_namespace and self._fires("methods"):
+            if not is_namespace:
                 node.func.attr = "npu"
         elif callee == "import_module" and node.args and isinstance(node.args[0], ast.Constant):
             package = str(node.args[0].value).partition(".")[0]
-            if package in NVIDIA_PACKAGES and self._fires("packages"):
+            if package in NVIDIA_PACKAGES:
                 node.args[0] = ast.Call(self.runtime("require", node), [node.args[0]], [])
         elif callee in ("getattr", "hasattr") and len(node.args) > 1:
             name = node.args[1]
@@ -93,7 +93,7 @@ class _Rewriter(ast.NodeTransformer):
         self.generic_visit(node)
         methods = {item.name for item in node.body if isinstance(item, ast.FunctionDef)}
         # Its callers now say npu(), and must still reach this method.
-        if "cuda" in methods and "npu" not in methods and self._fires("methods"):
+        if "cuda" in methods and "npu" not in methods:
             alias = ast.Assign([ast.Name("npu", ast.Store())], ast.Name("cuda", ast.Load()))
             node.body.append(ast.copy_location(alias, node.body[-1]))
         return node
@@ -131,9 +131,9 @@ class _Rewriter(ast.NodeTransformer):
         """Return what must run before `module` is imported, to make that fail where it should."""
         parts = module.split(".")
         is_kernels = parts[0] in ("", "megatron") and parts[-1] in TRITON_MODULES
-        if is_kernels and self._guarded and self._fires("triton"):
+        if is_kernels and self._guarded:
             check = "refuse_triton"
-        elif parts[0] in NVIDIA_PACKAGES and self._fires("packages"):
+        elif parts[0] in NVIDIA_PACKAGES:
             check = "require"
         else:
             return []
@@ -144,9 +144,9 @@ class _Rewriter(ast.NodeTransformer):
         """Return the statement that stands in for importing `path` as `name`, if one does."""
         if f"{path}.".startswith("torch.cuda.") and self._fires("namespace"):
             supplier = "import_from_cuda"
-        elif f"{path}.".startswith("triton.") and self._fires("triton"):
+        elif f"{path}.".startswith("triton."):
             supplier = "refuse_triton" if self._guarded else "triton_stand_in"
-        elif path in UNDECLARED_PACKAGES and not self._guarded and self._fires("packages"):
+        elif path in UNDECLARED_PACKAGES and not self._guarded:
             supplier = "import_or_defer"
         else:
             return None

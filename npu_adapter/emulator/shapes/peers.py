@@ -166,14 +166,10 @@ class _Group(real.Group):
 
     def _fill(self, outputs: Tensors, inputs: Tensors, make: Callable[[Tensor], Tensor]) -> None:
         sizes = [output.numel() for output in outputs]
-        if inputs and outputs and all(map(values.is_computed, inputs)):
-            is_small = values.is_small(sum(sizes), outputs[0].dtype)
-            data = (
-                make(torch.cat([runtime.on_host(t).reshape(-1) for t in inputs]))
-                if is_small
-                else None
-            )
-            if data is not None and len(data) == sum(sizes):
+        is_small = outputs and values.is_small(sum(sizes), outputs[0].dtype)
+        if inputs and is_small and all(map(values.is_computed, inputs)):
+            data = make(torch.cat([runtime.on_host(t).reshape(-1) for t in inputs]))
+            if len(data) == sum(sizes):
                 for output, part in zip(outputs, data.split(sizes), strict=True):
                     values.write(output, part)
                 return

@@ -42,10 +42,10 @@ def with_mask(
         mask = mask[1]  # Cross-attention's padding of queries and keys. Only the second matters.
     if mask is None:
         return _with_known_documents(options, operands, group)
-    if type_decides and mask_type in ("causal", "causal_bottom_right"):
-        return _as_transformer_engine(options, mask, operands, group)
     if not isinstance(mask, Tensor):
         raise ValueError(f"The attention mask must be a bool tensor, not {type(mask).__name__}.")
+    if type_decides and mask_type in ("causal", "causal_bottom_right"):
+        return _as_transformer_engine(options, mask, operands, group)
     mask = _checked(mask, operands, group)
     if mask_type != "causal" or mask.shape[-2] == 1:
         return replace(options, mask=mask)
@@ -66,14 +66,12 @@ def _checked(
 
 
 def _as_transformer_engine(
-    options: Options, mask: Any, operands: tuple[Tensor, Tensor], group: dist.ProcessGroup | None
+    options: Options, mask: Tensor, operands: tuple[Tensor, Tensor], group: dist.ProcessGroup | None
 ) -> Options:
     """TransformerEngine ignores the mask, so callers pass all kinds, even True for what to keep.
 
     One in Megatron's form is applied. Any other must be one that causality makes needless.
     """
-    if not isinstance(mask, Tensor):
-        raise ValueError(f"The attention mask must be a bool tensor, not {type(mask).__name__}.")
     (query, key), ranks, given = operands, group.size() if group else 1, mask
     fault = "is not a bool tensor of the batch's shape"
     if (

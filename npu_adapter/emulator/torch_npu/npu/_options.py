@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from types import SimpleNamespace
 from typing import Any
 
 from ._device import _lazy_init, is_initialized, synchronize
@@ -35,9 +36,5 @@ class _Config:
         _options[name] = value
 
 
-class _Precision:
-    def __init__(self, allow_hf32: bool) -> None:
-        self.allow_hf32 = allow_hf32
-
-
-config, matmul, conv = _Config(), _Precision(allow_hf32=False), _Precision(allow_hf32=True)
+config = _Config()
+matmul, conv = SimpleNamespace(allow_hf32=False), SimpleNamespace(allow_hf32=True)
