@@ -33,11 +33,11 @@ def why_no_npu() -> str | None:
 def check_pair(torch_version: str, torch_npu_version: str) -> None:
     """Each torch_npu is built for the torch of the same major and minor number."""
     if release_of(torch_version) != release_of(torch_npu_version):
-        torch, torch_npu = Version(torch_version), Version(torch_npu_version)
+        major, minor = release_of(torch_version)
         raise AdapterError(
             f"torch_npu {torch_npu_version} does not work with torch {torch_version}. Install a "
-            f"matching pair: torch_npu=={torch.major}.{torch.minor}.* for this torch, or "
-            f"torch=={torch_npu.base_version} for this torch_npu."
+            f"matching pair: torch_npu=={major}.{minor}.* for this torch, or "
+            f"torch=={Version(torch_npu_version).base_version} for this torch_npu."
         )
 
 

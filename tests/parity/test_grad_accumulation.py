@@ -186,6 +186,7 @@ def train_without_the_patch():
     return gpt.train(gpt.Job(config=FUSED))
 
 
+@pytest.mark.deterministic
 def test_off_the_option_is_dropped_with_a_notice():
     results = on_npu(train_without_the_patch)
     assert "needs the patch grad_accumulation" in results.output

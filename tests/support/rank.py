@@ -91,6 +91,9 @@ def _call(job, index):
 
         if job["deterministic"]:
             _be_deterministic()
+        # Each launch sums in another order, but a test that fails does so every time.
+        if unordered := sys.modules.get("npu_adapter.emulator.operators.unordered"):
+            unordered.chance.seed(f"{job['seed']} {index}")
     elif _side == "reference" and not job["preloaded"]:
         prepare_reference()
     if job["init"]:

@@ -11,6 +11,7 @@ fraction of a second, and no state is carried over: two calls are a save and a r
 """
 
 import atexit
+import collections
 import functools
 import importlib.util
 import json
@@ -31,6 +32,7 @@ references_used = set()
 comparisons = 0
 #: Whether the running test is marked `deterministic`.
 is_deterministic = False
+_launches = collections.Counter()
 
 
 class RankFailure(Exception):
@@ -159,6 +161,9 @@ def _run(parent, side, function, args, env, world=1, init=True, training=False, 
         (folder / "call").write_bytes(pickle.dumps((function, args)))
         job = {"folder": str(folder), "side": side, "world": world, "init": init, "env": env}
         job |= {"timeout": TIMEOUT, "grace": 1, "deterministic": is_deterministic, **limits}
+        test = os.environ.get("PYTEST_CURRENT_TEST")
+        _launches[test] += 1
+        job["seed"] = f"{test} {_launches[test]}"
         job["path"] = str(training_path() or "") if training else ""
         job["preloaded"] = parent != "torch"
         job["preload_training"] = training and parent != "torch"
