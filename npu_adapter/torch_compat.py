@@ -116,6 +116,10 @@ def timeout_of(group: dist.ProcessGroup, device: str) -> timedelta | None:
     return getattr(options, "_timeout", None)
 
 
+def default_store() -> dist.Store:
+    return dist.distributed_c10d._get_default_store()
+
+
 def set_timeout(options: Any, timeout: timedelta) -> None:
     options._timeout = timeout
 

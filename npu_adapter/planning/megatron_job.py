@@ -78,6 +78,7 @@ def install(steps: Steps, scratch: str) -> None:
         target("core.transformer.transformer_config:TransformerConfig.__post_init__", _configure),
         Target("safetensors.torch:save_file", lambda original: lambda *args, **kwargs: None),
     ]
+    activate().undo("step_audit")  # It judges values, and a plan has none.
     activate().register(Patch("plan", "Runs the job on shapes alone.", targets))
 
 

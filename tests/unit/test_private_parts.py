@@ -177,6 +177,12 @@ def check_timeout_of(compat):
     assert compat.timeout_of(dist.new_group(timeout=timeout), "npu") == timeout
 
 
+def check_default_store(compat):
+    compat.default_store().add("ranks", 1)
+    dist.barrier()
+    assert compat.default_store().add("ranks", 0) == 2
+
+
 def check_set_timeout(compat):
     options = dist.ProcessGroupGloo._Options()
     compat.set_timeout(options, timedelta(seconds=77))

@@ -66,6 +66,7 @@ PATCH = Patch(
         Target(
             f"{_BASE}ChainedOptimizer.load_state_dict(self, state_dict)",
             around(f"{__name__}.replicated:load_chain"),
+            shared=True,
         ),
         Target(
             f"{_BASE}ChainedOptimizer.load_parameter_state(self, filename, update_legacy_format)",
