@@ -29,7 +29,7 @@ def test_every_gradient_is_that_of_one_rank():
 def test_off_the_loss_is_right_and_gradients_are_not():
     cases = [Case("mla", "te", "tp", both=NORMS), Case("mla", "local", "sp", both=NORMS)]
     cases = [case for case in cases if case.spec in layer_specs()]
-    for found in faults(cases, disable=["mla_gradients"]):
+    for found in faults(cases, disable=["mla_gradients", "step_audit"]):
         assert any("linear_kv_down_proj" in fault for fault in found)
         assert not any(fault.startswith("loss") for fault in found)
 

@@ -48,6 +48,7 @@ def test_steps_match_upstream(dtype, distributed):
 
 def operators_of_a_step():
     trainer = Trainer(Job(dtype=torch.bfloat16))
+    trainer.run(1)  # The first step is audited, with operators of its own.
     trainer.forward_backward()
     with torch.autograd.profiler.profile() as profile:
         trainer.optimizer.step()

@@ -28,7 +28,7 @@ def test_gradients_and_their_norm_are_those_of_one_rank():
 @pytest.mark.slow
 @pytest.mark.megatron(since="0.13", until="0.17")
 def test_off_the_norm_misses_a_share_and_experts_miss_a_replica():
-    norm, experts = faults([SPLIT[0], EXPERTS[0]], disable=["parameter_marks"])
+    norm, experts = faults([SPLIT[0], EXPERTS[0]], disable=["parameter_marks", "step_audit"])
     assert [fault.partition(":")[0] for fault in norm] == ["gradient norm"]
     assert any("experts" in fault for fault in experts) and "Traceback" not in str(experts)
 
