@@ -29,7 +29,7 @@ class Row(NamedTuple):
 
 
 def rows() -> list[Row]:
-    llama = Job(spec="te", dtype=torch.bfloat16, steps=1, sequence=32)
+    llama = Job(spec="te", dtype=torch.bfloat16, steps=2, sequence=32)
     llama = specs.configured(llama, num_layers=4, gradient_accumulation_fusion=True)
     dense = specs.configured(
         llama.but(tp=2, batch=1),

@@ -6,7 +6,7 @@ import torch
 
 from tests.support.checkpoints import OnGpuCluster, assert_same, resume, save_midway, without
 from tests.support.gpt import Job
-from tests.support.ranks import on_npu, on_reference
+from tests.support.ranks import RankFailure, on_npu, on_reference
 
 pytestmark = pytest.mark.megatron(since="0.15", until="0.19")
 
@@ -27,8 +27,10 @@ def test_padded_buckets_resume_exactly(tmp_path):
         assert_same(theirs["start"], ours["start"])
 
 
-def test_off_the_resumed_run_goes_astray_without_an_error(tmp_path):
+def test_off_the_resumed_run_goes_astray_and_only_the_audit_tells(tmp_path):
     (straight,) = on_npu(without, "checkpoint_padding", save_midway, JOB, tmp_path, FORMAT, 1)
-    (resumed,) = on_npu(resume, JOB, tmp_path, FORMAT)
+    with pytest.raises(RankFailure, match="step_audit"):
+        on_npu(resume, JOB, tmp_path, FORMAT)
+    (resumed,) = on_npu(without, "step_audit", resume, JOB, tmp_path, FORMAT)
     assert resumed["losses"][0] == straight["losses"][0]
     assert abs(resumed["losses"][1] - straight["losses"][1]) > 0.01

@@ -5,8 +5,7 @@ first step and at the first after a load.
 Retire it when Megatron checks its first step.
 """
 
-from npu_adapter.patching.patch import Patch, Target
-from npu_adapter.patching.wrap import around
+from npu_adapter.patching import Patch, Target, around
 
 _PACKAGE = "megatron.core.optimizer"
 _build = around(f"{__name__}.logic:build_optimizer")

@@ -128,6 +128,9 @@ def _listed(model: Any) -> Iterator[Shard]:
         if not is_tensor or id(local(entry.data)) not in trained:
             continue
         name, parameter = trained.pop(id(local(entry.data)))
+        place = 0 if getattr(parameter, "allreduce", True) else expert_rank
+        if place and getattr(parameter, "shared", False):
+            continue  # An adapter that all experts share is saved as if each had its own.
         pieces = _pieces(entry)
         places = [(p.key, *map(int, (*p.global_offset, *p.local_shape))) for p in pieces]
         replica = pieces[0].replica_id  # By pipeline, tensor and data parallelism.
@@ -138,7 +141,7 @@ def _listed(model: Any) -> Iterator[Shard]:
             number_of(places),
             is_main_replica(replica),
             is_copy and getattr(parameter, "tensor_model_parallel", False),
-            0 if getattr(parameter, "allreduce", True) else expert_rank,
+            place,
         )
 
 

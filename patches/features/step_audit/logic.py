@@ -16,7 +16,7 @@ from npu_adapter.patches.features.step_audit.movement import Movement
 from npu_adapter.patches.features.step_audit.ranks import Ranks
 
 from npu_adapter.errors import AdapterError
-from npu_adapter.patching.in_call import Original, bind, holding
+from npu_adapter.patching import Original, bind, holding
 
 _MOST_FINDINGS = 8  # From each rank, and in the message.
 _MOST_RANKS = 16
