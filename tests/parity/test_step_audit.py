@@ -9,6 +9,7 @@ import torch.distributed as dist
 from tests.parity.test_gated_delta_net import JOB as DELTA_NET
 from tests.parity.test_gated_delta_net import DeltaNet
 from tests.parity.test_parameter_marks import GPT_OSS
+from tests.parity.test_torch_fsdp2 import ShardedTrainer
 from tests.support import specs
 from tests.support.checkpoints import OFFLOAD, assert_same, without
 from tests.support.gpt import Job, gpt_model
@@ -200,6 +201,18 @@ def test_a_breach_stops_all_ranks_and_names_the_parameter_and_its_ranks():
     for index in range(3):
         assert re.search(f"{NORM} on rank.* master weights are stale", reports[f"masters {index}"])
     assert [len(reports[name].splitlines()) for name in ("weights", NORM, TABLE)] == [3] * 3
+
+
+def miscounted_under_fsdp2():
+    run = ShardedTrainer(JOB)
+    run.gpt.get_parameter(NORM).shared = True
+    return report_of(run)
+
+
+@pytest.mark.megatron(since="0.14")
+def test_it_counts_the_shards_of_fsdp2():
+    _, fault, _ = same_on_all(on_npu(miscounted_under_fsdp2, world=2)).splitlines()
+    assert f"{NORM} on ranks 0, 1: the gradient norm counts it 0 times" in fault
 
 
 def after_skipped_steps():

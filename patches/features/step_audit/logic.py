@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import secrets
 from collections import defaultdict
@@ -51,8 +52,7 @@ class Audit:
         if not self._is_due:
             return step()
         config, parts = optimizer.config, list(holdings.parts_of(optimizer))
-        shards = list(holdings.shards_of(self.chunks))
-        held = copies.measure(shards, parts, bool(config.bf16 or config.fp16))
+        held = copies.measure(self._shards, parts, bool(config.bf16 or config.fp16))
         movement = Movement(parts, config)
         reach: dict[int, int] = {}
         with holding(_reach, reach):
@@ -77,6 +77,11 @@ class Audit:
             first = [Finding(*each, dist.get_rank()) for each in sorted(found)[:_MOST_FINDINGS]]
             raise AdapterError(_report(ranks.gather(first)))
         return result
+
+    @functools.cached_property
+    def _shards(self) -> list[holdings.Shard]:
+        """Listing them can be collective, so it is done only at the first step, by all ranks."""
+        return list(holdings.shards_of(self.chunks))
 
     def _event(self, step: int) -> str:
         return f"npu_adapter/step_audit/{self._name}/due at step {step}"
