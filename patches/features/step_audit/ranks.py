@@ -31,7 +31,7 @@ class Ranks:
     def __init__(self, *groups: Any) -> None:
         self.size = math.prod(group.size() for group in groups)
         # The job has that group's communicator already, and each further one takes memory.
-        sides = [dist.group.WORLD] if self.size == dist.get_world_size() else groups
+        sides: Any = [dist.group.WORLD] if self.size == dist.get_world_size() else groups
         self._groups = [group for group in sides if group.size() > 1]
 
     @classmethod
