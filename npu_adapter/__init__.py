@@ -10,6 +10,7 @@ from npu_adapter.errors import (
     CheckpointError,
     ConflictError,
     DriftError,
+    KernelError,
     SettingsError,
     UnsupportedError,
 )
@@ -24,6 +25,7 @@ __all__ = [
     "CheckpointError",
     "ConflictError",
     "DriftError",
+    "KernelError",
     "Patch",
     "PatchStatus",
     "SettingsError",

@@ -21,5 +21,9 @@ class CheckpointError(AdapterError):
     """A checkpoint could not be written, or does not fit what it is loaded into."""
 
 
+class KernelError(AdapterError):
+    """A kernel gave a wrong result that plain torch cannot replace."""
+
+
 class UnsupportedError(AdapterError):
     """The job asks for something that is not supported on an NPU."""

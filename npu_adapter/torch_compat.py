@@ -39,6 +39,17 @@ def fused_adamw(weights: list[Tensor], *others: list[Tensor], count: Tensor, **r
     torch._fused_adamw_(*tensors, amsgrad=False, maximize=False, **rates)
 
 
+@contextmanager
+def without_modes() -> Iterator[None]:
+    """Operators pass by every dispatch mode and function mode."""
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        yield
+
+
+def in_dispatch_mode() -> bool:
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
 def argument_names(operator: Any) -> list[str]:
     return [argument.name for argument in operator._schema.arguments]
 

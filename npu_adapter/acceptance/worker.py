@@ -65,6 +65,7 @@ def run(name: str, group: str) -> dict[str, Any]:
     import torch
     import torch_npu
 
+    from npu_adapter.ops import guard
     from npu_adapter.ops.fallback import fallbacks
 
     check, body = CHECKS[name]
@@ -73,7 +74,8 @@ def run(name: str, group: str) -> dict[str, Any]:
             _join(group)
         torch.manual_seed(0)
         fallbacks.clear()
-        detail = body()
+        with guard.paused():  # It would replace a wrong kernel, and the check would pass.
+            detail = body()
         # Kernels run behind the host, and a fault must not be laid at the next check's door.
         torch_npu.npu.synchronize()
         expect(not fallbacks, f"plain torch ran in place of the kernel: {list(fallbacks)}")

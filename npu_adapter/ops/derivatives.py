@@ -12,7 +12,9 @@ import torch
 from npu_adapter.errors import UnsupportedError
 
 
-def first_order_only(name: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+def first_order_only(
+    name: str, other_way: str = "turn that feature off"
+) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Decorates a ``backward``, so that it refuses ``create_graph=True``.
 
     torch's ``once_differentiable`` is not enough: ``autograd.grad`` prunes the node that would
@@ -22,19 +24,12 @@ def first_order_only(name: str) -> Callable[[Callable[..., Any]], Callable[..., 
     def decorate(backward: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(backward)
         def checked(*args: Any) -> Any:
-            _refuse_graph(name, "turn that feature off")
+            _refuse_graph(name, other_way)
             return backward(*args)
 
         return checked
 
     return decorate
-
-
-def refuse_second_derivative(result: torch.Tensor, name: str, other_way: str) -> None:
-    """The same for the `result` of one of torch_npu's operators, which would only warn."""
-    # A compiled function refuses by itself.
-    if not torch.compiler.is_compiling() and result.grad_fn is not None:
-        result.grad_fn.register_prehook(lambda _: _refuse_graph(name, other_way))
 
 
 def differentiable_gradients(

@@ -4,20 +4,46 @@ from __future__ import annotations
 
 import contextlib
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import torch
 import torch_npu
 from torch import Tensor
 
+from npu_adapter.ops.guard import rounded, rowwise, samples
+
 _MOST_DIMENSIONS = 8
+
+
+def _kind(x: Tensor, *others: Any) -> Hashable:
+    """Any caller's tensors come here, so the width is rounded too."""
+    width = rounded(x.shape[-1]) if x.dim() else 0
+    return x.dtype, width, rounded(x.numel()), x.is_contiguous(), others[-1]
+
+
+_forward = rowwise.by_rows(
+    "npu_gelu",
+    "gelu",
+    lambda x, form: torch_npu.npu_gelu(x, approximate=form),
+    rowwise.gelu,
+    _kind,
+    samples.elements,
+)
+_backward = rowwise.by_rows(
+    "npu_gelu_backward",
+    "gelu",
+    lambda gradient, x, form: torch_npu.npu_gelu_backward(gradient, x, approximate=form),
+    rowwise.gelu_backward,
+    _kind,
+    samples.elements,
+)
 
 
 def gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
     if x.dim() > _MOST_DIMENSIONS:
         return gelu(x.flatten(), approximate=approximate).view(x.shape)
-    return torch_npu.npu_gelu(x, approximate=approximate)
+    return _forward(x, approximate)
 
 
 def _gelu_out(x: Tensor, *, approximate: str = "none", out: Tensor) -> Tensor:
@@ -34,7 +60,7 @@ def _gelu_backward(gradient: Tensor, x: Tensor, *, approximate: str = "none") ->
         return _gelu_backward(gradient.flatten(), x.flatten(), approximate=approximate).view(
             x.shape
         )
-    return torch_npu.npu_gelu_backward(gradient, x, approximate=approximate)
+    return _backward(gradient, x, approximate)
 
 
 @contextlib.contextmanager

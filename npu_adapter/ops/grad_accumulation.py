@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import torch
 import torch_npu
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from npu_adapter.ops.fallback import falls_back, missing, note_if_missing, why_not_kernel_input
 from npu_adapter.ops.group_ends import group_ends, upload
+from npu_adapter.ops.guard import Guarded, matmuls, rounded
 
 _OPERATOR = "npu_grouped_matmul_add_"
 # The kernel works out its offsets in 32 bits.
@@ -89,6 +90,28 @@ def _why_not(inputs: Tensor, main_grads: Sequence[Tensor]) -> str | None:
     return why_not_kernel_input(inputs)
 
 
+def _add_plainly(total: Tensor, grad: Tensor, x: Tensor, _: Tensor, counts: Sequence[int]) -> None:
+    for matrix, dy, rows in zip(total, grad.split(counts), x.split(counts), strict=True):
+        accumulate_plainly(rows, dy, matrix)
+
+
+def _kind(total: Tensor, grad: Tensor, x: Tensor, _: Tensor, counts: Sequence[int]) -> Hashable:
+    return x.dtype, total.shape, rounded(len(x)), 0 in counts
+
+
+_add = Guarded(
+    _OPERATOR,
+    "grad_accumulation",
+    lambda *args: torch_npu.npu_grouped_matmul_add_(*args[:-1]),
+    _add_plainly,
+    _kind,
+    matmuls.added,
+    before=matmuls.before_adding,
+    rehearsal=matmuls.adding_rehearsal,
+    spreads=slice(1, 3),
+)
+
+
 def _on_kernel(
     inputs: Tensor, grad_output: Tensor, main_grads: Sequence[Tensor], counts: tuple[int, ...]
 ) -> bool:
@@ -121,9 +144,7 @@ def _add_pieces(inputs: Tensor, grad_output: Tensor, main_grad: Tensor) -> None:
             for rows in _cuts(height, _PIECE):
                 target = main_grad[rows, columns]
                 total = target.contiguous()
-                torch_npu.npu_grouped_matmul_add_(
-                    total[None], grad_output[tokens, rows].contiguous(), x, ends
-                )
+                _add(total[None], grad_output[tokens, rows].contiguous(), x, ends, (len(x),))
                 if total is not target:
                     target.copy_(total)
 
@@ -150,7 +171,7 @@ def _add_blocks(
             continue
         size = block.stop - block.start, height, width
         total = main_grads[block.start].as_strided(size, (height * width, width, 1))
-        torch_npu.npu_grouped_matmul_add_(total, grad_output[rows], inputs[rows], ends[block])
+        _add(total, grad_output[rows], inputs[rows], ends[block], counts[block])
 
 
 def _blocks(main_grads: Sequence[Tensor]) -> list[slice]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -12,9 +12,13 @@ from torch import Tensor
 from npu_adapter.ops.derivatives import first_order_only
 from npu_adapter.ops.fallback import falls_back, why_not_kernel_input
 from npu_adapter.ops.group_ends import group_ends
+from npu_adapter.ops.guard import Guarded, matmuls, rounded
+from npu_adapter.ops.guard.limits import Comparison
 
 _MOST_IN_A_LIST, _MOST_STACKED, _WIDEST = 128, 1024, 65535
 _SPLIT_ROWS, _SPLIT_INNER = 0, 2
+
+Counts = tuple[int, ...]
 
 
 def grouped_matmul(x: Tensor, weights: Tensor | Sequence[Tensor], counts: Sequence[int]) -> Tensor:
@@ -42,7 +46,7 @@ def _why_not(x: Tensor, weights: Tensor | Sequence[Tensor]) -> str | None:
     return why_not_kernel_input(x)
 
 
-def _multiply(x: Tensor, weights: list[Tensor], ends: Tensor, group_type: int) -> Tensor:
+def _launch(x: Tensor, weights: list[Tensor], ends: Tensor, _: Counts, group_type: int) -> Tensor:
     if len(weights) > 1 and (
         len(weights) > _MOST_IN_A_LIST
         or x.dtype == torch.float32
@@ -54,14 +58,43 @@ def _multiply(x: Tensor, weights: list[Tensor], ends: Tensor, group_type: int) -
     )[0]
 
 
+def _each(weights: list[Tensor]) -> Any:
+    return weights[0] if weights[0].dim() == 3 else weights
+
+
+def _plain(x: Tensor, weights: list[Tensor], _: Tensor, counts: Counts, group_type: int) -> Tensor:
+    if group_type == _SPLIT_ROWS:
+        return torch.cat([a @ b for a, b in zip(x.split(counts), _each(weights), strict=True)])
+    pairs = zip(x.split(counts, 1), weights[0].split(counts), strict=True)
+    return torch.stack([a @ b for a, b in pairs])
+
+
+def _kind(x: Tensor, weights: list[Tensor], _: Tensor, counts: Counts, group_type: int) -> Hashable:
+    first, by_rows = weights[0], group_type == _SPLIT_ROWS
+    rows, width = x.shape if by_rows else reversed(x.shape)
+    layout = group_type, len(weights), first.is_contiguous()
+    return x.dtype, layout, len(counts), 0 in counts, rounded(rows), width, first.shape[-1]
+
+
+def _compare(
+    result: Tensor, x: Tensor, weights: list[Tensor], _: Tensor, counts: Counts, group_type: int
+) -> Iterator[Comparison]:
+    if group_type == _SPLIT_ROWS:
+        return matmuls.by_rows(result, x, _each(weights), counts)
+    return matmuls.by_inner(result, x, weights[0], counts)
+
+
+_multiply = Guarded("npu_grouped_matmul", "grouped_matmul", _launch, _plain, _kind, _compare)
+
+
 class _GroupedMatmul(torch.autograd.Function):
     """The operator has no gradient of its own, and would leave `.grad` at None in silence."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, counts: tuple[int, ...], *weights: Tensor) -> Tensor:
-        ctx.ends = group_ends(counts, x.device)
+        ctx.groups = group_ends(counts, x.device), counts
         ctx.save_for_backward(x, *weights)
-        return _multiply(x, list(weights), ctx.ends, _SPLIT_ROWS)
+        return _multiply(x, list(weights), *ctx.groups, _SPLIT_ROWS)
 
     @staticmethod
     @first_order_only("The grouped matmul of experts")
@@ -70,13 +103,13 @@ class _GroupedMatmul(torch.autograd.Function):
         gradient = gradient.contiguous()
         for_x = None
         if ctx.needs_input_grad[0]:
-            for_x = _multiply(gradient, [w.mT for w in weights], ctx.ends, _SPLIT_ROWS)
+            for_x = _multiply(gradient, [w.mT for w in weights], *ctx.groups, _SPLIT_ROWS)
         if not any(ctx.needs_input_grad[2:]):
             return for_x, None, *[None] * len(weights)
         # In the weights' own memory order, so that autograd need not copy the result. The kernel
         # writes zeros for an expert without rows.
         if weights[0].is_contiguous():
-            for_weights = _multiply(x.mT, [gradient], ctx.ends, _SPLIT_INNER)
+            for_weights = _multiply(x.mT, [gradient], *ctx.groups, _SPLIT_INNER)
         else:
-            for_weights = _multiply(gradient.mT, [x], ctx.ends, _SPLIT_INNER).mT
+            for_weights = _multiply(gradient.mT, [x], *ctx.groups, _SPLIT_INNER).mT
         return for_x, None, *([for_weights] if weights[0].dim() == 3 else for_weights.unbind())

@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from npu_adapter.ops.derivatives import differentiable_gradients
 from npu_adapter.ops.fallback import falls_back, why_not_kernel_input
+from npu_adapter.ops.guard import Guarded, rowwise
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float, zero_centered: bool = False) -> Tensor:
@@ -30,12 +31,40 @@ def _plain_rms_norm(x: Tensor, gamma: Tensor, eps: float) -> Tensor:
     return functional.rms_norm(x.to(wide), gamma.shape, gamma.to(wide), eps).to(x.dtype)
 
 
+def _plain_forward(x: Tensor, gamma: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    y, rstd = rowwise.rms_norm(x, gamma, eps)
+    return y.to(x.dtype), rstd
+
+
+def _plain_backward(grad: Tensor, x: Tensor, gamma: Tensor, rstd: Tensor) -> tuple[Tensor, Tensor]:
+    for_x = rowwise.rms_norm_input_grad(grad, x, gamma, rstd)[0].to(x.dtype)
+    return for_x, (x * rstd * grad).flatten(0, -2).sum(0)
+
+
+_forward = Guarded(
+    "npu_rms_norm",
+    "norm",
+    lambda x, gamma, eps: torch_npu.npu_rms_norm(x, gamma, eps),
+    _plain_forward,
+    lambda x, gamma, eps: (rowwise.kind_of_rows(x), gamma.dtype),
+    rowwise.compare_rms_norm,
+)
+_backward = Guarded(
+    "npu_rms_norm_backward",
+    "norm",
+    lambda *args: torch.ops.npu.npu_rms_norm_backward(*args),
+    _plain_backward,
+    lambda grad, x, gamma, rstd: (rowwise.kind_of_rows(x), gamma.dtype),
+    rowwise.compare_rms_norm_backward,
+)
+
+
 class _RMSNorm(torch.autograd.Function):
     """torch_npu's own formula leaves a term out of second derivatives, and only warns."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, gamma: Tensor, eps: float) -> Tensor:
-        y, rstd = torch_npu.npu_rms_norm(x, gamma, eps)
+        y, rstd = _forward(x, gamma, eps)
         ctx.save_for_backward(x, gamma, rstd)
         ctx.eps = eps
         return y
@@ -46,7 +75,7 @@ class _RMSNorm(torch.autograd.Function):
         if torch.is_grad_enabled():
             plain = functools.partial(_plain_rms_norm, eps=ctx.eps)
             return *differentiable_gradients(plain, (x, gamma), grad), None
-        return *torch.ops.npu.npu_rms_norm_backward(grad, x, gamma, rstd), None
+        return *_backward(grad, x, gamma, rstd), None
 
 
 def layer_norm(

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from npu_adapter.ops.fallback import falls_back
+from npu_adapter.ops.guard import Guarded
+from npu_adapter.ops.guard import optimizer as checks
 from npu_adapter.torch_compat import fused_adamw
 
 #: The most elements that are widened to fp32 at once.
@@ -20,7 +22,7 @@ def l2_norm(tensors: Sequence[Tensor]) -> Tensor:
     norms = [torch.zeros(1, device="npu")]
     for (alike,) in _alike(tensors):
         if alike[0].dtype == torch.float32:
-            each = torch._foreach_norm(alike)
+            each = _norms(alike)
         else:
             # A half-precision norm would be rounded, and in fp16 could overflow. A wide copy of
             # all the tensors would take twice their memory.
@@ -35,9 +37,9 @@ def scale_into(sources: Sequence[Tensor], results: Sequence[Tensor], scale: floa
     in_place = all(source is result for source, result in zip(sources, results, strict=True))
     for these, those in _alike(sources, results):
         if in_place:
-            torch._foreach_mul_(those, scale)
+            _scale(those, scale)
         else:
-            torch._foreach_copy_(those, these if scale == 1 else torch._foreach_mul(these, scale))
+            _copy(those, these, scale)
 
 
 def step_count(count: int) -> Tensor:
@@ -52,8 +54,8 @@ def adamw(rows: Sequence[Sequence[Tensor]], count: Tensor, **settings: float) ->
     """
     if falls_back("_fused_adamw_", None):
         return _plain_adamw(rows, int(count), **settings)
-    for weights, *others in _alike(*zip(*rows, strict=True)):
-        fused_adamw(weights, *others, count=count, **settings)
+    for lists in _alike(*zip(*rows, strict=True)):
+        _adamw(lists, count, settings)
 
 
 def _plain_adamw(rows: Sequence[Sequence[Tensor]], count: int, **settings: float) -> None:
@@ -64,6 +66,55 @@ def _plain_adamw(rows: Sequence[Sequence[Tensor]], count: int, **settings: float
         spread = squares.sqrt().div_((1 - beta2**count) ** 0.5).add_(settings["eps"])
         weight.mul_(1 - lr * settings["weight_decay"])
         weight.addcdiv_(mean, spread, value=-lr / (1 - beta1**count))
+
+
+def _plain_copy(targets: Sequence[Tensor], sources: Sequence[Tensor], scale: float) -> None:
+    for target, source in zip(targets, sources, strict=True):
+        target.copy_(source * scale)
+
+
+_norms = Guarded(
+    "_foreach_norm",
+    "optimizer_step",
+    lambda tensors: torch._foreach_norm(tensors),
+    lambda tensors: [torch.linalg.vector_norm(tensor) for tensor in tensors],
+    checks.kind_of_list,
+    checks.norms,
+)
+_scale = Guarded(
+    "_foreach_mul_",
+    "optimizer_step",
+    lambda tensors, scale: torch._foreach_mul_(tensors, scale),
+    lambda tensors, scale: [tensor.mul_(scale) for tensor in tensors],
+    lambda tensors, scale: checks.kind_of_list(tensors),
+    checks.scaled,
+    before=checks.before_scaling,
+    spreads=slice(0),
+)
+_copy = Guarded(
+    "_foreach_copy_",
+    "optimizer_step",
+    lambda those, these, scale: torch._foreach_copy_(
+        those, these if scale == 1 else torch._foreach_mul(these, scale)
+    ),
+    _plain_copy,
+    lambda those, these, scale: (checks.kind_of_list(these), those[0].dtype, scale == 1),
+    checks.copied,
+    spreads=slice(0),
+)
+_adamw = Guarded(
+    "_fused_adamw_",
+    "optimizer_step",
+    lambda lists, count, settings: fused_adamw(*lists, count=count, **settings),
+    lambda lists, count, settings: _plain_adamw(
+        [*zip(*lists, strict=True)], int(count), **settings
+    ),
+    lambda lists, count, settings: (checks.kind_of_list(lists[0]), settings["weight_decay"] > 0),
+    checks.adamw,
+    before=checks.before_adamw,
+    rehearsal=checks.adamw_rehearsal,
+    spreads=slice(0),
+)
 
 
 def _alike(*lists: Sequence[Tensor]) -> list[list[list[Tensor]]]:

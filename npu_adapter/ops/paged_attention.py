@@ -7,7 +7,7 @@ place. For a prompt, and outside that kernel's limits, the keys are gathered and
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import accumulate, takewhile
@@ -19,6 +19,8 @@ from torch import Tensor
 
 from npu_adapter.ops.attention import Options, Packing, attention
 from npu_adapter.ops.fallback import falls_back, why_not_kernel_input
+from npu_adapter.ops.guard import Guarded, rounded
+from npu_adapter.ops.guard import attention as checks
 
 _OPERATOR = "npu_fused_infer_attention_score"
 _MOST_HEADS = 256
@@ -116,10 +118,12 @@ def paged_attention(
 
     def decode(query: Tensor, part: Requests) -> Tensor:
         reason = _why_not(query, keys, values, part.key_lengths, options)
-        if not options.fused or falls_back(_OPERATOR, reason or _why_not_blocks(keys, part)):
-            return _gathered_decode(query, read, part, options)
-        blocks = {"block_table": part.dense_table, "block_size": part.block_size}
-        return _kernel(query, keys, values, part.key_lengths, options, **blocks)
+        if options.fused and not falls_back(_OPERATOR, reason or _why_not_blocks(keys, part)):
+            blocks = {"block_table": part.dense_table, "block_size": part.block_size}
+            output = _kernel(query, keys, values, part.key_lengths, options, **blocks)
+            if output is not None:
+                return output
+        return _gathered_decode(query, read, part, options)
 
     return _in_parts(query, values.shape[-1], requests, decode, read, options)
 
@@ -148,7 +152,8 @@ def unpaged_attention(
             keys, values = keys[:length], values[:length]
         if not falls_back(_OPERATOR, _why_not(query[0], keys, values, lengths, options)):
             by_request = keys.transpose(0, 1), values.transpose(0, 1)
-            return _kernel(query[0], *by_request, lengths, options)[None]
+            if (output := _kernel(query[0], *by_request, lengths, options)) is not None:
+                return output[None]
     return attention(query, keys[:length], values[:length], replace(options, causal=True))
 
 
@@ -183,21 +188,43 @@ def _gathered_decode(query: Tensor, read: Reader, requests: Requests, options: O
     return attention(query[None], *read(slots), masked)[0]
 
 
-def _kernel(
-    query: Tensor, keys: Tensor, values: Tensor, lengths: list[int], options: Options, **blocks: Any
-) -> Tensor:
-    output, lse = torch_npu.npu_fused_infer_attention_score(
+def _launch(query: Tensor, keys: Tensor, values: Tensor, lengths: list[int], call: Any) -> Any:
+    return torch_npu.npu_fused_infer_attention_score(
         query.flatten(1)[:, None].contiguous(),
         keys.flatten(2).contiguous(),
         values.flatten(2).contiguous(),
         actual_seq_lengths_kv=lengths,
         num_heads=query.shape[1],
         num_key_value_heads=keys.shape[2],
-        scale=options.scale,
         input_layout="BSH",
-        softmax_lse_flag=options.sink is not None,
-        **blocks,
+        **call,
     )
+
+
+def _kind(query: Tensor, keys: Tensor, values: Tensor, lengths: list[int], call: Any) -> Hashable:
+    sizes = query.shape[1:], keys.shape[2], rounded(len(lengths)), rounded(max(lengths))
+    return query.dtype, sizes, call.get("block_size"), call["softmax_lse_flag"]
+
+
+_decode = Guarded(
+    _OPERATOR,
+    "paged_attention",
+    _launch,
+    lambda *_: None,
+    _kind,
+    checks.decode,
+    spreads=slice(1),  # The unwritten part of a cache may hold NaN, which excuses nothing.
+)
+
+
+def _kernel(
+    query: Tensor, keys: Tensor, values: Tensor, lengths: list[int], options: Options, **blocks: Any
+) -> Tensor | None:
+    """None if the kernel is wrong for such input."""
+    call = {"scale": options.scale, "softmax_lse_flag": options.sink is not None, **blocks}
+    if (results := _decode(query, keys, values, lengths, call)) is None:
+        return None
+    output, lse = results
     output = output.view(query.shape)
     if options.sink is None:
         return output

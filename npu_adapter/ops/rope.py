@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ import torch_npu
 from torch import Tensor
 
 from npu_adapter.ops.fallback import falls_back, why_not_kernel_input
+from npu_adapter.ops.guard import rounded, rowwise
 
 _WIDTH_LIMIT = 896
 _BATCH_AND_HEADS_LIMIT = 1000
@@ -21,15 +23,9 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Te
     """
     cos, sin = cos.to(x.dtype), sin.to(x.dtype)
     if not x.numel() or falls_back("npu_rotary_mul", _why_not(x, cos, sin, interleaved)):
-        return x * cos + _quarter_turn(x, interleaved) * sin
+        return x * cos + rowwise.quarter_turn(x, interleaved) * sin
     mode = "interleave" if interleaved else "half"
     return _Rotate.apply(x.contiguous(), cos.contiguous(), sin.contiguous(), mode)
-
-
-def _quarter_turn(x: Tensor, interleaved: bool) -> Tensor:
-    pair_dim, pair_shape = (-1, (-1, 2)) if interleaved else (-2, (2, -1))
-    first, second = x.unflatten(-1, pair_shape).unbind(pair_dim)
-    return torch.stack([-second, first], pair_dim).flatten(-2)
 
 
 def _why_not(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> str | None:
@@ -50,6 +46,24 @@ def _why_not(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> str | No
     return None
 
 
+def _kind(x: Tensor, cos: Tensor, sin: Tensor, mode: str) -> Hashable:
+    length, batch, heads, width = x.shape
+    shared = cos.shape[1] == 1, cos.shape[2] == 1
+    return x.dtype, rounded(length), rounded(batch), heads, width, shared, mode
+
+
+_forward = rowwise.by_rows(
+    "npu_rotary_mul", "rope", lambda *args: torch_npu.npu_rotary_mul(*args), rowwise.rotate, _kind
+)
+_backward = rowwise.by_rows(
+    "npu_rotary_mul_backward",
+    "rope",
+    lambda grad, *others: torch_npu.npu_rotary_mul_backward(grad, grad, *others)[0],
+    rowwise.rotate_backward,
+    _kind,
+)
+
+
 class _Rotate(torch.autograd.Function):
     """torch_npu's own formula keeps the input, which only the gradients of the angles need."""
 
@@ -57,14 +71,12 @@ class _Rotate(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, mode: str) -> Tensor:
         ctx.save_for_backward(cos, sin)
         ctx.mode = mode
-        return torch_npu.npu_rotary_mul(x, cos, sin, mode)
+        return _forward(x, cos, sin, mode)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():  # A second derivative may follow, and the kernel has none.
             cos, sin = ctx.saved_tensors
-            turned = _quarter_turn(grad * sin, ctx.mode == "interleave")
+            turned = rowwise.quarter_turn(grad * sin, ctx.mode == "interleave")
             return grad * cos - turned, None, None, None
-        grad = grad.contiguous()
-        grads = torch_npu.npu_rotary_mul_backward(grad, grad, *ctx.saved_tensors, ctx.mode)
-        return grads[0], None, None, None
+        return _backward(grad.contiguous(), *ctx.saved_tensors, ctx.mode), None, None, None

@@ -11,6 +11,22 @@ from torch.nn import functional
 
 from npu_adapter.ops.derivatives import differentiable_gradients
 from npu_adapter.ops.fallback import falls_back, why_not_kernel_input
+from npu_adapter.ops.guard import rowwise
+
+_forward = rowwise.by_rows(
+    "npu_swiglu",
+    "swiglu",
+    lambda x: torch_npu.npu_swiglu(x, -1),
+    rowwise.swiglu,
+    rowwise.kind_of_rows,
+)
+_backward = rowwise.by_rows(
+    "npu_swiglu_backward",
+    "swiglu",
+    lambda grad, x: torch_npu.npu_swiglu_backward(grad, x, -1),
+    rowwise.swiglu_backward,
+    lambda grad, x: rowwise.kind_of_rows(x),
+)
 
 
 def swiglu(x: Tensor, bias: Tensor | None = None, weights: Tensor | None = None) -> Tensor:
@@ -42,7 +58,7 @@ class _SwiGLU(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weights: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, weights)
-        y = torch_npu.npu_swiglu(x, -1)
+        y = _forward(x)
         return y if weights is None else y.mul_(weights)
 
     @staticmethod
@@ -52,7 +68,7 @@ class _SwiGLU(torch.autograd.Function):
             return differentiable_gradients(_plain, (x, weights), grad)
         weights_grad = None
         if ctx.needs_input_grad[1]:
-            y = torch_npu.npu_swiglu(x, -1)
+            y = _forward(x)
             # In fp16 the products could overflow under a loss scale.
             y = y.float() if y.dtype == torch.float16 else y
             wider = torch.promote_types(y.dtype, weights.dtype)
@@ -60,4 +76,4 @@ class _SwiGLU(torch.autograd.Function):
             del y
         if weights is not None:
             grad = torch.mul(grad, weights, out=x.new_empty(grad.shape))
-        return torch_npu.npu_swiglu_backward(grad.contiguous(), x, -1), weights_grad
+        return _backward(grad.contiguous(), x), weights_grad

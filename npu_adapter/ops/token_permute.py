@@ -6,14 +6,16 @@ numbers the slots in the order of the sorted rows. The unused ones come last, an
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from typing import Any
 
 import torch
 import torch_npu
 from torch import Tensor
 
-from npu_adapter.ops.derivatives import refuse_second_derivative
+from npu_adapter.ops.derivatives import first_order_only
 from npu_adapter.ops.fallback import falls_back, missing, note_if_missing, why_not_kernel_input
+from npu_adapter.ops.guard import Guarded, permutation, rounded
 
 _BY_MAP = "npu_moe_token_permute_with_routing_map"
 _MOST_EXPERTS, _MOST_SLOTS = 511, 2**24 - 2
@@ -47,12 +49,7 @@ def permute(
     fits = count == len(tokens) * k and (probs is None or probs.dtype == tokens.dtype)
     if fits and _BY_MAP not in missing:
         try:
-            rows, row_probs, row_of_slot = torch_npu.npu_moe_token_permute_with_routing_map(
-                tokens, routing_map, probs=probs, num_out_tokens=count
-            )
-            refuse_second_derivative(
-                rows, "The fused permutation of tokens", "set NPU_ADAPTER_DISABLE=token_permute"
-            )
+            rows, row_probs, row_of_slot = _ByMap.apply(tokens, routing_map, probs, count)
             return rows, row_probs, row_of_slot.view(-1, k)
         except RuntimeError as error:
             note_if_missing(_BY_MAP, error)
@@ -110,6 +107,78 @@ def _why_not(tokens: int, k: int) -> str | None:
     return None
 
 
+def _kind(rows: Tensor, tokens: int, slots: int, *options: Hashable) -> Hashable:
+    return rows.dtype, rows.shape[1], rounded(tokens), slots // tokens, *options
+
+
+_by_map = Guarded(
+    _BY_MAP,
+    "token_permute",
+    lambda tokens, routing_map, probs, count: torch_npu.npu_moe_token_permute_with_routing_map(
+        tokens, routing_map, probs=probs, num_out_tokens=count
+    ),
+    permutation.by_map,
+    lambda tokens, routing_map, probs, count: _kind(
+        tokens, len(tokens), count, routing_map.shape[1], probs is None
+    ),
+    permutation.compare_by_map,
+)
+_by_map_backward = Guarded(
+    f"{_BY_MAP}_grad",
+    "token_permute",
+    lambda *args: torch.ops.npu.npu_moe_token_permute_with_routing_map_grad(
+        *args, args[-1].shape[1], len(args[-1]), False
+    ),
+    permutation.by_map_backward,
+    lambda rows, probs, row_of_slot, routing_map: _kind(
+        rows, len(routing_map), len(rows), routing_map.shape[1], probs is None
+    ),
+    permutation.compare_by_map_backward,
+)
+_spread = Guarded(
+    "npu_moe_token_permute",
+    "token_permute",
+    lambda *args: torch_npu.npu_moe_token_permute(*args),
+    permutation.spread,
+    lambda tokens, keys, count: _kind(
+        tokens, len(tokens), keys.numel(), keys.dtype, count < keys.numel()
+    ),
+    permutation.compare_spread,
+)
+_sum = Guarded(
+    "npu_moe_token_unpermute",
+    "token_permute",
+    # Without weights, the kernel would not sum.
+    lambda rows, slots: torch_npu.npu_moe_token_unpermute(
+        rows, slots.flatten(), rows.new_ones(slots.shape)
+    ),
+    permutation.summed,
+    lambda rows, slots: _kind(rows, len(slots), slots.numel(), len(rows) < slots.numel()),
+    permutation.compare_summed,
+)
+
+
+class _ByMap(torch.autograd.Function):
+    """As torch_npu's own formula, whose launch of the backward kernel could not be checked."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, tokens: Tensor, routing_map: Tensor, probs: Tensor | None, count: int
+    ) -> Permuted:
+        rows, row_probs, row_of_slot = _by_map(tokens, routing_map, probs, count)
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(row_of_slot, routing_map)
+        ctx.like = {"size": rows.shape, "dtype": rows.dtype, "device": rows.device}
+        return rows, None if probs is None else row_probs, row_of_slot
+
+    @staticmethod
+    @first_order_only("The fused permutation of tokens", "set NPU_ADAPTER_DISABLE=token_permute")
+    def backward(ctx: Any, rows: Tensor | None, probs: Tensor | None, _: None) -> Any:
+        rows = torch.zeros(**ctx.like) if rows is None else rows
+        for_tokens, for_probs = _by_map_backward(rows, probs, *ctx.saved_tensors)
+        return for_tokens, None, None if probs is None else for_probs, None
+
+
 class _Spread(torch.autograd.Function):
     """Copies each token to its slots, sorts those by `keys`, and keeps the first `count`.
 
@@ -118,7 +187,7 @@ class _Spread(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, tokens: Tensor, keys: Tensor, count: int) -> tuple[Tensor, Tensor]:
-        rows, row_of_slot = torch_npu.npu_moe_token_permute(tokens.contiguous(), keys, count)
+        rows, row_of_slot = _spread(tokens.contiguous(), keys, count)
         row_of_slot = row_of_slot.view_as(keys)
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(row_of_slot)
@@ -134,9 +203,7 @@ class _Sum(torch.autograd.Function):
     def forward(ctx: Any, rows: Tensor, row_of_slot: Tensor) -> Tensor:
         ctx.count = len(rows)
         ctx.save_for_backward(row_of_slot)
-        # Without weights, the kernel would not sum.
-        ones = rows.new_ones(row_of_slot.shape)
-        return torch_npu.npu_moe_token_unpermute(rows.contiguous(), row_of_slot.flatten(), ones)
+        return _sum(rows.contiguous(), row_of_slot)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:

@@ -13,7 +13,7 @@ import re
 import socket
 import weakref
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +24,7 @@ from torch import Tensor
 
 from npu_adapter.log import is_rank_zero, warn_once
 from npu_adapter.ops.chips import A2, A3
+from npu_adapter.ops.guard import Guarded, matmuls, rounded
 from npu_adapter.settings import disabled_operators
 from npu_adapter.torch_compat import backend_of
 
@@ -59,12 +60,8 @@ def gather_matmul(
     The product is no view. Its rows may be spread over two dimensions.
     """
     x = x.contiguous()
-
-    def fused(name: str) -> Any:
-        return torch_npu.npu_all_gather_base_mm(x, w, name, group.size(), gather_output=keep)
-
     sent = x.nbytes * group.size()
-    if pieces is None and (results := _on_kernel(fused, x, w, group, sent)) is not None:
+    if pieces is None and (results := _on_kernel(_gather, sent, x, w, group, keep)) is not None:
         return results[0], results[1] if keep else None
     size, parts = group.size(), _cut(x, 0, pieces)
     wholes = [x.new_empty(size * len(part), x.shape[1]) for part in parts]
@@ -85,11 +82,8 @@ def matmul_scatter(x: Tensor, w: Tensor, group: Any, pieces: int | None = None) 
     if len(x) % size:
         raise ValueError(f"{len(x)} rows cannot be shared among {size} ranks.")
 
-    def fused(name: str) -> Any:
-        return torch_npu.npu_mm_reduce_scatter_base(x, w, name, size)
-
     sent = len(x) * w.shape[1] * x.itemsize
-    if pieces is None and (result := _on_kernel(fused, x, w, group, sent)) is not None:
+    if pieces is None and (result := _on_kernel(_scatter, sent, x, w, group)) is not None:
         return result
     result = x.new_empty(len(x) // size, w.shape[1])
     parts = _cut(x.view(size, len(result), x.shape[1]), 1, pieces)
@@ -119,7 +113,40 @@ def why_not_fused(x: Tensor, w: Tensor, group: Any, sent: int = 0) -> str | None
     return _links[group].why_not
 
 
-def _on_kernel(launch: Callable[[str], Any], x: Tensor, w: Tensor, group: Any, sent: int) -> Any:
+def _kind(x: Tensor, w: Tensor, group: Any, *options: Any) -> Hashable:
+    return x.dtype, rounded(len(x)), w.shape, w.is_contiguous(), _links[group].name, *options
+
+
+_gather = Guarded(
+    "npu_all_gather_base_mm",
+    "tp_overlap",
+    lambda x, w, group, keep: torch_npu.npu_all_gather_base_mm(
+        x, w, _links[group].name, group.size(), gather_output=keep
+    ),
+    lambda *_: None,
+    _kind,
+    matmuls.gathered,
+    spreads=slice(0),
+    group=lambda x, w, group, keep: group,
+)
+_scatter = Guarded(
+    "npu_mm_reduce_scatter_base",
+    "tp_overlap",
+    lambda x, w, group: torch_npu.npu_mm_reduce_scatter_base(
+        x, w, _links[group].name, group.size()
+    ),
+    lambda *_: None,
+    _kind,
+    matmuls.scattered,
+    spreads=slice(0),
+    group=lambda x, w, group: group,
+)
+
+
+def _on_kernel(
+    launch: Callable[..., Any], sent: int, x: Tensor, w: Tensor, group: Any, *options: Any
+) -> Any:
+    """None if the pieces are to run."""
     if not disabled_operators.isdisjoint(_OPERATORS):
         return None
     if reason := why_not_fused(x, w, group, sent):
@@ -128,13 +155,13 @@ def _on_kernel(launch: Callable[[str], Any], x: Tensor, w: Tensor, group: Any, s
         return None
     link = _links[group]
     try:
-        result = launch(link.name)
+        result = launch(x, w, group, *options)
     except RuntimeError as error:
         # This is raised before anything is sent, and the ranks of one host share their CANN.
         if link.has_run or "GetWorkspaceSize not in" not in str(error):
             raise
         link.why_not = "this CANN does not have the fused operators"
-        return _on_kernel(launch, x, w, group, sent)
+        return _on_kernel(launch, sent, x, w, group, *options)
     link.has_run = True
     return result
 

@@ -14,6 +14,7 @@ from npu_adapter.emulator import shapes
 from npu_adapter.emulator.chips import current_chip
 from npu_adapter.errors import AdapterError
 from npu_adapter.launch import environment, script
+from npu_adapter.ops import guard
 from npu_adapter.planning import files, megatron_job
 from npu_adapter.planning.steps import Finished, Steps
 
@@ -32,6 +33,7 @@ def run(
     try:
         files.protect(scratch)
         shapes.start(rank, ranks, tape, steps.launch, steps.collective)
+        guard.run_without_values()
         megatron_job.install(steps, scratch)
         register_optimizer_step_post_hook(steps.after_torch_step)
         vars(torch)["save"] = lambda *args, **kwargs: None

@@ -14,6 +14,7 @@ def npu_adapter(*arguments, cwd=None, **env):
         command, env=clean_env(**env), cwd=cwd, capture_output=True, text=True, timeout=600
     )
     print(result.stdout[-4000:], result.stderr[-4000:])
+    assert "WRONG KERNEL" not in result.stdout + result.stderr
     if "--json" in arguments and result.stdout.startswith(("{", "[")):
         result.report = json.loads(result.stdout)
     return result

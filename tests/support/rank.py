@@ -99,7 +99,11 @@ def _call(job, index):
     if job["init"]:
         _join(job, index)
     function, args = pickle.loads(Path(job["folder"], "call").read_bytes())
-    return calls.reporting(function, *args) if _side == "npu" else function(*args)
+    result = calls.reporting(function, *args) if _side == "npu" else function(*args)
+    # A job goes on after an alarm. A test that plants a fault takes its alarms off the list.
+    alarms = getattr(sys.modules.get("npu_adapter.ops.guard"), "alarms", None)
+    assert not alarms, alarms
+    return result
 
 
 def _be_deterministic():

@@ -52,6 +52,7 @@ def step(model, run, changes):
 
     from npu_adapter import emulator, undo
     from npu_adapter.emulator import shapes
+    from npu_adapter.ops import guard
     from npu_adapter.ops.fallback import fallbacks
     from npu_adapter.planning.megatron_job import route_evenly
 
@@ -65,6 +66,7 @@ def step(model, run, changes):
     torch_npu.npu_grouped_matmul = watched
     shapes.start(ranks=RANKS)
     undo("step_audit")  # It judges values, and these are only shapes.
+    guard.run_without_values()
     TopKRouter.routing = functools.partialmethod(
         functools.partial(route_evenly, TopKRouter.routing)
     )

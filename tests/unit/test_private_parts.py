@@ -95,6 +95,22 @@ def check_version_counter(compat):
     assert compat.version_counter(tensor) > before
 
 
+def check_without_modes(compat):
+    from torch.utils.flop_counter import FlopCounterMode
+
+    with FlopCounterMode(display=False) as counter, torch.device("meta"), compat.without_modes():
+        product = torch.ones(2, 2) @ torch.ones(2, 2)
+    assert product.is_cpu and not counter.get_total_flops()
+
+
+def check_in_dispatch_mode(compat):
+    from torch.utils.flop_counter import FlopCounterMode
+
+    with FlopCounterMode(display=False):
+        assert compat.in_dispatch_mode()
+    assert not compat.in_dispatch_mode()
+
+
 def check_view_base(compat):
     tensor = torch.zeros(2)
     assert compat.view_base(tensor[1:]) is tensor and compat.view_base(tensor) is None

@@ -18,7 +18,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from npu_adapter.ops import chips
-from npu_adapter.ops.attention import plain
+from npu_adapter.ops.attention import kernel, plain
+from npu_adapter.ops.attention.kernel import BAND, CAUSAL, MASK, MASK_WITH_HINT, Call, Segments
 from npu_adapter.ops.attention.options import (
     Options,
     Packing,
@@ -26,7 +27,6 @@ from npu_adapter.ops.attention.options import (
     outside_band,
     raise_largest_logits,
 )
-from npu_adapter.ops.derivatives import refuse_second_derivative
 from npu_adapter.ops.fallback import falls_back, why_not_kernel_input
 from npu_adapter.ops.memo import derived
 
@@ -39,12 +39,7 @@ _MOST_TOKENS = 1024 * 1024
 _MOST_SEQUENCES = 1024
 _MOST_SAMPLES = 2 * 1024 * 1024
 _UNLIMITED = 2**31 - 1
-_STATISTIC_COPIES = 8
-# Values of sparse_mode and inner_precise.
-_MASK_WITH_HINT, _MASK, _CAUSAL, _BAND = 0, 1, 3, 4
-_ALLOW_EMPTY_ROWS = 2
-
-Segments = list[tuple[int, int]]
+_ALLOW_EMPTY_ROWS = 2  # A value of inner_precise.
 
 
 class Block(NamedTuple):
@@ -79,13 +74,11 @@ def attention(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Te
         # The backward of packed sequences with a sink takes one head size.
         wide = functional.pad(value, (0, query.shape[-1] - value.shape[-1]))
         return attention(query, key, wide, options)[..., : value.shape[-1]].contiguous()
-    arguments = _arguments(operands[0], operands[1], options, segments)
-    output = torch_npu.npu_fusion_attention(*map(_fold, operands), scale=options.scale, **arguments)
-    refuse_second_derivative(output[0], "Fused attention", "pass --attention-backend unfused")
-    if options.largest_logits is not None:
-        highest = _by_query(output[1][..., 0], query, options, segments)
-        raise_largest_logits(options.largest_logits, highest.flatten(0, -2))
-    return output[0].view(*query.shape[:-1], -1).to(query.dtype)
+    call = Call(options, segments, _arguments(operands[0], operands[1], options, segments))
+    dense = (operand.contiguous() for operand in operands)
+    output, highest = kernel.Attention.apply(*dense, call.arguments.get("sink"), call)
+    _record_largest_logits(highest, query, call)
+    return output.view(*query.shape[:-1], -1).to(query.dtype)
 
 
 def end_to_end(packed_attention: Callable[..., Tensor], *operands: Tensor) -> Tensor:
@@ -103,16 +96,11 @@ def block_forward(query: Tensor, key: Tensor, value: Tensor, options: Options) -
     operands = _same_dtype(query, key, value)
     if _takes_plain_route(*operands, options, segments):
         return Block(*plain.forward(query, key, value, options))
-    arguments = _arguments(operands[0], operands[1], options, segments)
-    output, highest, total, _, seed, offset, numels = torch_npu.npu_fusion_attention(
-        *map(_fold, operands), scale=options.scale, **arguments
-    )
-    lse = _by_query(highest[..., 0] + total[..., 0].log(), query, options, segments)
-    if options.largest_logits is not None:
-        highest = _by_query(highest[..., 0], query, options, segments)
-        raise_largest_logits(options.largest_logits, highest.flatten(0, -2))
+    call = Call(options, segments, _arguments(operands[0], operands[1], options, segments))
+    output, highest, total, replay = kernel.forward(*(t.contiguous() for t in operands), call)
+    _record_largest_logits(highest if isinstance(replay, dict) else None, query, call)
     output = output.view(*query.shape[:-1], -1).to(query.dtype)
-    return Block(output, lse, {"seed": seed, "offset": offset, "numels": numels})
+    return Block(output, call.lse(highest, total, query), replay)
 
 
 @torch.no_grad()
@@ -136,32 +124,20 @@ def block_backward(
         return plain.backward(grad, originals, output, lse, options, replay)
     segments = _checked_segments(query, key, value, options)
     operands = _same_dtype(*originals)
-    if options.packing:
-        order = _statistic_order(tuple(q for q, _ in segments), query.shape[1], query.device)[1]
-        lse = lse.flatten().index_select(0, order).view(lse.shape)
-    else:
-        lse = lse.permute(1, 2, 0)
-    # The kernel rebuilds probabilities as exp(score - max) / sum, so any such pair will do.
-    highest = lse.unsqueeze(-1).expand(*lse.shape, _STATISTIC_COPIES).contiguous()
-    grads = torch_npu.npu_fusion_attention_grad(
-        *map(_fold, operands),
-        _fold(grad.to(operands[0].dtype)),
-        softmax_max=highest,
-        softmax_sum=torch.ones_like(highest),
-        attention_in=_fold(output.to(operands[0].dtype)),
-        scale_value=options.scale,
-        **_arguments(operands[0], operands[1], options, segments),
-        **replay,
+    arguments = _arguments(operands[0], operands[1], options, segments)
+    call = Call(options, segments, arguments, replay, is_block=True)
+    grads = kernel.backward(
+        *(operand.contiguous() for operand in operands),
+        *(kernel.fold(tensor.to(operands[0].dtype).contiguous()) for tensor in (grad, output)),
+        *call.statistics(lse),
+        call,
     )
-    return tuple(grads[i].view(like.shape).to(like.dtype) for i, like in enumerate(originals))
+    return tuple(grads[i].to(like.dtype) for i, like in enumerate(originals))
 
 
-def _by_query(statistic: Tensor, query: Tensor, options: Options, segments: Segments) -> Tensor:
-    """From the kernel's order to that of ``query[..., 0]``."""
-    if not options.packing:
-        return statistic.permute(2, 0, 1)
-    order = _statistic_order(tuple(q for q, _ in segments), query.shape[1], query.device)[0]
-    return statistic.flatten().index_select(0, order).view(query.shape[:-1])
+def _record_largest_logits(highest: Tensor | None, query: Tensor, call: Call) -> None:
+    if highest is not None and (largest := call.options.largest_logits) is not None:
+        raise_largest_logits(largest, call.by_query(highest[..., 0], query).flatten(0, -2))
 
 
 def _checked_segments(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Segments:
@@ -177,11 +153,6 @@ _segments = functools.lru_cache(maxsize=64)(Packing.segments)
 def _same_dtype(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     widest = torch.promote_types(query.dtype, torch.promote_types(key.dtype, value.dtype))
     return query.to(widest), key.to(widest), value.to(widest)
-
-
-def _fold(tensor: Tensor) -> Tensor:
-    """The kernel's layouts are TND and SBH, which has the heads folded into one dimension."""
-    return tensor.contiguous() if tensor.dim() == 3 else tensor.contiguous().flatten(2)
 
 
 def _in_several_calls(
@@ -286,16 +257,16 @@ def _mask_arguments(query: Tensor, key: Tensor, options: Options) -> dict[str, A
         hint = banded and len(query) == len(key)
         return {
             "atten_mask": _full_mask(options.mask, query, len(key), options),
-            "sparse_mode": _MASK_WITH_HINT if hint else _MASK,
+            "sparse_mode": MASK_WITH_HINT if hint else MASK,
             "inner_precise": _ALLOW_EMPTY_ROWS,
             **(limits if hint else {}),
         }
     if not banded:
         return {}
     if (before, after) == (None, 0):
-        return {"atten_mask": _compressed_mask(query), "sparse_mode": _CAUSAL}
+        return {"atten_mask": _compressed_mask(query), "sparse_mode": CAUSAL}
     limits = {name: min(limit, max(len(query), len(key))) for name, limit in limits.items()}
-    return {"atten_mask": _compressed_mask(query), "sparse_mode": _BAND, **limits}
+    return {"atten_mask": _compressed_mask(query), "sparse_mode": BAND, **limits}
 
 
 def _full_mask(mask: Tensor, query: Tensor, keys: int, options: Options) -> Tensor:
@@ -324,15 +295,3 @@ def _compressed_mask(query: Tensor) -> Tensor:
 def _triangle(device: torch.device) -> Tensor:
     with torch.inference_mode(False):
         return torch.ones(2048, 2048, dtype=torch.bool, device=device).triu(1)
-
-
-@functools.lru_cache(maxsize=16)
-def _statistic_order(lengths: tuple[int, ...], heads: int, device: torch.device) -> Tensor:
-    """Indices from the kernel's order of packed statistics to ``[t, n]``, and back again.
-
-    The kernel writes one ``[n, s]`` block for each sequence; asking for another order needs a
-    recent CANN.
-    """
-    blocks = torch.arange(sum(lengths) * heads, device="cpu").split([s * heads for s in lengths])
-    order = torch.cat([block.view(heads, -1).t().flatten() for block in blocks])
-    return torch.stack([order, order.argsort()]).to(device)

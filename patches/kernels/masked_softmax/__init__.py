@@ -19,6 +19,6 @@ PATCH = Patch(
             around(f"{__name__}.logic:forward"),
         )
     ],
-    operators=["npu_scaled_masked_softmax"],
+    operators=["npu_scaled_masked_softmax", "npu_scaled_masked_softmax_backward"],
     when_off=[SpeedOnly("masked_softmax_fusion", "torch's softmax runs")],
 )

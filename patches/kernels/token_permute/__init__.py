@@ -57,6 +57,7 @@ PATCH = Patch(
     options=[Accepts("moe_permute_fusion")],
     operators=[
         "npu_moe_token_permute_with_routing_map",
+        "npu_moe_token_permute_with_routing_map_grad",
         "npu_moe_token_permute",
         "npu_moe_token_unpermute",
     ],
