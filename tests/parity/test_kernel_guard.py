@@ -21,6 +21,7 @@ def train_and_count(job):
     return train(job), {operator for operator, _ in guard.verdicts}
 
 
+@pytest.mark.deterministic
 @pytest.mark.feature("The kernel guard")
 def test_a_guarded_job_trains_as_stock_megatron_and_as_an_unguarded_one_to_the_bit():
     guarded, checked = on_npu(train_and_count, JOB)[0]

@@ -333,6 +333,7 @@ def planted(operator, fault):
 
     owners = [torch_npu, torch.ops.npu] if operator.startswith("npu_") else [torch]
     faulty = functools.partial(fault, getattr(owners[0], operator))
+    faulty.default = getattr(faulty.args[0], "default", None)  # The emulator reads its schema.
     with contextlib.ExitStack() as stack:
         for owner in owners:
             stack.enter_context(mock.patch.object(owner, operator, faulty))

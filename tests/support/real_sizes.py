@@ -8,6 +8,7 @@ from collections import Counter
 import torch
 import torch.distributed as dist
 
+from benchmarks.guard import Meter
 from tests.support import gpt, hybrids
 from tests.support.rank import megatron_release
 
@@ -31,6 +32,7 @@ class Run:
     tp: int
     tokens: int
     chip: str
+    is_guarded: bool = True
 
     def __str__(self):
         return f"tp{self.tp}-{self.tokens // 1024}k-{self.chip}"
@@ -43,6 +45,8 @@ class Findings:
     fallbacks: set
     #: The most tokens that a grouped matmul got.
     expert_rows: int
+    #: What the kernel guard cost.
+    guard: Meter
 
 
 def step(model, run, changes):
@@ -64,9 +68,9 @@ def step(model, run, changes):
         return grouped_matmul(inputs, *args, **kwargs)
 
     torch_npu.npu_grouped_matmul = watched
-    shapes.start(ranks=RANKS)
+    meter = Meter()
+    shapes.start(ranks=RANKS, on_launch=meter.launch)
     undo("step_audit")  # It judges values, and these are only shapes.
-    guard.run_without_values()
     TopKRouter.routing = functools.partialmethod(
         functools.partial(route_evenly, TopKRouter.routing)
     )
@@ -74,9 +78,13 @@ def step(model, run, changes):
     dist.init_process_group("hccl")
     trainer = _Trainer(model, run, changes)
     emulator.reset_usage()
-    trainer.train_step()
+    meter.other_seconds = 0
+    with meter.watching() if run.is_guarded else guard.paused():
+        trainer.train_step()
     usage = emulator.usage()
-    return Findings(usage.launches, usage.ai_cpu, set(fallbacks), max(expert_rows, default=0))
+    return Findings(
+        usage.launches, usage.ai_cpu, set(fallbacks), max(expert_rows, default=0), meter
+    )
 
 
 class _Trainer(gpt.Trainer):

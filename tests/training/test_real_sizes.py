@@ -8,6 +8,7 @@ import sys
 
 import pytest
 
+from benchmarks.guard import MOST_BYTES
 from tests.support.kernels import needs_emulator
 from tests.support.pretrain import BASE
 from tests.support.published_models import MODELS
@@ -17,7 +18,8 @@ from tests.support.real_sizes import PRETRAIN_DEFAULTS, Run, step
 pytestmark = [needs_emulator, pytest.mark.megatron(since="0.16")]
 
 #: The first has the largest operands.
-RUNS = [Run(1, 131072, "A2"), Run(2, 32768, "A5"), Run(8, 4096, "A3")]
+# The kernel guard's many launches on long sequences are left to the slow runs.
+RUNS = [Run(1, 131072, "A2", False), Run(2, 32768, "A5", False), Run(8, 4096, "A3")]
 MORE_RUNS = [Run(1, 4096, "A5"), Run(2, 4096, "A2"), Run(8, 131072, "A5")]
 
 
@@ -27,6 +29,9 @@ def check(name, run, take_step=step, **changes):
     assert not found.ai_cpu, f"on the AI CPU: {dict(found.ai_cpu)}"
     assert not found.fallbacks, f"in plain torch: {found.fallbacks}"
     assert found.launches["npu_fusion_attention_grad"] and found.launches["npu_grouped_matmul_add_"]
+    assert bool(found.guard.checks) == run.is_guarded and found.guard.bytes <= MOST_BYTES
+    # The checks do not grow with the depth. This step has one layer of 24 or more.
+    assert found.guard.seconds <= found.guard.other_seconds / 4
     # Routes that lost their values would leave the experts without tokens.
     tokens = run.tokens // run.tp // changes.get("context_parallel_size", 1)
     assert found.expert_rows >= tokens * model.config.get("moe_router_topk", 0)

@@ -35,16 +35,16 @@ def meet_fault(operator, call, fault):
         first, count = run(call, dtype), len(alarms)
         second = run(call, dtype)
     assert len(alarms) == count, "a kind is reported once"
-    assert distance(second, first) < 1e-6
+    assert error_of(second, first) < 1e-6
     # Plain torch draws another dropout mask.
-    return alarms, 0 if call == "dropout" else distance(
-        *(nonzero(r, right) for r in (first, right))
-    )
+    return alarms, 0 if call == "dropout" else error_of(first, right)
 
 
-def nonzero(tensors, like):
-    assert all(x.any() or not y.any() for x, y in zip(like, tensors, strict=True))
-    return [y for x, y in zip(like, tensors, strict=True) if x.any()]
+def error_of(found, wanted):
+    """An idle expert's gradient is all zeros, and so has no largest element to divide by."""
+    pairs = list(zip(found, wanted, strict=True))
+    assert not any(x.any() for x, y in pairs if not y.any())
+    return distance(*zip(*((x, y) for x, y in pairs if y.any()), strict=True))
 
 
 def outcome(function, *args):

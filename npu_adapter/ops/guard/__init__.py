@@ -1,4 +1,4 @@
-"""Checks a kernel against plain torch when it first meets a kind of input, and replaces a wrong one.
+"""Checks a kernel against plain torch when it first meets a kind of input. Replaces a wrong one.
 
 ops/ launches each kernel through a `Guarded`. The modules beside this one hold the references.
 """

@@ -62,12 +62,14 @@ class _Group:
         return scores, q.abs() @ k.abs() * abs(self.scale)
 
     def weights(self, rows: Runs, keys: Runs, highest: Tensor, total: Tensor) -> tuple[Tensor, ...]:
-        """The probabilities, by how much large logits widen their error, and the scores."""
+        """The probabilities, the size of their error as a rounding, the scores, and their error."""
         scores, size = self.scores(rows, keys)
         highest, total = take(highest, 1, rows), take(total, 1, rows)
         is_coarse = self.query.dtype == torch.float32 and torch_npu.npu.matmul.allow_hf32
-        widening = 1 + (size + highest.abs().nan_to_num()) * (1 if is_coarse else 2**-10)
-        return (scores - highest).exp() / total, widening, scores
+        error = (size + highest.abs().nan_to_num()) * (2**-9 if is_coarse else 2**-19)
+        exponents = scores - highest
+        rough = (exponents + error).exp() / total * (1 + error / tolerance(self.query.dtype))
+        return exponents.exp() / total, rough, scores, error
 
 
 class _Place:
@@ -147,20 +149,20 @@ def _output(
     rows, dtype = runs(output.shape[1]), output.dtype
     mixed, others, summaries = Sum(dtype), Sum(dtype), []
     for keys in group.key_parts():
-        weights, widening, scores = group.weights(rows, keys, highest, total)
+        weights, rough, scores, error = group.weights(rows, keys, highest, total)
         values = take(group.value, 0, keys)
-        mixed.add_product(weights, values, weights * widening)
+        mixed.add_product(weights, values, rough)
         if keep < 1:
             others.add_product(weights.masked_fill(weights > _DOMINANT, 0), values)
-        summaries.append(torch.stack([weights.sum(-1), widening.amax(-1), scores.amax(-1)]))
+        summaries.append(torch.stack([weights.sum(-1), error.amax(-1), scores.amax(-1)]))
     summary = torch.stack(summaries).unsqueeze(-1)
-    mass, (widening, peak) = summary[:, 0].sum(0), summary[:, 1:].amax(0)
+    mass, (error, peak) = summary[:, 0].sum(0), summary[:, 1:].amax(0)
     highest, total, found = (take(t, 1, rows) for t in (highest, total, output))
     if sink is not None:
         mass = mass + (sink - highest).exp() / total
     # What a query without keys gets is not specified.
     unspecified = torch.where(peak > -torch.inf, 0.0, torch.inf)
-    slack = (widening - 1) * tolerance(torch.float32) + unspecified
+    slack = error.expm1() + unspecified
     # A kernel may sum the probabilities after it has rounded them.
     yield Comparison("the softmax's sums", mass, torch.ones_like(mass), slack, dtype)
     if needs_highest:
@@ -195,13 +197,12 @@ def _gradients(
 ) -> Iterator[Comparison]:
     def tile(rows: Runs, keys: Runs) -> tuple[Tensor, ...]:
         """The probabilities and the scores' gradient, each with the size of what is rounded."""
-        weights, widening, _ = group.weights(rows, keys, *statistics)
+        weights, rough, _, _ = group.weights(rows, keys, *statistics)
         dy, v = take(grad, 1, rows).float(), take(group.value, 0, keys).float().mT
         terms, of_weights = dy * take(output, 1, rows), dy @ v
         delta = terms.sum(-1, keepdim=True)
         # Both are sums that can cancel, and so can their difference.
         cancelled = (dy.abs() @ v.abs() + terms.abs().sum(-1, keepdim=True)) * 2**-6
-        rough = weights * widening
         size = rough * (of_weights.abs() + delta.abs() + cancelled)
         return weights, rough, weights * (of_weights - delta), size
 

@@ -1,6 +1,6 @@
 """Tells the other ranks of a wrong kernel, through the job's store.
 
-A collective cannot do it: pipeline stages and experts meet their kinds at different times, or never.
+A collective cannot do it: pipeline stages and experts meet a kind at different times, or never.
 """
 
 from __future__ import annotations
