@@ -17,6 +17,7 @@ from tests.support.kernels import (
     needs_emulator,
     sample,
     traced_training,
+    unguarded,
     with_gradients,
 )
 from tests.support.rank import device, on_npu_side
@@ -333,6 +334,7 @@ def test_dropout_differs_by_rank_is_replayed_and_leaves_the_default_generator_al
     assert torch.equal(zero[1], one[1])
 
 
+@unguarded
 def costs():
     from npu_adapter import emulator
     from npu_adapter.mcore.attention.dot_product import packing_of

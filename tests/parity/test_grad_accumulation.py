@@ -9,6 +9,7 @@ import torch
 
 from tests.support import gpt
 from tests.support.errors import error_of
+from tests.support.kernels import unguarded
 from tests.support.moe import moe_job, operators_of
 from tests.support.rank import device, on_npu_side
 from tests.support.ranks import compared_with, on_npu, on_reference
@@ -86,6 +87,7 @@ COUNTS = [0, 3, 0, 5, 2]
 PLACES = {(1, 2, 3, 4, 5): 1, (5, 4, 3, 2, 1): 3, (0, 1, 2, 4, 5): 2, (0, 2, 3, 4, 5): 1}
 
 
+@unguarded
 def accumulate_in_places(is_missing):
     import torch_npu
 

@@ -21,6 +21,7 @@ from tests.support.generation import (
     score_all,
     start_engine,
 )
+from tests.support.kernels import unguarded
 from tests.support.ranks import has_npu, on_npu, on_reference
 from tests.support.releases import installed_version, release_of
 
@@ -125,6 +126,7 @@ def test_the_static_engine_decodes_on_the_kernel_as_stock_megatron_scores(flash_
     assert kernels == 2 * (case.new_tokens - 1 + (minor >= 20 and not flash_decode))
 
 
+@unguarded
 def cost_of_two_steps(job, requests):
     from npu_adapter import emulator
 

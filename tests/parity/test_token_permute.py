@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.support.gpt import Trainer, train, transformer_config
-from tests.support.kernels import needs_emulator
+from tests.support.kernels import needs_emulator, unguarded
 from tests.support.moe import moe_job, operators_of, stock_run
 from tests.support.rank import device, megatron_release
 from tests.support.ranks import on_npu, on_reference
@@ -107,6 +107,7 @@ VARIANTS = {
 }
 
 
+@unguarded
 def one_layer_in_every_variant(job, patched):
     """The output and the gradients of two micro-batches, and what they took."""
     from megatron.core import parallel_state

@@ -18,6 +18,19 @@ TOLERANCE = {F32: 1e-5, BF16: 2e-2}
 needs_emulator = pytest.mark.skipif(has_npu(), reason="about the emulator, and this host has NPUs")
 
 
+def unguarded(function):
+    """For a rank's function that counts a kernel's own cost in its first calls."""
+
+    @functools.wraps(function)
+    def paused(*args):
+        from npu_adapter.ops import guard
+
+        with guard.paused():
+            return function(*args)
+
+    return paused
+
+
 def sample(*shape):
     """Normal numbers from the CPU's generator, rounded so that bf16 holds them exactly."""
     return (torch.randn(shape) * 16).round().clamp(-64, 64) / 16

@@ -4,6 +4,7 @@ import torch
 
 from tests.support.checkpoints import Resumable, assert_same, carry_on, members
 from tests.support.gpt import Job
+from tests.support.kernels import unguarded
 
 PLAIN = Job(batch=2, dtype=torch.bfloat16, distributed_optimizer=True)
 
@@ -61,6 +62,7 @@ def moves_between(saving, loading, folder):
     return straight["losses"], carry_on(run, 2)["losses"]
 
 
+@unguarded
 def footprint(job):
     """Bytes for each parameter at rest and above that in the optimizer's step, and its syncs."""
     import gc

@@ -8,6 +8,7 @@ from npu_adapter.acceptance import plain
 from tests.support.context_parallel import PLAIN, cumulative, hidden_pairs, zigzag_rows
 from tests.support.errors import error_of
 from tests.support.gpt import start_megatron, transformer_config
+from tests.support.kernels import unguarded
 from tests.support.rank import device
 from tests.support.ranks import compared_with, has_npu, on_npu
 
@@ -174,6 +175,7 @@ def refusals(algorithm):
     }
 
 
+@unguarded
 def traffic(algorithm):
     """Collectives of a second layer, which is handed the causal mask that the first one saw."""
     from npu_adapter import emulator

@@ -8,7 +8,7 @@ import torch
 
 from tests.support import recurrences as exact
 from tests.support.errors import error_of
-from tests.support.kernels import BF16, F32, TOLERANCE, distance, sample
+from tests.support.kernels import BF16, F32, TOLERANCE, distance, sample, unguarded
 from tests.support.moe import operators_of
 from tests.support.rank import device
 from tests.support.ranks import compared_with, on_npu
@@ -180,6 +180,7 @@ def test_values_and_gradients_match_transformers():
     assert max(on_npu(errors_against_transformers)[0]) < TOLERANCE[F32]
 
 
+@unguarded
 def operators_in_training():
     found = set()
     for kernel in KERNELS:

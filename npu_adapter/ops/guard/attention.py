@@ -273,8 +273,8 @@ def decode(
     each, table = query.shape[1] // keys.shape[2], call.get("block_table")
     for request, head in _chosen(lengths, keys.shape[2]):
         heads, length = slice(head * each, (head + 1) * each), lengths[request]
-        own = [_cached(cache, table, request, length, head) for cache in (keys, values)]
-        group = _Group(query[request, heads, None], *own, call["scale"])
+        key, value = (_cached(cache, table, request, length, head) for cache in (keys, values))
+        group = _Group(query[request, heads, None], key, value, call["scale"])
         scores = (group.scores([slice(0, 1)], part)[0] for part in group.key_parts())
         lse = torch.cat([s.logsumexp(-1, True) for s in scores], -1).logsumexp(-1, True)
         found = results[0].view(query.shape)[request, heads, None]

@@ -93,7 +93,8 @@ def adamw_rehearsal(lists: Sequence[Tensors], count: Tensor, settings: Settings)
     """A job's first step has no moments and may have no learning rate, which would hide much."""
     like = max(lists[0], key=Tensor.numel)
     angles = torch.arange(min(like.numel(), PART), dtype=torch.float32, device=like.device)
-    state = (angles + 1).sin() / 8, angles.cos(), (angles + 2).sin(), angles.cos().square() + 0.25
+    weight, gradient, mean = ((angles + shift).sin() for shift in (1, 2, 3))
+    state = weight / 8, gradient, mean, gradient.square() + 0.25
     rates = {"lr": 0.125, "weight_decay": 0.5 if settings["weight_decay"] else 0.0}
     return (
         [[tensor.to(like.dtype)] for tensor in state],

@@ -22,7 +22,7 @@ wrong_kinds: set[str] = set()
 def tell(kind: str, message: str) -> None:
     wrong_kinds.add(kind)
     # The store's host may have gone, as under fault tolerance. Each rank still checks for itself.
-    with contextlib.suppress(dist.DistError):
+    with contextlib.suppress(RuntimeError):
         if (store := _store()) is not None:
             store.append(_KEY, json.dumps([kind, message]) + "\n")
 
@@ -30,7 +30,7 @@ def tell(kind: str, message: str) -> None:
 def listen() -> bool:
     """Return whether there is news. It waits for neither a rank nor the device."""
     known = len(wrong_kinds)
-    with contextlib.suppress(dist.DistError):
+    with contextlib.suppress(RuntimeError):
         if (store := _store()) is not None and store.check([_KEY]):
             for kind, message in map(json.loads, store.get(_KEY).splitlines()):
                 if kind not in wrong_kinds and is_rank_zero():  # Often the only log that is read.

@@ -33,7 +33,7 @@ def spread(tokens: Tensor, keys: Tensor, count: int) -> tuple[Tensor, Tensor]:
 
 
 def compare_spread(results: Any, tokens: Tensor, keys: Tensor, count: int) -> Iterator[Comparison]:
-    return _compare_order(*results, tokens, _slot_of_row(keys), count)
+    return _compare_order(results[0], results[1], tokens, _slot_of_row(keys), count)
 
 
 def _compare_order(
