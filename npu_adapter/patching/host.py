@@ -33,7 +33,7 @@ def why_no_npu() -> str | None:
 def check_pair(torch_version: str, torch_npu_version: str) -> None:
     """Each torch_npu is built for the torch of the same major and minor number."""
     if release_of(torch_version) != release_of(torch_npu_version):
-        major, minor = release_of(torch_version)
+        major, minor = Version(torch_version).release[:2]
         raise AdapterError(
             f"torch_npu {torch_npu_version} does not work with torch {torch_version}. Install a "
             f"matching pair: torch_npu=={major}.{minor}.* for this torch, or "

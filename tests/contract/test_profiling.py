@@ -12,8 +12,9 @@ def profile(folder, first, level):
     import io
 
     import torch_npu
-    from npu_adapter.patches.device.profiler import logic as profiling
     from torch_npu.profiler import profiler_interface
+
+    from npu_adapter.patches.device.profiler import logic as profiling
 
     calls, now = [], [None]
     backend = profiler_interface._ProfInterface
@@ -61,6 +62,7 @@ def test_the_wheels_profiler_records_the_chosen_steps(wheel, tmp_path, first, le
 def allocate_too_much(path):
     import torch
     import torch_npu
+
     from npu_adapter.patches.device.profiler.logic import record_memory_history
 
     torch_npu.npu.set_device(0)

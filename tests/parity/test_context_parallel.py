@@ -115,6 +115,7 @@ BAD_FLAGS = {
 
 def algorithm_for(flags):
     from megatron.training import arguments
+
     from npu_adapter.patches.features.context_parallel.choice import choose
 
     sys.argv = ["pretrain", *MODEL.split(), *flags.split()]

@@ -4,9 +4,9 @@ import json
 import re
 
 import pytest
-from npu_adapter.patches.te.optimizer_state import earlier_places
 from torch import nn
 
+from npu_adapter.patches.te.optimizer_state import earlier_places
 from tests.stored import checkpoints
 from tests.stored.recorded import RELEASES, on_same_megatron, saved_by
 from tests.support.ranks import compared_with

@@ -100,7 +100,8 @@ def other_kernels():
 @pytest.mark.parametrize("chip", ["A2", "A3", "A5"])
 def test_every_chip_gives_the_right_numbers(chip):
     def run(function):
-        return on_npu(function, env={"NPU_ADAPTER_CHIP": chip}, disable=["all"], init=False)[0]
+        env = {"NPU_ADAPTER_CHIP": chip}
+        return on_npu(function, env=env, disable=["kernel_guard"], init=False)[0]
 
     assert not run(weight_gradients)
     assert run(other_kernels) == ["there is a sink in float32, on an A5"] * (chip == "A5")

@@ -5,6 +5,7 @@ import functools
 import pytest
 
 from npu_adapter.mcore.options.declarations import CheckConfig, Flag, Refusal, SpeedOnly
+from npu_adapter.patching.catalogue import built_in_patches
 from tests.support import gpt
 from tests.support.arguments import validate
 from tests.support.ranks import RankFailure, on_npu
@@ -88,7 +89,6 @@ def wrappers_of_the_config_check():
     from megatron.core.transformer import TransformerConfig
 
     import npu_adapter
-    from npu_adapter.patching.catalogue import built_in_patches
 
     path = "megatron.core.transformer.transformer_config:TransformerConfig.__post_init__"
     stock = npu_adapter.original(path)
@@ -100,4 +100,5 @@ def wrappers_of_the_config_check():
 
 
 def test_all_patches_share_one_hook_which_goes_with_the_last_of_them():
-    assert on_npu(wrappers_of_the_config_check, init=False) == [(True, True)]
+    only_at_start = [patch.name for patch in built_in_patches() if patch.options and patch.rewrites]
+    assert on_npu(wrappers_of_the_config_check, disable=only_at_start, init=False) == [(True, True)]

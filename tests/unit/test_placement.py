@@ -26,10 +26,10 @@ LAYERS = LINEARS + EXPERTS + LINEARS_2D + NORMS
 
 def build(name, **settings):
     from megatron.core.extensions.transformer_engine import TENorm
-    from npu_adapter.patches.features.tp_2d import linear
 
     from npu_adapter.mcore.te import experts
     from npu_adapter.mcore.te import linear as te_linear
+    from npu_adapter.patches.features.tp_2d import linear
 
     settings["normalization"] = "RMSNorm" if "RMS" in name else "LayerNorm"
     config = gpt.transformer_config(gpt.Job(tp=2, config={"sequence_parallel": True, **settings}))

@@ -4,8 +4,6 @@ does the code that cuts packed batches. This supplies Ulysses and ring attention
 Retire it when Megatron's core attention can span ranks by itself.
 """
 
-from npu_adapter.patches.features.context_parallel.choice import spans_ranks
-
 from npu_adapter.mcore.options.conditions import WITHOUT_TE, before
 from npu_adapter.mcore.options.declarations import (
     CheckArguments,
@@ -14,6 +12,7 @@ from npu_adapter.mcore.options.declarations import (
     Flag,
     Refusal,
 )
+from npu_adapter.patches.features.context_parallel.choice import spans_ranks
 from npu_adapter.patching import Patch, Target, around, deferred
 
 _tex = deferred("npu_adapter.mcore.attention.partition:tex_stand_in")

@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch.distributed as dist
-from npu_adapter.patches.features.context_parallel import choice
 from torch import Tensor
 
 from npu_adapter.errors import UnsupportedError
@@ -20,6 +19,7 @@ from npu_adapter.parallel.context.dropout import own_dropout_stream
 from npu_adapter.parallel.context.order import require_even_chunks, zigzag
 from npu_adapter.parallel.context.ring import ring_attention
 from npu_adapter.parallel.context.ulysses import ulysses_attention
+from npu_adapter.patches.features.context_parallel import choice
 from npu_adapter.patching import Original
 
 Attention = Callable[[Tensor, Tensor, Tensor, Options], Tensor]

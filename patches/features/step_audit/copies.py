@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
+
 from npu_adapter.patches.features.step_audit.holdings import Part, Shard, flat
 from npu_adapter.patches.features.step_audit.ranks import Ranks, number_of
-from torch import Tensor
 
 # A fingerprint is a norm, and a sum over every `_SUMS`th element from each start.
 _SUMS = 4

@@ -14,10 +14,10 @@ from megatron.core.dist_checkpointing.mapping import (
     ShardedTensorFactory,
     is_main_replica,
 )
-from npu_adapter.patches.features.step_audit.ranks import number_of
 from torch import Tensor, nn
 
 from npu_adapter.log import logger
+from npu_adapter.patches.features.step_audit.ranks import number_of
 from npu_adapter.torch_compat import local_shard
 
 # Each list of the model's parameters, and the list of what is stepped in their place.

@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 from weakref import WeakSet
 
 import torch.distributed as dist
+
+from npu_adapter.errors import AdapterError
 from npu_adapter.patches.features.step_audit import copies, holdings
 from npu_adapter.patches.features.step_audit.movement import Movement
 from npu_adapter.patches.features.step_audit.ranks import Ranks
-
-from npu_adapter.errors import AdapterError
 from npu_adapter.patching import Original, bind, holding
 
 _MOST_FINDINGS = 8  # From each rank, and in the message.

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from npu_adapter.patches.features.step_audit.holdings import Part, flat
 from torch import Tensor
+
+from npu_adapter.patches.features.step_audit.holdings import Part, flat
 
 _SAMPLES = 256
 # Of a weight, in 16 bits and in 32. It and its master may each have been rounded.

@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from megatron.core.utils import get_model_config
-from npu_adapter.patches.features.tp_2d import checks, model, steps
 
 from npu_adapter.mcore.tp_2d import shards
+from npu_adapter.patches.features.tp_2d import checks, model, steps
 from npu_adapter.patching import Original, bind
 
 _saved_args: Any = None

@@ -8,14 +8,14 @@ import functools
 import math
 from typing import Any
 
-from npu_adapter.patches.features.tp_2d import linear, steps
-from npu_adapter.patches.features.tp_2d.checks import check_config, check_sequence
 from torch import Tensor, nn
 
 from npu_adapter.errors import UnsupportedError
 from npu_adapter.mcore.tp_2d.collectives import gather_from_grid, split_over_grid
 from npu_adapter.mcore.tp_2d.grid import grid_of, grid_sizes
 from npu_adapter.mcore.tp_2d.shards import Sharded2D
+from npu_adapter.patches.features.tp_2d import linear, steps
+from npu_adapter.patches.features.tp_2d.checks import check_config, check_sequence
 
 
 def attention_parts(config: Any, submodules: Any) -> tuple[Any, Any]:

@@ -15,9 +15,9 @@ from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
-from npu_adapter.patches.fixes.checkpoint_save import replacing
 
 from npu_adapter.mcore.saving.drafts import Draft
+from npu_adapter.patches.fixes.checkpoint_save import replacing
 from npu_adapter.patching import Original, Overlay, bind, swapped
 
 _TRACKER = "latest_checkpointed_iteration.txt"

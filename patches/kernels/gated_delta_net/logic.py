@@ -12,7 +12,6 @@ from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
 
-from npu_adapter.patches.kernels.gated_delta_net.delta_states import States, states_for
 from torch import Tensor
 
 from npu_adapter.errors import UnsupportedError
@@ -20,6 +19,7 @@ from npu_adapter.ops.ssm.convolution import causal_conv1d
 from npu_adapter.ops.ssm.gated_delta_rule import chunk_gated_delta_rule
 from npu_adapter.ops.ssm.packed import read_bounds
 from npu_adapter.ops.ssm.slots import write_slots
+from npu_adapter.patches.kernels.gated_delta_net.delta_states import States, states_for
 from npu_adapter.patching import Original, bind, swapped
 
 _SILU = ("silu", "swish")

@@ -7,14 +7,14 @@ from itertools import pairwise
 from typing import Any, TypeVar
 
 import torch
-from npu_adapter.patches.kernels.paged_attention.latents import latent_attention
-from npu_adapter.patches.kernels.paged_attention.positions import rotate_by_table
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from npu_adapter.mcore.attention.dot_product import options_of
 from npu_adapter.ops.attention import Options
 from npu_adapter.ops.paged_attention import Requests, paged_attention, unpaged_attention
+from npu_adapter.patches.kernels.paged_attention.latents import latent_attention
+from npu_adapter.patches.kernels.paged_attention.positions import rotate_by_table
 from npu_adapter.patching import Original, signature_of
 
 T = TypeVar("T")

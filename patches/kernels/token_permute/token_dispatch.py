@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 from megatron.core.transformer.moe import token_dispatcher
-from npu_adapter.patches.kernels.token_permute.logic import EXPERTS_PER_TOKEN
 from torch import Tensor
 
+from npu_adapter.patches.kernels.token_permute.logic import EXPERTS_PER_TOKEN
 from npu_adapter.patching import Original, bind, swapped
 
 

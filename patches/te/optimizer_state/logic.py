@@ -10,8 +10,6 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
-from npu_adapter.patches.te.optimizer_state import loss_scale, precheck
-from npu_adapter.patches.te.optimizer_state.earlier_places import shards_to_their_owners
 
 from npu_adapter.checkpoint.agreement import failing_together
 from npu_adapter.errors import CheckpointError
@@ -20,6 +18,8 @@ from npu_adapter.mcore.optimizer.atomic_load import all_or_nothing, refuse
 from npu_adapter.mcore.optimizer.expert_order import is_in_another_order
 from npu_adapter.mcore.optimizer.sliced_adam import MASTER, SlicedAdam
 from npu_adapter.mcore.saving import integrity
+from npu_adapter.patches.te.optimizer_state import loss_scale, precheck
+from npu_adapter.patches.te.optimizer_state.earlier_places import shards_to_their_owners
 from npu_adapter.patching import Original, swapped
 
 _before_load: WeakKeyDictionary[Any, tuple[Any, ...]] = WeakKeyDictionary()

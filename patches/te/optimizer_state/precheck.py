@@ -14,7 +14,6 @@ import torch
 from megatron.core.dist_checkpointing import serialization
 from megatron.core.dist_checkpointing.dict_utils import nested_values
 from megatron.core.dist_checkpointing.mapping import ShardedBase, ShardedObject
-from npu_adapter.patches.te.optimizer_state.loss_scale import check_scaler
 from torch.distributed import checkpoint
 
 from npu_adapter.errors import CheckpointError
@@ -22,6 +21,7 @@ from npu_adapter.mcore.optimizer import groups, torch_state
 from npu_adapter.mcore.optimizer.atomic_load import refuse
 from npu_adapter.mcore.optimizer.templates import holders_of, unmarked
 from npu_adapter.mcore.saving import reading
+from npu_adapter.patches.te.optimizer_state.loss_scale import check_scaler
 from npu_adapter.patching import Original, bind, swapped
 
 MARK = "checked_before_reading"

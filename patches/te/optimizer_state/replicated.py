@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 from megatron.core.dist_checkpointing.mapping import LocalNonpersistentObject
-from npu_adapter.patches.te.optimizer_state import precheck
-from npu_adapter.patches.te.optimizer_state.earlier_places import with_table_in_its_group
-from npu_adapter.patches.te.optimizer_state.loss_scale import check_scaler
 
 from npu_adapter.mcore.optimizer import groups, templates, torch_state
 from npu_adapter.mcore.optimizer.atomic_load import all_or_nothing, refuse
 from npu_adapter.mcore.optimizer.groups import Group
+from npu_adapter.patches.te.optimizer_state import precheck
+from npu_adapter.patches.te.optimizer_state.earlier_places import with_table_in_its_group
+from npu_adapter.patches.te.optimizer_state.loss_scale import check_scaler
 from npu_adapter.patching import Original
 
 

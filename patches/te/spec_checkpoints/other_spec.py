@@ -12,7 +12,6 @@ from collections import defaultdict
 from collections.abc import Container
 from typing import Any
 
-from npu_adapter.patches.te.spec_checkpoints import positions
 from torch import Tensor, nn
 
 from npu_adapter.checkpoint.names import FUSED_NORMS
@@ -20,6 +19,7 @@ from npu_adapter.errors import CheckpointError
 from npu_adapter.mcore.optimizer.atomic_load import refuse
 from npu_adapter.mcore.saving import reading
 from npu_adapter.mcore.te.extra_state import KEY as EXTRA_STATE
+from npu_adapter.patches.te.spec_checkpoints import positions
 from npu_adapter.patching import Original
 
 # Each norm of the local spec, and the linear of the TransformerEngine spec that holds it.
