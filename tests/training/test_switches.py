@@ -44,7 +44,7 @@ def gradients(iteration, model):
 def train_here(folder, off):
     pretrain._forward = with_padding
     if off == "dataset_helpers":  # Stock Megatron builds it with a Makefile that no wheel has.
-        stock_mends.skip_building_the_dataset_helper()
+        stock_mends.skip_building_extensions()
     job = pretrain.pretrain_here, folder, FLAGS.split(), gradients
     if off and not PATCHES[off].operators:
         return job[0](*job[1:]), set()  # The profiler is dear.
