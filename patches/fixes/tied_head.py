@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from npu_adapter.errors import UnsupportedError
+from npu_adapter.mcore.layers.unused_heads import unused_heads
 from npu_adapter.patching import Fix, Patch, Target, around, bind
 
 PATCH = Patch(
@@ -56,12 +57,8 @@ def init_data_parallel(original: Callable[..., None], *args: Any, **kwargs: Any)
     """An overlapped reduction waits for every gradient. Other jobs keep their optimizer's shape."""
     given = bind(original, args, kwargs).arguments
     _refuse_learned_positions(given["config"], given["module"])
-    for model in given["module"].modules() if given["ddp_config"].overlap_grad_reduce else ():
-        flags = "share_embeddings_and_output_weights", "mtp_process", "output_layer"
-        if all(getattr(model, name, None) for name in flags):
-            unused = getattr(model.output_layer, "weight", None)
-            if unused is not None and unused is not model.shared_embedding_or_output_weight():
-                unused.requires_grad_(False)
+    for weight in unused_heads(given["module"]) if given["ddp_config"].overlap_grad_reduce else ():
+        weight.requires_grad_(False)
     original(*args, **kwargs)
 
 

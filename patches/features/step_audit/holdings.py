@@ -17,6 +17,7 @@ from megatron.core.dist_checkpointing.mapping import (
 from torch import Tensor, nn
 
 from npu_adapter.log import logger
+from npu_adapter.mcore.layers.unused_heads import unused_heads
 from npu_adapter.patches.features.step_audit.ranks import number_of
 from npu_adapter.torch_compat import local_shard
 
@@ -123,6 +124,8 @@ def _listed(model: Any) -> Iterator[Shard]:
         metadata["dp_cp_group"] = own
     entries = list(nested_values(model.sharded_state_dict(metadata=metadata)))
     trained = {id(local(p)): (name, p) for name, p in model.named_parameters() if p.requires_grad}
+    for weight in unused_heads(model):  # Saved as a copy of the embedding, which it is not.
+        trained.pop(id(local(weight)), None)
     for entry in entries:
         is_tensor = isinstance(entry, ShardedTensor | ShardedTensorFactory)
         if not is_tensor or id(local(entry.data)) not in trained:
