@@ -20,6 +20,7 @@ def train(dispatcher, experts_over=1, patched=True):
         npu_adapter.undo("router_replay")
     job = moe_job(
         moe_enable_routing_replay=True,
+        moe_grouped_gemm=False,
         moe_token_dispatcher_type=dispatcher,
         expert_model_parallel_size=experts_over,
     )
