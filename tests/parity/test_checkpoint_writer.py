@@ -108,5 +108,5 @@ def test_rank_0_says_that_plans_are_not_cached_and_the_flag_stays_on():
 
 
 def test_off_megatron_asks_for_nvidias_package(tmp_path):
-    with pytest.raises(RankFailure, match=r"ModuleNotFoundError.*nvidia_resiliency_ext"):
+    with pytest.raises(RankFailure, match=r"ModuleNotFoundError.*nvidia.resiliency.ext"):
         on_npu(save_the_optimizer_apart, tmp_path, disable=["checkpoint_writer"])

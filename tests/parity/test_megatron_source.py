@@ -24,7 +24,7 @@ def test_translated_megatron_trains_as_stock_does_with_torch_cuda_untouched():
 
 
 def test_off_megatron_finds_no_device():
-    with pytest.raises(RankFailure, match=r"torch\.cuda|CUDA|triton"):
+    with pytest.raises(RankFailure, match=r"torch\.cuda|CUDA|NPU_ADAPTER_DISABLE=megatron_source"):
         on_npu(weights_after_training, disable=["megatron_source"])
 
 

@@ -48,7 +48,11 @@ def scores_after_a_refit(case, answer):
 
 
 def all_three():
-    return after_a_refit(False), after_a_refit(True), without("stale_prefixes", after_a_refit, True)
+    import npu_adapter
+
+    stock = without("stale_prefixes", after_a_refit, True)
+    npu_adapter.apply("stale_prefixes")
+    return after_a_refit(False), after_a_refit(True), stock
 
 
 @pytest.mark.feature("Prefix caching after a refit")

@@ -347,7 +347,7 @@ def costs_with_and_without(jobs):
 @needs_emulator
 def test_it_costs_a_few_collectives_and_nothing_at_later_steps():
     jobs = [HALF, specs.configured(HALF.but(vocabulary=2**14), num_layers=8)]
-    audited, plain = on_npu(costs_with_and_without, jobs, world=2)[0]
+    audited, plain = on_npu(without, "kernel_guard", costs_with_and_without, jobs, world=2)[0]
     for (first, later), (plain_first, plain_later) in zip(audited, plain, strict=True):
         assert later == plain_later
         assert 0 < first[0] - plain_first[0] <= 8

@@ -301,4 +301,4 @@ def test_off_a_2d_model_is_refused():
     assert on_npu(build_with_attributes) == [(None, None)]
     ((model, keywords),) = on_npu(without, "tp_2d", build_with_attributes)
     assert "needs the patch tp_2d, which is off (undone by npu_adapter.undo)" in model
-    assert "unexpected keyword argument 'tp_2d'" in keywords
+    assert keywords == model

@@ -24,5 +24,7 @@ def test_off_every_rank_initialises_a_card_before_choosing_its_own():
 
 
 def test_off_and_untranslated_it_raises():
-    with pytest.raises(RankFailure, match=r"not compiled with CUDA|no NVIDIA driver|Error.*triton"):
+    with pytest.raises(
+        RankFailure, match=r"not compiled with CUDA|no NVIDIA driver|=megatron_source"
+    ):
         on_npu(ask, disable=["device_arch", "megatron_source", "cuda_calls"], **OPTIONS)
