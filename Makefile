@@ -4,7 +4,7 @@ TEXT_OPTION = $${TEXT:+--text "$$TEXT"}
 # Two processes, or one on a host with NPUs. The tests of a file share ranks and references.
 PYTEST := $(PY) -m pytest -n auto --dist loadfile
 
-.PHONY: setup demo test test-slow lint test-contract test-frameworks test-matrix bench docs
+.PHONY: setup demo test test-slow test-long lint test-contract test-frameworks test-matrix bench docs
 
 setup:
 	@ci/setup
@@ -22,7 +22,10 @@ test: lint
 	$(PYTEST) -m "not slow"
 
 test-slow: setup
-	$(PYTEST) -m slow
+	$(PYTEST) -m "slow and not long"
+
+test-long: setup
+	$(PYTEST) -m long
 
 test-contract: setup
 	ci/contract

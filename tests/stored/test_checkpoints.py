@@ -17,7 +17,7 @@ def cases():
         for case in facts["checkpoints"]:
             kinds = ["core", "training"] if case.startswith("pretrain") else ["core"]
             marks = [on_same_megatron(release, kind) for kind in kinds]
-            marks += [pytest.mark.slow] * (case in checkpoints.RARE_CASES)
+            marks += [pytest.mark.slow] * (case in checkpoints.RARE_CASES or release == "536c5cf")
             yield pytest.param(release, case, marks=marks)
 
 

@@ -18,7 +18,8 @@ from tests.support.ranks import ROOT
 
 def _load_alone(path):
     """An import would run the package's __init__, and so activate the adapter on the reference."""
-    spec = importlib.util.spec_from_file_location(f"{__name__}_shared", path)
+    # Under this name, unpickling one of its functions imports this module first.
+    spec = importlib.util.spec_from_file_location(f"{__name__}.shared", path)
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module

@@ -38,7 +38,9 @@ def test_fp32_matches_one_reference_rank(layout, llama):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize("layout", ["dp2 overlapped", "tp2 pp2"])
+@pytest.mark.parametrize(
+    "layout", ["dp2 overlapped", pytest.param("tp2 pp2", marks=pytest.mark.slow)]
+)
 def test_half_precision_trains(layout, dtype):
     world, job = LAYOUTS[layout]
     losses = on_npu(train, job.but(dtype=dtype, steps=8), world=world)[0]["losses"]

@@ -19,8 +19,13 @@ pytestmark = [needs_emulator, pytest.mark.megatron(since="0.16")]
 
 #: The first has the largest operands.
 # The kernel guard's many launches on long sequences are left to the slow runs.
-RUNS = [Run(1, 131072, "A2", False), Run(2, 32768, "A5", False), Run(8, 4096, "A3")]
-MORE_RUNS = [Run(1, 4096, "A5"), Run(2, 4096, "A2"), Run(8, 131072, "A5")]
+RUNS = [Run(1, 131072, "A2", False), Run(8, 4096, "A3")]
+MORE_RUNS = [
+    Run(2, 32768, "A5", False),
+    Run(1, 4096, "A5"),
+    Run(2, 4096, "A2"),
+    Run(8, 131072, "A5"),
+]
 
 
 def check(name, run, take_step=step, **changes):

@@ -140,6 +140,7 @@ def save_asynchronously(job, folder):
 @pytest.mark.parametrize(
     ("world", "persistent"), [(2, False), (1, True)], ids=["forked writer", "persistent worker"]
 )
+@pytest.mark.slow
 @pytest.mark.deterministic
 def test_resume_after_an_asynchronous_save(world, persistent, tmp_path):
     job = SHARDED.but(optimizer=OFFLOAD)

@@ -94,6 +94,7 @@ def every_call_checked(guard):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_kernel_guard_raises_no_alarm_in_any_layer_in_half_precision():
     kernels = "rms_norm swiglu_backward rotary_mul fusion_attention_grad grouped_matmul_add_"
     for proved in on_npu(train_and_answer, [torch.bfloat16, torch.float16], timeout=800)[0]:

@@ -70,9 +70,13 @@ def test_the_job_launches_the_kernels(with_all):
     assert {name for name, p in PATCHES.items() if with_all[1] & set(p.operators)} == LAUNCHED
 
 
-@pytest.mark.parametrize(
-    "name", [n if n in LAUNCHED else pytest.param(n, marks=pytest.mark.slow) for n in PATCHES]
-)
+def marks_of(patch):
+    if patch.fix or patch.framework:
+        return [pytest.mark.slow, pytest.mark.long]
+    return [] if patch.name in LAUNCHED else [pytest.mark.slow]
+
+
+@pytest.mark.parametrize("name", [pytest.param(n, marks=marks_of(p)) for n, p in PATCHES.items()])
 def test_a_patch_is_turned_off_alone(name, folder, with_all):
     if name in ESSENTIAL:
         with pytest.raises(RankFailure, match=f"NPU_ADAPTER_DISABLE={name}") as failure:
