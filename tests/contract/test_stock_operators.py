@@ -1,5 +1,8 @@
 """The emulator runs any stock operator. The wheel moves one that it lacks to the CPU and back."""
 
+import contextlib
+from unittest import mock
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -29,7 +32,8 @@ def operators_of(job):
             return results
 
     trainer = Trainer(job)
-    with Listener():
+    # The kernel guard hides its own operators from modes, and they too must be on the device.
+    with Listener(), mock.patch("npu_adapter.torch_compat.without_modes", contextlib.nullcontext):
         trainer.run(1)
     return sorted(seen)
 

@@ -89,12 +89,15 @@ def call_gelu():
     """No kernel can run, so this sees only which one torch's GELU reaches."""
     from unittest import mock
 
+    from npu_adapter.ops import guard
+
     x = torch.ones(2).cuda().requires_grad_()
     spies = {
         name: mock.Mock(return_value=torch.ones(2).cuda())
         for name in ("npu_gelu", "npu_gelu_backward")
     }
-    with mock.patch.multiple("torch_npu", **spies):
+    # Nothing computes here, so the guard would find every result wrong.
+    with mock.patch.multiple("torch_npu", **spies), guard.paused():
         torch.autograd.grad(torch.nn.functional.gelu(x), x, x.detach())
     report["gelu"] = {name: [c.kwargs for c in spy.call_args_list] for name, spy in spies.items()}
 
