@@ -194,8 +194,6 @@ def test_any_kernel_of_ops_that_is_four_percent_off_is_caught():
     operators = set().union(*named.values())
     (blamed,) = on_npu(_blame_for_wrong_kernels, sorted(operators), named)
     assert set(blamed) == operators
-    # Only the ring calls attention's backward itself.
-    assert blamed.pop("npu_fusion_attention_grad") == "context_parallel"
     assert not {op: patch for op, patch in blamed.items() if op not in named.get(patch, ())}
 
 

@@ -4,7 +4,8 @@ from tests.support.ranks import ROOT
 
 def test_list_has_every_patch_with_its_state_and_switch():
     report = npu_adapter("list", "--json", NPU_ADAPTER_DISABLE="norm").report
-    files = sorted(path.stem for path in (ROOT / "patches").glob("[a-z]*/[a-z]*"))
+    folders = [path.parent for path in ROOT.glob("patches/*/*/__init__.py")]
+    files = sorted(path.stem for path in [*ROOT.glob("patches/*/[a-z]*.py"), *folders])
     assert [patch["name"] for patch in report] == files
     for patch in report:
         assert patch["why"] and patch["summary"]
