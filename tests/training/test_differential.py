@@ -71,6 +71,8 @@ def _model(case, dice, release):
     if case["model"] == "mla":
         both |= dice.either(q_lora_rank=[None, 16], rope_type=["rope", "yarn"], v_head_dim=[4, 12])
         both["kv_channels"] = both["v_head_dim"]  # Stock attention knows no other size.
+        if release >= (0, 19) and not both["q_lora_rank"]:
+            both["qk_layernorm"] = False  # Stock refuses a query norm that it would not use.
         return
     both |= dice.either(num_query_groups=[2, 4], kv_channels=[8, 12])
     both |= dice.switches("rotary_interleaved", "add_qkv_bias")
@@ -133,6 +135,8 @@ def _memory(case, dice, release):
     elif kind == "offload" and release >= (0, 16):
         ours |= {"fine_grained_activation_offloading": True, "min_offloaded_tensor_size": 64}
         ours["offload_modules"] = OFFLOADED + ["expert_fc1", "moe_act"] * (model == "moe")
+        if release >= (0, 21) and model == "gpt":  # Stock refuses views of one QKV tensor.
+            ours["offload_modules"] = ["attn_norm", "qkv_linear", "mlp_norm"]
 
 
 def _optimizer(case, dice, release):
