@@ -14,6 +14,8 @@ CHIP = "NPU_ADAPTER_CHIP"
 ENABLE = "NPU_ADAPTER_ENABLE"
 DISABLE = "NPU_ADAPTER_DISABLE"
 TRANSLATE = "NPU_ADAPTER_TRANSLATE"
+#: Not a setting: ``npu-adapter record`` tells its job in it what to record.
+RECORD = "NPU_ADAPTER_RECORD"
 #: What the adapter is built on, and so cannot translate.
 NEVER_TRANSLATED = ("torch", "torch_npu", "npu_adapter")
 # Users' own patches are registered after the variables are read, so only this prefix marks them.
@@ -132,7 +134,7 @@ def _check_variable_names(environ: Mapping[str, str]) -> None:
     """A misspelt switch would leave on what the user believes to be off."""
     for variable in environ:
         ours = re.fullmatch(r"NPU[-_]?ADAPT[EO]R[-_]?(.*)", variable.upper())
-        if not ours or variable in VARIABLES:
+        if not ours or variable in (*VARIABLES, RECORD):
             continue
         import difflib
 

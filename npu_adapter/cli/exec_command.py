@@ -18,14 +18,18 @@ def execute(args: argparse.Namespace) -> int:
     command, environ = args.job, environment.for_command(args.emulate)
     try:
         process.become(command, environ)
-    except (FileNotFoundError, ValueError):
-        return _fail(127, f"there is no command {command[0]!r}. Check its name, and PATH.")
-    except OSError as error:
-        return _fail(
-            126,
-            f"cannot run {command[0]!r}: {error.strerror}. Put its interpreter first, as in "
-            "'npu-adapter exec python train.py'.",
-        )
+    except (OSError, ValueError) as error:
+        return cannot_start(command[0], error)
+
+
+def cannot_start(program: str, error: OSError | ValueError) -> int:
+    if isinstance(error, FileNotFoundError | ValueError):
+        return _fail(127, f"there is no command {program!r}. Check its name, and PATH.")
+    return _fail(
+        126,
+        f"cannot run {program!r}: {error.strerror}. Put its interpreter first, as in "
+        "'npu-adapter exec python train.py'.",
+    )
 
 
 def _fail(status: int, message: str) -> int:

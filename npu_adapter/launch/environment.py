@@ -21,10 +21,10 @@ def for_job(emulate: bool, **defaults: str) -> dict[str, str]:
     return environ
 
 
-def for_command(emulate: bool) -> dict[str, str]:
+def for_command(emulate: bool, even_if_off: bool = False) -> dict[str, str]:
     """Every Python process under it imports the adapter."""
     environ = for_job(emulate)
-    if settings_in(environ).on:
+    if even_if_off or settings_in(environ).on:
         folders = [*startup.__path__, environ.get("PYTHONPATH")]
         environ["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
     return environ

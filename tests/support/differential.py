@@ -309,7 +309,7 @@ def _use_groups_of(config):
         debug._clear_fast_path_sharding_prop_cache()
 
 
-def _forget_the_last_model():
+def forget_the_last_model():
     """Megatron keeps these for the process, and sizes them by the first model that it meets."""
     from megatron.core import parallel_state
     from megatron.core.transformer import multi_token_prediction
@@ -329,16 +329,20 @@ def _forget_the_last_model():
         offload.PipelineOffloadManager.reset_instance()
 
 
-def run_all(cases, folder):
-    """Results go to files, so that they outlive a later case that raises, crashes or hangs."""
+def mend_stock():
     if not on_npu_side():
         stock_mends.let_the_router_run()
         stock_mends.let_latent_attention_run()
         stock_mends.let_multi_token_prediction_run()
+
+
+def run_all(cases, folder):
+    """Results go to files, so that they outlive a later case that raises, crashes or hangs."""
+    mend_stock()
     for index, case in cases.items():
         if on_npu_side():
             torch.set_deterministic_debug_mode("error" if case.deterministic else "default")
-        _forget_the_last_model()
+        forget_the_last_model()
         rank = dist.get_rank() if on_npu_side() else "stock"
         torch.save(CaseTrainer(case).results(), Path(folder, f"{index}.{rank}"))
         dist.barrier()
