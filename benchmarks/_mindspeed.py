@@ -112,7 +112,11 @@ def _compiled_operators(torch_npu: Any) -> SimpleNamespace:
     def grouped_add(x: Any, dy: Any, ends: Any, total: Any) -> None:
         torch_npu.npu_grouped_matmul_add_(total, x, dy, ends)
 
-    define("atb_matmul_add(Tensor dy, Tensor x, Tensor(a!) total) -> ()", matmul_add)
+    define(
+        "atb_matmul_add(Tensor dy, Tensor x, Tensor(a!) total) -> ()",
+        matmul_add,
+        flops=lambda call: 2 * call.dy.numel() * call.x.shape[-1],
+    )
     return SimpleNamespace(
         npu_matmul_add_fp32=torch_npu.atb_matmul_add,
         npu_groupmatmul_add_fp32=grouped_add,

@@ -12,8 +12,7 @@ from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
-from benchmarks._qwen import MODELS
-from benchmarks.step import BANDWIDTH, FLOPS
+from benchmarks._jobs import QWEN
 
 MOST_BYTES, MOST_SHARE = 256e6, 0.1
 
@@ -29,13 +28,12 @@ class Meter:
     def launch(self, work: Any) -> None:
         from npu_adapter.emulator.shapes import held_bytes
 
-        seconds = work.flops / FLOPS + work.bytes / BANDWIDTH
         if self._depth:
             self.launches += work.launches
-            self.seconds += seconds
+            self.seconds += work.seconds
             self._peak = max(self._peak, held_bytes())
         else:
-            self.other_seconds += seconds
+            self.other_seconds += work.seconds
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -74,7 +72,7 @@ def main() -> int:
     from megatron.core import parallel_state
     from megatron.core.transformer.moe.router import TopKRouter
 
-    from benchmarks._qwen_step import Step
+    from benchmarks._step import Step
     from npu_adapter.ops import guard
     from npu_adapter.planning.megatron_job import route_evenly
 
@@ -88,8 +86,8 @@ def main() -> int:
     print("| Model | Checks | Launches | MB | ms | Of one micro-batch | Launches later | Holds |")
     print("|---" * 8 + "|")
     holds = True
-    for title, model in (("Qwen3-8B", MODELS["dense"]), ("Qwen3-30B-A3B", MODELS["moe"])):
-        step = Step(model, 2, 1, "te", use_cpu_initialization=False)
+    for whole in QWEN.values():
+        title, step = whole.title, Step(whole.job.on_one_rank())
         guard.verdicts.clear()
         gc.collect()  # Or the last model may be freed in the middle of a check.
         steps = []
@@ -100,7 +98,7 @@ def main() -> int:
                     phase()
             steps.append(vars(meter).copy())
         first, later = steps[0], steps[1]["launches"]
-        share = first["seconds"] / (model.flops / FLOPS)
+        share = first["seconds"] / whole.matmul_seconds
         is_met = first["bytes"] <= MOST_BYTES and share <= MOST_SHARE and not later
         print(
             f"| {title} | {first['checks']} | {first['launches']} | {first['bytes'] / 1e6:.0f} | "

@@ -48,6 +48,14 @@ def print_plan(plan: dict[str, Any]) -> None:
         ],
         ("RANK", "PEAK", *map(str.upper, _PARTS), "+ HCCL", "FITS"),
     )
+    work = [
+        (stage["rank"], f"{each['matmul_ms']:.1f}", f"{each['roofline_ms']:.1f}", each["launches"])
+        for stage in stages
+        for each in [stage["micro_batch"]]
+    ]
+    print_section(
+        "micro-batch", work, ("RANK", "A MICRO-BATCH: MATMULS, MS", "ROOFLINE", "LAUNCHES")
+    )
     traffic = [
         (
             stage["rank"],

@@ -9,8 +9,6 @@ from npu_adapter.emulator.chips import A2, A3, Chip
 
 
 class Rates(NamedTuple):
-    matmul_flops: float = 315e12
-    memory_bytes: float = 1.4e12
     between_nodes_bytes: float = 25e9
     efficiency: float = 0.75
     link_bytes: float = 10e9
@@ -21,10 +19,8 @@ CHIPS = {"A2": A2, "A3": A3}
 CARD_MEMORY_BYTES = 64 * 2**30
 RATES = Rates()
 ORIGINS = {
-    "matmul_flops": "a user's bf16 matmul on a 910B2",
-    "memory_bytes": "inferred from CANN's platform file for the 910B2C",
     "between_nodes_bytes": "one 200 Gb/s port for each card; not checked against a job",
-    "efficiency": "fitted: the share of those two rates that a job reaches",
+    "efficiency": "fitted: the share of the roofline that a job reaches",
     "link_bytes": "fitted: one way between two cards of a node",
     "launch_seconds": "fitted: the host's time for each launch",
 }
@@ -58,8 +54,8 @@ def _seconds(stage: dict[str, Any], column: int, chip: Chip, rates: Rates) -> tu
             work[key[0]] = count
         elif kind == "bytes":
             traffic += _transfer_seconds(key[0], key[2], count, chip, rates)
-    device = work.get("flops", 0) / rates.matmul_flops + work.get("bytes", 0) / rates.memory_bytes
-    return device / rates.efficiency + work.get("launches", 0) * rates.launch_seconds, traffic
+    device = work.get("seconds", 0) / rates.efficiency
+    return device + work.get("launches", 0) * rates.launch_seconds, traffic
 
 
 def _transfer_seconds(

@@ -56,6 +56,11 @@ _SCHEDULES = (
     "forward_backward_pipelining_without_interleaving",
     "forward_backward_pipelining_with_interleaving",
 )
+_REDUCERS = (
+    "core.distributed.distributed_data_parallel:DistributedDataParallel.finish_grad_sync",
+    "core.distributed.distributed_data_parallel:DistributedDataParallel.scale_gradients",
+    "core.distributed.param_and_grad_buffer:_ParamAndGradBucketGroup.start_grad_sync",
+)
 _STEPPERS = ("ChainedOptimizer", "MixedPrecisionOptimizer", "FP32Optimizer")
 
 
@@ -74,6 +79,7 @@ def install(steps: Steps, scratch: str) -> None:
         target("core.dist_checkpointing.serialization:load", _load_nothing),
         *(target(f"core.pipeline_parallel.schedules:{name}", schedule) for name in _SCHEDULES),
         *(target(f"core.optimizer.optimizer:{name}.step", step) for name in _STEPPERS),
+        *(target(path, steps.once_a_step) for path in _REDUCERS),
         target("core.optimizer:get_megatron_optimizer", _build_optimizer),
         target("core.transformer.transformer_config:TransformerConfig.__post_init__", _configure),
         Target("safetensors.torch:save_file", lambda original: lambda *args, **kwargs: None),

@@ -18,6 +18,7 @@ from npu_adapter.planning.memory import Memory
 #: The first step, a steady one, and one with fewer micro-batches.
 MOST_STEPS = 3
 _MOST_REPEATS = 16
+_WORK = ("launches", "flops", "matmul_seconds", "seconds")
 _ONCE_A_STEP = ("data parallel", "embedding")
 
 # By ("work", field), ("kernel", name), ("fallback", operator, reason), or
@@ -35,7 +36,9 @@ class Steps:
         self.memory = Memory()
         self._progress = progress
         self._depth = 0
-        self._work = [0.0, 0.0, 0.0]
+        self._work = dict.fromkeys(_WORK, 0.0)
+        self._once: Counts = Counter()
+        self._is_in_once = False
         self._traffic: Counts = Counter()
         self._ends: list[Counts] = []
         self._in_schedule: Counts = Counter()
@@ -45,10 +48,9 @@ class Steps:
         self._repeats = 0
 
     def launch(self, work: Work) -> None:
-        totals = self._work
-        totals[0] += work.launches
-        totals[1] += work.flops
-        totals[2] += work.bytes
+        for name in _WORK:
+            self._work[name] += getattr(work, name)
+            self._once["work", name] += getattr(work, name) * self._is_in_once
         if len(self._ends) == 1:
             self.memory.sample()
 
@@ -63,8 +65,17 @@ class Steps:
         self._can_shrink = enough > unit
         self._micro_batches.append(unit if len(self._ends) == 2 else enough)
         before = self._totals()
+        self._once.clear()
         yield self._micro_batches[-1]
-        self._in_schedule = self._totals() - before
+        self._in_schedule = self._totals() - before - self._once
+
+    def once_a_step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """The schedule reduces the gradients too, which is no micro-batch's work."""
+        was, self._is_in_once = self._is_in_once, True
+        try:
+            return original(*args, **kwargs)
+        finally:
+            self._is_in_once = was
 
     def around_step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._depth += 1
@@ -124,7 +135,7 @@ class Steps:
 
     def _totals(self) -> Counts:
         totals = Counter(self._traffic)
-        totals.update({("work", name): n for name, n in zip(Work._fields, self._work, strict=True)})
+        totals.update({("work", name): n for name, n in self._work.items()})
         launches = emulator.usage().launches.items()
         totals.update({("kernel", name): n for name, n in launches if name.startswith("npu_")})
         totals.update({("fallback", *key): calls for key, calls in fallbacks.items()})

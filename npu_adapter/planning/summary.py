@@ -63,12 +63,14 @@ def buffer_bytes() -> int:
 
 def _stage(stage: dict[str, Any], chip: estimate.Chip) -> dict[str, Any]:
     traffic: dict[tuple[str, str, bool], Counter[str]] = {}
-    kernels, fallbacks = {}, []
+    kernels, fallbacks, work = {}, [], Counter[str]()
     for (kind, *key), each, once in stage["counts"]:
         total = round(each * stage.get("micro_batches", 1) + once)
         if kind in ("calls", "bytes"):
             row = key[1], key[0], estimate.crosses_nodes(key[2], chip)
             traffic.setdefault(row, Counter())[kind] += total
+        elif kind == "work":
+            work[key[0]] = each
         elif kind == "kernel":
             kernels[key[0]] = total
         elif kind == "fallback":
@@ -79,6 +81,11 @@ def _stage(stage: dict[str, Any], chip: estimate.Chip) -> dict[str, Any]:
         "fits": stage["peak_memory_bytes"] + buffers <= estimate.CARD_MEMORY_BYTES,
         **{key: stage[key] for key in ("peak_memory_bytes", "memory_bytes", "first_step")},
         "hccl_buffer_bytes": buffers,
+        "micro_batch": {
+            "matmul_ms": 1000 * work["matmul_seconds"],
+            "roofline_ms": 1000 * work["seconds"],
+            "launches": round(work["launches"]),
+        },
         "collectives": [
             {
                 "group": group,

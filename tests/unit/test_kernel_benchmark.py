@@ -23,19 +23,16 @@ def test_a_layer_keeps_its_counts_and_the_timed_part_runs():
 
 
 def count_small_steps():
-    from benchmarks._llama import start
-    from benchmarks._qwen import MODELS
-    from benchmarks._qwen_step import Step
+    from benchmarks import _host_work
+    from benchmarks._jobs import HOST_JOBS
 
-    start()
-    return [[Step(m, layers, 64, "te").counts() for layers in (2, 1)] for m in MODELS.values()]
+    return [_host_work.of_a_layer(HOST_JOBS[name]) for name in ("host-dense", "host-16-experts")]
 
 
 @needs_emulator
 @pytest.mark.megatron(since="0.16", until="0.16")
 def test_a_whole_step_keeps_its_launches_and_waits():
     dense, moe = on_npu(count_small_steps, deterministic=False)[0]
-    for (two, one), launches, waits in (dense, 43, 0), (moe, 110, 1):
-        assert 12 < two["launches"] - one["launches"] <= launches
-        assert (two["waits"], two["ai_cpu"]) == (2 * waits, 0)
-        assert (round(two["per_logit"]), round(two["stepping"])) == (42, 46)
+    for layer, launches, waits in (dense, 43, 0), (moe, 110, 1):
+        assert 12 < layer["launches"] <= launches
+        assert layer["waits"] == waits

@@ -10,14 +10,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from npu_adapter.emulator.chips import current_chip
 from npu_adapter.emulator.operators import tp_overlap
+from npu_adapter.emulator.rates import CHIP_RATES, ChipRates
 from npu_adapter.emulator.shapes import values, work
 
 #: Returned to the emulator, which then computes the operator itself.
 COMPUTE = None
 
 # These ignore what their first argument holds.
-_OVERWRITE = {"aten::fill_", "aten::zero_", "aten::copy_"}
+_OVERWRITE = {
+    f"aten::{name}" for name in ("fill_", "zero_", "copy_", "_foreach_zero_", "_foreach_copy_")
+}
 # A checked loss is finite.
 _CONSTANT = {"aten::isnan": False, "aten::isinf": False, "aten::isfinite": True}
 _SORTS = {"aten::sort", "aten::topk"}
@@ -52,6 +56,7 @@ class Kernels:
 
     def __init__(self, observe: Callable[[work.Work], None]) -> None:
         self._observe = observe
+        self._rates = CHIP_RATES[current_chip().family]
         self._calls: dict[Any, _Call] = {}
 
     def stock(self, name: str, overload: str, arguments: Sequence[Any], syncs: bool) -> Any:
@@ -63,10 +68,11 @@ class Kernels:
     def answer(self, operator: Any, arguments: Sequence[Any]) -> Any:
         """`arguments` are all of the schema's, in order."""
         tensors = list(values.tensors_in(arguments))
+        operator = _for_numbers(operator, arguments)
         key = operator, _signature(arguments)
         call = self._calls.get(key)
         if call is None:
-            call = self._calls[key] = _study(operator, arguments, tensors)
+            call = self._calls[key] = _study(operator, arguments, tensors, self._rates)
         name = operator._schema.name
         if name in tp_overlap.KINDS:
             tp_overlap.begin(tp_overlap.KINDS[name], arguments)
@@ -85,7 +91,7 @@ class Kernels:
 
     def copy(self, source: Tensor, target: Tensor) -> bool:
         """Return whether the bytes are to be moved."""
-        self._observe(work.of_copy(source, target))
+        self._observe(work.of_copy(source, target, self._rates))
         if target.is_cpu:
             values.read_on_host(source)
             return values.is_small(source.numel(), source.dtype)
@@ -103,7 +109,7 @@ class Kernels:
         if name == "aten::_local_scalar_dense":
             values.read_on_host(tensors[0])
             return COMPUTE
-        self._observe(work.Work(launches=1, bytes=2 * tensors[0].nbytes))
+        self._observe(work.of_bytes(name.partition("::")[2], 2 * tensors[0].nbytes, self._rates))
         if "index_put" in name:
             if all(map(values.is_computed, tensors)):
                 return COMPUTE
@@ -121,6 +127,13 @@ def _operator(name: str, overload: str) -> Any:
     return getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
 
 
+def _for_numbers(operator: Any, arguments: Sequence[Any]) -> Any:
+    """``tensor % 2`` arrives as the overload for two tensors, which Python cannot call so."""
+    if operator is torch.ops.aten.remainder.Tensor and not isinstance(arguments[1], Tensor):
+        return torch.ops.aten.remainder.Scalar
+    return operator
+
+
 def _signature(value: Any) -> Any:
     if isinstance(value, Tensor):
         return value.shape, value.stride(), value.dtype
@@ -130,7 +143,9 @@ def _signature(value: Any) -> Any:
     return type(value) if isinstance(value, float | torch.Generator) else value
 
 
-def _study(operator: Any, arguments: Sequence[Any], tensors: list[Tensor]) -> _Call:
+def _study(
+    operator: Any, arguments: Sequence[Any], tensors: list[Tensor], rates: ChipRates
+) -> _Call:
     schema = operator._schema
     twins: list[Tensor] = []
 
@@ -188,7 +203,9 @@ def _study(operator: Any, arguments: Sequence[Any], tensors: list[Tensor]) -> _C
             operator,
             named,
             [tensors[place] for place in read],
-            [*(twins[place] for place in written), *(t for t in outputs if not _among(t, twins))],
+            [twins[place] for place in written],
+            [t for t in outputs if not _among(t, twins)],
+            rates,
         ),
     )
 

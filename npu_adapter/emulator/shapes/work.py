@@ -1,4 +1,7 @@
-"""The arithmetic and the memory traffic of one launch."""
+"""The arithmetic, the memory traffic and the roofline of one launch.
+
+This is the one count, for plans and benchmarks alike. It knows no cache and no launch's own time.
+"""
 
 from __future__ import annotations
 
@@ -7,10 +10,11 @@ from collections.abc import Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from npu_adapter.emulator.operators.definition import FLOPS
+from npu_adapter.emulator.rates import ChipRates
+from npu_adapter.emulator.shapes import hidden
 
 _MATMULS = ("mm", "bmm", "addmm", "addmm_", "baddbmm", "baddbmm_")
 # These touch the rows that they are given, and not the whole table.
@@ -19,34 +23,58 @@ _WRITES_ROWS = ("index_add_", "index_put_", "_index_put_impl_", "scatter_", "sca
 
 
 class Work(NamedTuple):
-    launches: int = 0
-    flops: float = 0
-    bytes: int = 0
+    operator: str
+    flops: float
+    #: With CANN's own casts and copies. Of a matmul, only those.
+    bytes: int
+    #: Of the arithmetic alone, at the rate of its dtype.
+    matmul_seconds: float
+    seconds: float
+    launches: int = 1
 
 
-def of_copy(source: Tensor, target: Tensor) -> Work:
-    return Work(launches=1, bytes=_bytes([source, target]))
+def of_bytes(name: str, moved: int, rates: ChipRates) -> Work:
+    return Work(name, 0, moved, 0, moved / rates.memory_bytes)
+
+
+def of_copy(source: Tensor, target: Tensor, rates: ChipRates) -> Work:
+    return of_bytes("copy_", _bytes([source, target]) + hidden.in_copy(source, target), rates)
 
 
 def of_operator(
-    operator: Any, arguments: Mapping[str, Any], read: Sequence[Tensor], written: Sequence[Tensor]
+    operator: Any,
+    arguments: Mapping[str, Any],
+    read: Sequence[Tensor],
+    changed: Sequence[Tensor],
+    made: Sequence[Tensor],
+    rates: ChipRates,
 ) -> Work:
-    """A matmul is bound by its arithmetic, and any other operator by its bytes."""
-    name = operator.overloadpacket.__name__
-    if name in _MATMULS:
-        return Work(1, flops=2 * written[0].numel() * read[-1].shape[-2])
-    if flops := FLOPS.get(operator):
-        return Work(1, flops=flops(SimpleNamespace(**arguments)))
-    if name in _READS_ROWS:
-        return Work(1, bytes=2 * _bytes(written))
-    if name in _WRITES_ROWS:
-        return Work(1, bytes=3 * _bytes(read[1:]))
+    """A matmul is bound by the slower of its arithmetic and its bytes, and any other by bytes."""
+    name, written = operator.overloadpacket.__name__, [*changed, *made]
     moved = _bytes([*read, *written])
-    if name in ("mul", "mul_"):
-        # CANN writes a product in the wider dtype of its operands, and reads it again for a cast.
-        wide = torch.result_type(arguments["self"], arguments["other"])
-        moved += 2 * wide.itemsize * written[0].numel() * (wide != written[0].dtype)
-    return Work(1, bytes=moved)
+    if name in _MATMULS or FLOPS.get(operator):
+        formula = FLOPS.get(operator) or (lambda _: 2 * written[0].numel() * read[-1].shape[-2])
+        flops = formula(SimpleNamespace(**arguments))
+        arithmetic = rates.matmul_seconds(flops, _dtype_of_products(read))
+        if arguments.get("block_table") is not None:  # It reads some pages, and not the cache.
+            moved = _bytes(written)
+        copied = hidden.in_matmul(read)
+        seconds = max(arithmetic, moved / rates.memory_bytes) + copied / rates.memory_bytes
+        return Work(name, flops, copied, arithmetic, seconds)
+    if name in _READS_ROWS:
+        moved = 2 * _bytes(written)
+    elif name in _WRITES_ROWS:
+        moved = 3 * _bytes(read[1:])
+    elif name == "_fused_adamw_":  # Its schema lets it unscale the gradients, which it never does.
+        moved -= _bytes(arguments["grads"])
+    moved += hidden.in_operator(operator, arguments, read, changed, made)
+    return of_bytes(name, moved, rates)
+
+
+def _dtype_of_products(read: Sequence[Tensor]) -> str:
+    """Sums, scales and statistics may be wider than the factors."""
+    dtypes = [t.dtype for t in read if t.is_floating_point()] or [read[0].dtype]
+    return str(min(dtypes, key=lambda dtype: dtype.itemsize)).removeprefix("torch.")
 
 
 def _bytes(tensors: Sequence[Tensor]) -> int:
@@ -54,4 +82,5 @@ def _bytes(tensors: Sequence[Tensor]) -> int:
     return sum(
         t.itemsize * math.prod(n for n, step in zip(t.shape, t.stride(), strict=True) if step)
         for t in tensors
+        if t.numel()
     )

@@ -156,10 +156,10 @@ def test_a_varied_flag_replaces_the_scripts_own():
 
 
 def test_the_slowest_stage_sets_the_pace_and_virtual_stages_shrink_the_bubble():
-    rates = estimate.Rates(matmul_flops=1, efficiency=1)
+    rates = estimate.Rates(efficiency=1)
 
     def seconds(**layout):
-        stages = [{"counts": [[["work", "flops"], each, 1]], **layout} for each in (2, 3)]
+        stages = [{"counts": [[["work", "seconds"], each, 1]], **layout} for each in (2, 3)]
         return estimate.step_seconds(stages, estimate.CHIPS["A2"], rates)
 
     assert seconds(micro_batches=10) == 10 * 3 + 2 + 1

@@ -60,5 +60,50 @@ def test_attention_costs_the_keys_that_it_sees_and_the_loss_its_measured_bytes()
     assert found["decode"] == each_pair * 1024
     causal = each_pair * (256**2 + 512**2) / 2
     assert [found["prefill"], found["training"]] == pytest.approx([causal, causal])
-    # What benchmarks.step counts on real values.
     assert found["loss"] / (ROWS * VOCABULARY) == pytest.approx(42, abs=0.5)
+
+
+def passes_over_a_matrix():
+    """Each operator's time, in reads of a bf16 matrix, or in its bf16 products with itself."""
+    from npu_adapter.emulator import shapes
+
+    launched = []
+    shapes.start(on_launch=launched.append)
+    half = torch.empty(ROWS, ROWS, dtype=torch.bfloat16, device="npu")
+    wide = half.float()
+    strided = torch.empty(ROWS, 2 * ROWS, dtype=torch.bfloat16, device="npu")[:, :ROWS]
+    integers = torch.arange(8, device="npu")
+
+    def cost(operator, unit=half.nbytes / 1.4e12):
+        launched.clear()
+        operator()
+        return round(sum(work.seconds for work in launched) / unit, 2)
+
+    product = 2 * ROWS**3 / 315e12
+    assert (integers % 3).tolist() == [0, 1, 2, 0, 1, 2, 0, 1]
+    return {
+        "same dtypes": cost(lambda: half * half),
+        "narrowed product": cost(lambda: half.mul_(wide)),
+        "widened operand": cost(lambda: half - wide),
+        "strided operand": cost(lambda: strided * half),
+        "strided cast": cost(lambda: wide.copy_(strided)),
+        "wide sum": cost(lambda: half.sum(0, dtype=torch.float32)),
+        "matmul": cost(lambda: half @ half.t(), product),
+        "fp32 matmul": cost(lambda: wide @ wide, product),
+        "thin matmul": cost(lambda: half[:1] @ half),
+    }
+
+
+@needs_emulator
+def test_a_launch_is_charged_canns_casts_and_copies_and_its_dtypes_rate():
+    assert on_npu(passes_over_a_matrix, init=False)[0] == {
+        "same dtypes": 3,
+        "narrowed product": 4 + 4 + 4,
+        "widened operand": 5 + 4,
+        "strided operand": 3 + 2,
+        "strided cast": 3 + 2,
+        "wide sum": 1 + 4,
+        "matmul": 1,
+        "fp32 matmul": round(315 / 84.5, 2),
+        "thin matmul": 1,
+    }
