@@ -91,12 +91,19 @@ def _check_cann(wheel: str, cann: str) -> Iterator[Finding]:
         )
 
 
-def check_chips(names: Iterable[str]) -> Iterator[Finding]:
+def check_chips(names: Iterable[str], cann: str | None = None) -> Iterator[Finding]:
     for name in sorted(set(names)):
-        if not re.search(r"910(B|_93)", name):
+        if re.search(r"Ascend(950|910_95)", name):
+            if cann and _minor(cann) < (9, 1):
+                yield Finding(
+                    "note",
+                    f"{name} is an A5, but CANN {cann} lacks some of its FP8 operators.",
+                    "To train in FP8, install CANN 9.1 or later.",
+                )
+        elif not re.search(r"910(B|_93)", name):
             yield Finding(
                 "warning",
-                f"{name} is neither an Atlas A2 nor an A3, the chips that the adapter supports.",
+                f"{name} is not an Atlas A2, A3 or A5, the chips that the adapter supports.",
                 "Run npu-adapter check before you train on it.",
             )
 

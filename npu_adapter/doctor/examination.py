@@ -55,7 +55,7 @@ def examine(emulate: bool) -> dict[str, Any]:
     if trial.get("idle") != "NPU_ADAPTER=0" or "NPU_ADAPTER" in facts["environment"]:
         findings += diagnosis.check_trial(trial, facts)
     if not settings.emulate:
-        findings += diagnosis.check_chips(trial.get("chips", []))
+        findings += diagnosis.check_chips(trial.get("chips", []), facts["cann"])
     findings += (diagnosis.from_error(record["reason"]) for record in misfits.values())
     order = ["error", "warning", "note"]
     report = {

@@ -1,4 +1,4 @@
-"""The chips that the emulator can be. They differ in their names and their operators' limits."""
+"""The chips that the emulator can be. They differ in their names, operators and limits."""
 
 from __future__ import annotations
 

@@ -6,6 +6,7 @@
 
 #include <atomic>
 #include <cstdlib>
+#include <cstring>
 
 namespace emulator {
 
@@ -16,6 +17,12 @@ constexpr int kMaxDevices = 64;
 inline std::atomic<bool> in_use{false};
 inline std::atomic<bool> forked{false};
 inline thread_local c10::DeviceIndex current_device = 0;
+
+// Activation has checked that the variable names a chip.
+inline bool is_a5() {
+  const char* chip = std::getenv("NPU_ADAPTER_CHIP");
+  return chip != nullptr && std::strchr(chip, '5') != nullptr;
+}
 
 // The runtime reads ids up to the first stray character, and wants them in ascending order.
 inline int visible_devices() {

@@ -83,9 +83,27 @@ inline bool host_waits(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue>
 
 // On A2 and A3 the stock GELU is the tanh form, whatever the call asks for.
 inline bool ignores_approximate(const std::string& name) {
-  if (!name.starts_with("aten::gelu")) return false;
+  if (!name.starts_with("aten::gelu") || is_a5()) return false;
   const char* compatible = std::getenv("TORCH_NPU_USE_COMPATIBLE_IMPL");
   return compatible == nullptr || std::string(compatible) != "1";
+}
+
+// How far a random operator moves the generator. On an A5 some count their elements, as on CUDA.
+inline uint64_t random_offset(const std::string& name, c10::ArrayRef<c10::IValue> values) {
+  const auto is = [&](const char* start) { return name.starts_with(start); };
+  if (!is("aten::normal") && !is("aten::uniform") && !is("aten::random") &&
+      !is("aten::exponential") && !is("aten::multinomial")) {
+    return Generator::kOffsetPerKernel;
+  }
+  int64_t elements = 0;
+  bool is_wide = false;
+  for (const auto& value : values) {
+    for_tensors(value, [&](const at::Tensor& tensor) {
+      elements = std::max(elements, tensor.numel());
+      is_wide |= is("aten::random") && values.size() == 2 && tensor.dtype() == at::kLong;
+    });
+  }
+  return Generator::offset_for(elements, is_wide ? 2 : 4);
 }
 
 inline void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
@@ -110,12 +128,13 @@ inline void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack)
 
   Aliases aliases;
   const bool seeded = op.hasTag(at::Tag::nondeterministic_seeded);
+  const uint64_t offset = seeded ? random_offset(schema.name(), values) : Generator::kOffsetPerKernel;
   for (size_t i = 0; i < values.size(); ++i) {
     c10::IValue& value = (*stack)[first + i];
     if (value.isGenerator()) {
-      value = Generator::draw(value.toGenerator());
+      value = Generator::draw(value.toGenerator(), offset);
     } else if (seeded && value.isNone() && schema.arguments()[i].name() == "generator") {
-      value = Generator::draw(Generator::default_for(device->index()));
+      value = Generator::draw(Generator::default_for(device->index()), offset);
     } else if (value.isDevice()) {
       value = c10::Device(c10::kCPU);
     } else if (value.isString() && ignores_approximate(schema.name())) {

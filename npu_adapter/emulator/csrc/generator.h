@@ -9,6 +9,8 @@ namespace emulator {
 
 class Generator final : public c10::GeneratorImpl {
  public:
+  static constexpr uint64_t kOffsetPerKernel = 12;
+
   struct State {
     uint64_t seed = c10::default_rng_seed_val;
     uint64_t offset = 0;
@@ -35,15 +37,23 @@ class Generator final : public c10::GeneratorImpl {
     return (*defaults)[checked_index(device)];
   }
 
+  // op-plugin's RandomUtil.h: up to 624 blocks of 256 threads, each of which draws `each` at a time.
+  static uint64_t offset_for(int64_t elements, int64_t each) {
+    if (!is_a5()) return kOffsetPerKernel;
+    if (elements == 0) return 0;
+    const int64_t blocks = std::min<int64_t>((elements + 255) / 256, 624);
+    return ((elements - 1) / (256 * blocks * each) + 1) * 4;
+  }
+
   // A CPU generator for one kernel, determined by the state, which then moves on.
-  static at::Generator draw(at::Generator generator) {
+  static at::Generator draw(at::Generator generator, uint64_t offset) {
     TORCH_CHECK(generator.device().type() == kNpu,
                 "Expected a 'npu' device type for generator but found '",
                 generator.device().type(), "'");
     std::lock_guard lock(generator.mutex());
     State& state = *generator.get<Generator>()->state_;
     const uint64_t seed = mix(mix(state.seed) + state.offset);
-    state.offset += kOffsetPerKernel;
+    state.offset += offset;
     return at::detail::createCPUGenerator(seed);
   }
 
@@ -84,8 +94,6 @@ class Generator final : public c10::GeneratorImpl {
   }
 
  private:
-  static constexpr uint64_t kOffsetPerKernel = 12;
-
   // The CPU's engine reads only the low 32 bits of a seed, so every bit must reach them.
   static uint64_t mix(uint64_t value) {
     for (int round = 0; round < 3; ++round) value = (value ^ (value >> 31)) * 0x9E3779B97F4A7C15 + 1;

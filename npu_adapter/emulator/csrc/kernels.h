@@ -33,6 +33,11 @@ inline at::Tensor empty_strided(c10::IntArrayRef size, c10::IntArrayRef stride,
 
 inline at::Tensor copy_from(const at::Tensor& source, const at::Tensor& target, bool non_blocking) {
   at::AutoDispatchBelowADInplaceOrView no_autograd;
+  if (on_device(source) && on_device(target) && source.dtype() != target.dtype() &&
+      (c10::isFloat8Type(source.scalar_type()) || c10::isFloat8Type(target.scalar_type()))) {
+    TORCH_CHECK(is_a5(), "only an A5 casts ", source.dtype(), " to ", target.dtype(),
+                " (hicann/ops-math@c419332, math/cast/docs/aclnnCast.md)");
+  }
   if (planner && planner_skips_copy(source, target)) return target;
   Aliases aliases;
   if (on_device(source) && on_device(target)) {

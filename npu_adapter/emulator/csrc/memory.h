@@ -13,7 +13,6 @@
 
 namespace emulator {
 
-constexpr size_t kDeviceBytes = size_t{64} << 30;
 constexpr size_t kBlockBytes = 512;
 constexpr size_t kPaddingBytes = 32;
 
@@ -89,7 +88,8 @@ class DeviceAllocator final : public c10::DeviceAllocator {
 
   std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex device) override {
     const size_t used = getDeviceStats(device).reserved_bytes[0].current;
-    return {kDeviceBytes - std::min(used, kDeviceBytes), kDeviceBytes};
+    const size_t total = size_t{is_a5() ? 128u : 64u} << 30;
+    return {total - std::min(used, total), total};
   }
 
  private:

@@ -40,6 +40,7 @@ PYBIND11_MODULE(npu_emulator_runtime, module) {
         THPGenerator_initDefaultGenerator(Generator::default_for(index)));
   });
 
+  module.def("random_offset", &Generator::offset_for);
   module.def("on_host", &on_host);
   module.def("autocast", [](const at::Tensor& tensor, at::ScalarType dtype) {
     return at::autocast::cached_cast(dtype, tensor, kNpu);

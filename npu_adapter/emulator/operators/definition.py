@@ -101,11 +101,14 @@ def count_launch(name: str, count: int = 1) -> None:
     runtime.launches.add(name, count)
 
 
-def reserve_random() -> tuple[int, int]:
-    """Return the default generator's seed and offset, and advance it as one kernel does."""
+def reserve_random(elements: int | None = None) -> tuple[int, int]:
+    """Return the default generator's seed and offset, and advance it as one kernel does.
+
+    Give `elements` for a kernel that an A5 advances by their number.
+    """
     generator = runtime.default_generator(runtime.current_device())
     seed, offset = generator.initial_seed(), generator.get_offset()
-    generator.set_offset(offset + 12)
+    generator.set_offset(offset + (12 if elements is None else runtime.random_offset(elements, 4)))
     return seed - (seed >> 63 << 64), offset  # Schemas carry the seed as a signed integer.
 
 

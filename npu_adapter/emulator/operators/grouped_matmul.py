@@ -1,4 +1,4 @@
-"""``npu_grouped_matmul`` without quantisation, with its groups in a tensor or in a list."""
+"""``npu_grouped_matmul`` with its groups in a tensor or in a list. fp8_matmuls has it in FP8."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from npu_adapter.emulator.chips import A5, current_chip
+from npu_adapter.emulator.operators import fp8_matmuls
 from npu_adapter.emulator.operators.definition import FLOATS, define, require
 from npu_adapter.emulator.operators.pages import BEFORE_A5, plugin_page, transformer_page
 from npu_adapter.emulator.operators.strides import count_hidden_copies
@@ -158,6 +159,8 @@ def _by_inner(xs: Tensors, weights: Tensors, ends: list[int] | None, options: An
 
 
 def _with_tensor(xs: Tensors, weights: Tensors, **options: Any) -> Tensors:
+    if options["scale"]:
+        return fp8_matmuls.grouped(xs, weights, **options)
     _check(xs, weights, options)
     ends = groups = options["group_list"]
     if groups is not None:
@@ -176,6 +179,8 @@ def _with_list(xs: Tensors, weights: Tensors, **options: Any) -> Tensors:
 
 
 def _shapes(xs: Tensors, weights: Tensors, **options: Any) -> Tensors:
+    if options["scale"]:
+        return fp8_matmuls.grouped_shapes(xs, weights, **options)
     _check(xs, weights, options)
     inner = options["group_type"] == _SPLIT_INNER
     if _is_joined(options):

@@ -34,7 +34,7 @@ def _dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
     mask = torch.ones_like(x, dtype=torch.bool, memory_format=torch.contiguous_format)
     if train is False:
         return x, mask
-    mask.bernoulli_(1 - p, generator=host_generator(*reserve_random()))
+    mask.bernoulli_(1 - p, generator=host_generator(*reserve_random(x.numel())))
     return x * mask * (0 if p == 1 else 1 / (1 - p)), mask
 
 

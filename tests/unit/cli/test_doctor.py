@@ -132,9 +132,12 @@ def test_nothing_that_stops_vllm_is_advised_beside_it():
     assert "sleep mode" in sleep.problem and "VLLM_ASCEND_TASK_QUEUE_ENABLE=1" in graphs.fix
 
 
-def test_only_another_chip_than_a2_and_a3_is_reported():
-    chips = ["Ascend910B2C", "Ascend910_9391", "Ascend950PR_9599", "Ascend950PR_9599"]
-    assert [f.problem.split()[0] for f in diagnosis.check_chips(chips)] == ["Ascend950PR_9599"]
+def test_only_an_unknown_chip_is_reported_and_an_a5_whose_cann_lacks_fp8():
+    known = ["Ascend910B2C", "Ascend910_9391", "Ascend950PR_9599", "Ascend910_9581"]
+    found = diagnosis.check_chips([*known, "Ascend310P3", "Ascend310P3"], "9.1.0")
+    assert [(f.level, f.problem.split()[0]) for f in found] == [("warning", "Ascend310P3")]
+    found = diagnosis.check_chips(known[:3], "9.0.0")
+    assert [(f.level, f.problem.split()[0]) for f in found] == [("note", "Ascend950PR_9599")]
 
 
 def test_a_report_names_no_host(monkeypatch):
