@@ -56,7 +56,7 @@ def run(trainer, folder, options, **env):
             if process.poll() is None:
                 os.killpg(process.pid, signal.SIGKILL)
     output = log.read_text(errors="replace")
-    assert process.returncode == 0, output[-8000:]
+    assert process.returncode == 0 and "WRONG KERNEL" not in output, output[-8000:]
     lines = map(json.loads, metrics.read_text().splitlines())
     return Job({line["step"]: line["data"] for line in lines}, output)
 
