@@ -36,7 +36,10 @@ class _Save:
     @contextmanager
     def redirected(self) -> Iterator[None]:
         module = self._module
-        replaced: dict[str, Any] = {"open": functools.partial(self._open, open)}
+        replaced: dict[str, Any] = {
+            "open": functools.partial(self._open, open),
+            "torch": Overlay(module.torch, save=functools.partial(_save_whole, module.torch.save)),
+        }
         wrappers: dict[str, Original] = {
             "get_checkpoint_name": self._checkpoint_name,
             "get_checkpoint_train_state_filename": self._train_state_name,
@@ -112,6 +115,16 @@ class _Save:
             replacing.finish_draft(self.draft)
         for report in self._reports:
             report()
+
+
+def _save_whole(original: Original, state: Any, file: Any, *args: Any, **kwargs: Any) -> None:
+    """Context-parallel ranks hold the same shard, and each of them writes its file, at once."""
+    if not dist.is_initialized() or not isinstance(file, str | os.PathLike):
+        original(state, file, *args, **kwargs)
+        return
+    own = Path(file).with_name(f"{Path(file).name}.rank{dist.get_rank()}")
+    original(state, own, *args, **kwargs)
+    own.replace(file)
 
 
 def _moved(name: Any, source: Path, destination: Path) -> Any:
