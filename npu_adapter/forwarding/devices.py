@@ -15,13 +15,19 @@ from npu_adapter.translation.spellings import to_npu
 
 Function = Callable[..., Any]
 
+_DEVICES = (str, torch.device)
+
 
 def with_npu_arguments(function: Function) -> Function:
     """Wrap a function all of whose arguments that look like a device are one."""
 
     @functools.wraps(function)
     def forwarded(*args: Any, **kwargs: Any) -> Any:
-        return function(*map(to_npu, args), **{k: to_npu(v) for k, v in kwargs.items()})
+        # Each linear's backward comes here through autocast, with nothing to change.
+        for value in (*args, *kwargs.values()):
+            if isinstance(value, _DEVICES) and "cuda" in getattr(value, "type", value):
+                return function(*map(to_npu, args), **{k: to_npu(v) for k, v in kwargs.items()})
+        return function(*args, **kwargs)
 
     return forwarded
 
@@ -33,8 +39,9 @@ def with_npu_device(function: Function) -> Function:
     def forwarded(*args: Any, **kwargs: Any) -> Any:
         if not kwargs:
             return function(*args)
-        if "device" in kwargs:
-            kwargs["device"] = to_npu(kwargs["device"])
+        device = kwargs.get("device")
+        if isinstance(device, _DEVICES) and "cuda" in getattr(device, "type", device):
+            kwargs["device"] = to_npu(device)
         return function(*args, **kwargs)
 
     return forwarded
@@ -53,10 +60,12 @@ def torch_factory(function: Function) -> Function:
 def tensor_to(function: Function) -> Function:
     @functools.wraps(function)
     def to(self: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        if args and type(args[0]) is not torch.dtype:
-            args = (to_npu(args[0]), *args[1:])
-        if "device" in kwargs:
-            kwargs["device"] = to_npu(kwargs["device"])
+        device = args[0] if args else kwargs.get("device")
+        if isinstance(device, _DEVICES) and "cuda" in getattr(device, "type", device):
+            if args:
+                args = (to_npu(device), *args[1:])
+            else:
+                kwargs["device"] = to_npu(device)
         return function(self, *args, **kwargs)
 
     return to

@@ -28,14 +28,16 @@ def experts_accumulate(config: Any, weights: Sequence[Tensor]) -> bool:
     asked = config.gradient_accumulation_fusion or getattr(
         config, "gemm_gradient_accumulation_fusion", False
     )
-    return asked and all(
-        weight.requires_grad
-        and getattr(weight, "main_grad", None) is not None
-        and hasattr(weight, "grad_added_to_main_grad")
-        # Megatron-FSDP makes its buffers during backward, and fills them from ``grad``.
-        and not hasattr(weight, "__fsdp_param__")
-        for weight in weights
-    )
+    for weight in weights if asked else ():
+        if not (
+            weight.requires_grad
+            and getattr(weight, "main_grad", None) is not None
+            and hasattr(weight, "grad_added_to_main_grad")
+            # Megatron-FSDP makes its buffers during backward, and fills them from ``grad``.
+            and not hasattr(weight, "__fsdp_param__")
+        ):
+            return False
+    return asked
 
 
 def with_main_grad(
@@ -61,8 +63,9 @@ class _IntoMainGrad(torch.autograd.Function):
     @first_order_only("Gradient accumulation fusion")
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         gradient = gradient.contiguous()
-        ctx.add(ctx.saved_tensors[0].to(gradient.dtype), gradient)
-        return gradient, None, None, *map(placeholder, ctx.weights)
+        (x,) = ctx.saved_tensors
+        ctx.add(x if x.dtype == gradient.dtype else x.to(gradient.dtype), gradient)
+        return gradient, None, None, *placeholders(ctx.weights)
 
 
 def placeholder(weight: Any) -> Tensor:
@@ -70,6 +73,15 @@ def placeholder(weight: Any) -> Tensor:
     weight.grad_added_to_main_grad = True
     is_added = getattr(weight, "zero_out_wgrad", False)
     return torch.zeros_like(weight) if is_added else torch.empty_like(weight)
+
+
+def placeholders(weights: Sequence[Any]) -> Sequence[Tensor]:
+    """For experts' weights, of one shape. Nobody reads them, so they share their memory."""
+    for weight in weights:
+        if getattr(weight, "zero_out_wgrad", False):
+            return [placeholder(each) for each in weights]
+        weight.grad_added_to_main_grad = True
+    return torch.empty_like(weights[0]).expand(len(weights), *weights[0].shape).unbind()
 
 
 def weight_gradient(weight: Any, is_fused: bool, x: Tensor, grad_output: Tensor) -> Tensor | None:

@@ -2,15 +2,23 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 from npu_adapter.ops import memo
 from npu_adapter.patching.in_call import Original
 
 
-def call_module(original: Original, /, *args: Any, **kwargs: Any) -> Any:
+def starting_outermost(original: Original) -> Original:
     """The outermost module that is called starts one, be it a whole model or one layer."""
-    return original(*args, **kwargs) if memo.current() else call_block(original, *args, **kwargs)
+
+    @functools.wraps(original)
+    def call_module(*args: Any, **kwargs: Any) -> Any:
+        if memo.current():
+            return original(*args, **kwargs)
+        return call_block(original, *args, **kwargs)
+
+    return call_module
 
 
 def call_block(original: Original, /, *args: Any, **kwargs: Any) -> Any:

@@ -1,7 +1,7 @@
 """The targets of `micro_batch`. Each is wrapped once, for all patches that derive from inputs."""
 
 from npu_adapter.patching.patch import Hook
-from npu_adapter.patching.wrap import around
+from npu_adapter.patching.wrap import around, deferred
 
 _checkpoint = around("npu_adapter.mcore.micro_batch:checkpoint")
 
@@ -9,7 +9,7 @@ MICRO_BATCH = [
     # Not forward, which frameworks override.
     Hook(
         "megatron.core.transformer.module:MegatronModule.__call__",
-        around("npu_adapter.mcore.micro_batch:call_module"),
+        deferred("npu_adapter.mcore.micro_batch:starting_outermost"),
     ),
     Hook(
         "megatron.core.transformer.transformer_block:TransformerBlock.__call__",

@@ -24,7 +24,11 @@ def first_order_only(
     def decorate(backward: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(backward)
         def checked(*args: Any) -> Any:
-            _refuse_graph(name, other_way)
+            if torch.is_grad_enabled():
+                raise UnsupportedError(
+                    f"{name} has no second derivative on an NPU. Call backward without "
+                    f"create_graph=True, or {other_way}."
+                )
             return backward(*args)
 
         return checked
@@ -42,11 +46,3 @@ def differentiable_gradients(
     wanted: list[Any] = list(compress(aliases, needed))
     found = iter(torch.autograd.grad(plain(*aliases), wanted, grad, create_graph=True))
     return tuple(next(found) if is_needed else None for is_needed in needed)
-
-
-def _refuse_graph(name: str, other_way: str) -> None:
-    if torch.is_grad_enabled():
-        raise UnsupportedError(
-            f"{name} has no second derivative on an NPU. Call backward without "
-            f"create_graph=True, or {other_way}."
-        )

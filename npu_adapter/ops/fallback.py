@@ -27,6 +27,13 @@ def falls_back(operator: str, reason: str | None) -> bool:
     return reason is not None
 
 
+def kernel_takes(operator: str, tensor: torch.Tensor) -> bool:
+    """The opposite of `falls_back`, for a kernel with no limits beyond the shared ones."""
+    if tensor.dtype in KERNEL_DTYPES and tensor.device.type == "npu":
+        return operator not in disabled_operators
+    return not falls_back(operator, why_not_kernel_input(tensor))
+
+
 def why_not_kernel_input(tensor: torch.Tensor) -> str | None:
     """Check the limits that all kernels share."""
     if tensor.device.type != "npu":

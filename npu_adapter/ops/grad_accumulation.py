@@ -9,9 +9,10 @@ import torch
 import torch_npu
 from torch import Tensor
 
-from npu_adapter.ops.fallback import falls_back, missing, note_if_missing, why_not_kernel_input
+from npu_adapter.ops.fallback import falls_back, kernel_takes, missing, note_if_missing
 from npu_adapter.ops.group_ends import group_ends, upload
 from npu_adapter.ops.guard import Guarded, matmuls, rounded
+from npu_adapter.settings import disabled_operators
 
 _OPERATOR = "npu_grouped_matmul_add_"
 # The kernel works out its offsets in 32 bits.
@@ -22,6 +23,8 @@ _MOST_GROUPS = 1024
 # The rows and columns of a piece. Each is copied, so a small one saves memory.
 _PIECE = 16384
 _MISSING = "this CANN does not have it"
+# With one dtype throughout, torch's own matmul adds in place.
+_MIXED = {(half, half, torch.float32) for half in (torch.float16, torch.bfloat16)}
 
 
 def accumulate(inputs: Tensor, grad_output: Tensor, main_grad: Tensor) -> None:
@@ -30,7 +33,28 @@ def accumulate(inputs: Tensor, grad_output: Tensor, main_grad: Tensor) -> None:
         return  # An expert that got no token.
     inputs = inputs.reshape(-1, inputs.shape[-1])
     grad_output = grad_output.reshape(-1, grad_output.shape[-1])
-    accumulate_grouped(inputs, grad_output, [main_grad], [len(inputs)])
+    (rows, width), height = inputs.shape, grad_output.shape[1]
+    # Nearly every call is one launch as it stands, and need not pay for the search for groups.
+    if not (
+        (inputs.dtype, grad_output.dtype, main_grad.dtype) in _MIXED
+        and (len(grad_output), *main_grad.shape) == (rows, height, width)
+        and 0 < height <= _WIDEST
+        and width <= _WIDEST
+        and max(rows * width, rows * height, height * width) <= _MOST_ELEMENTS
+        and main_grad.is_contiguous()
+        and _OPERATOR not in missing
+        and inputs.device.type == "npu"
+        and _OPERATOR not in disabled_operators
+    ):
+        accumulate_grouped(inputs, grad_output, [main_grad], [rows])
+        return
+    total = main_grad.as_strided((1, height, width), (height * width, width, 1))
+    ends = group_ends((rows,), inputs.device)
+    try:
+        _add(total, grad_output.contiguous(), inputs.contiguous(), ends, (rows,))
+    except RuntimeError as error:
+        note_if_missing(_OPERATOR, error)
+        accumulate_grouped(inputs, grad_output, [main_grad], [rows])
 
 
 def accumulate_grouped(
@@ -45,7 +69,7 @@ def accumulate_grouped(
     if (
         len(counts) != len(main_grads)
         or not sum(counts) == len(inputs) == len(grad_output)
-        or any(main_grad.shape != shape for main_grad in main_grads)
+        or {main_grad.shape for main_grad in main_grads} - {shape}
     ):
         raise ValueError(
             f"Inputs of {list(inputs.shape)} and output gradients of {list(grad_output.shape)}, in "
@@ -54,8 +78,11 @@ def accumulate_grouped(
         )
     if not inputs.numel() or not grad_output.numel():
         return
-    if _is_mixed(inputs, grad_output, main_grads) and not falls_back(
-        _OPERATOR, _why_not(inputs, main_grads)
+    dtypes = {(inputs.dtype, grad_output.dtype, main_grad.dtype) for main_grad in main_grads}
+    if (
+        dtypes <= _MIXED
+        and not falls_back(_OPERATOR, _why_not(main_grads))
+        and kernel_takes(_OPERATOR, inputs)
     ):
         if _on_kernel(inputs, grad_output, main_grads, tuple(counts)):
             return
@@ -73,21 +100,10 @@ def accumulate_plainly(inputs: Tensor, grad_output: Tensor, main_grad: Tensor) -
         main_grad.add_(grad_output.t() @ inputs)
 
 
-def _is_mixed(inputs: Tensor, grad_output: Tensor, main_grads: Sequence[Tensor]) -> bool:
-    """With one dtype throughout, torch's own matmul adds in place."""
-    return (
-        inputs.dtype == grad_output.dtype
-        and inputs.dtype in (torch.float16, torch.bfloat16)
-        and all(main_grad.dtype == torch.float32 for main_grad in main_grads)
-    )
-
-
-def _why_not(inputs: Tensor, main_grads: Sequence[Tensor]) -> str | None:
+def _why_not(main_grads: Sequence[Tensor]) -> str | None:
     if _OPERATOR in missing:
         return _MISSING
-    if not all(main_grad.is_contiguous() for main_grad in main_grads):
-        return "main_grad is not contiguous"
-    return why_not_kernel_input(inputs)
+    return None if all(map(Tensor.is_contiguous, main_grads)) else "main_grad is not contiguous"
 
 
 def _add_plainly(total: Tensor, grad: Tensor, x: Tensor, _: Tensor, counts: Sequence[int]) -> None:

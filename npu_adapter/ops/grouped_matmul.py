@@ -30,7 +30,8 @@ def grouped_matmul(x: Tensor, weights: Tensor | Sequence[Tensor], counts: Sequen
         )
     if torch.is_autocast_enabled(x.device.type):
         x = x.to(torch.get_autocast_dtype(x.device.type))
-    operands = [w.to(x.dtype) for w in ([weights] if isinstance(weights, Tensor) else weights)]
+    given = [weights] if isinstance(weights, Tensor) else weights
+    operands = [w if w.dtype == x.dtype else w.to(x.dtype) for w in given]
     # One expert is a plain matmul, and no rows still have to give every weight a gradient.
     if len(counts) == 1 or not len(x) or falls_back("npu_grouped_matmul", _why_not(x, weights)):
         each = operands[0].unbind() if isinstance(weights, Tensor) else operands
@@ -50,7 +51,7 @@ def _launch(x: Tensor, weights: list[Tensor], ends: Tensor, _: Counts, group_typ
     if len(weights) > 1 and (
         len(weights) > _MOST_IN_A_LIST
         or x.dtype == torch.float32
-        or len({weight.stride() for weight in weights}) > 1  # All are transposed, or none.
+        or len(set(map(Tensor.stride, weights))) > 1  # All are transposed, or none.
     ):
         weights = [torch.stack(weights)]
     return torch_npu.npu_grouped_matmul(

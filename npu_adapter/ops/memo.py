@@ -8,6 +8,7 @@ what comes from the tables that `mark_constant` was given.
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -45,10 +46,8 @@ class _Thread(threading.local):
 
 _thread = _Thread()
 _constants: WeakIdKeyDictionary = WeakIdKeyDictionary()
-
-
-def current() -> MicroBatch | None:
-    return _thread.batch
+#: The micro-batch that this thread is in. Every module's call asks, so it is no Python function.
+current: Callable[[], MicroBatch | None] = functools.partial(getattr, _thread, "batch")
 
 
 @contextlib.contextmanager
@@ -95,9 +94,9 @@ def derived(
 
     `compute` must not communicate, and its result must not be a view of `source`.
     """
-    inputs = (source, *also)
-    if any(tensor.requires_grad for tensor in inputs):
+    if source.requires_grad or (also and any(tensor.requires_grad for tensor in also)):
         return compute()  # It needs a graph each time.
+    inputs = (source, *also)
     owner, batch = source.untyped_storage(), current()
     known = None if also else _constants.get(owner)
     is_constant = known is not None
@@ -106,7 +105,7 @@ def derived(
             return compute()
         known = batch.results.setdefault(owner, {})
     key = (purpose, *map(_identity, inputs), torch.is_inference_mode_enabled())
-    versions = [_version(tensor) for tensor in inputs]
+    versions = list(map(_version, inputs))
     entry = known.pop(key, None)
     recomputing = not is_constant and batch is not None and batch.is_over
     if entry is None or (entry[1] != versions and not recomputing):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -11,13 +12,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from npu_adapter.ops.derivatives import differentiable_gradients
-from npu_adapter.ops.fallback import falls_back, why_not_kernel_input
-from npu_adapter.ops.guard import Guarded, rowwise
+from npu_adapter.ops.fallback import kernel_takes
+from npu_adapter.ops.guard import Guarded, rounded, rowwise
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float, zero_centered: bool = False) -> Tensor:
-    gamma = _gamma(weight, zero_centered)
-    if falls_back("npu_rms_norm", why_not_kernel_input(x)):
+    gamma = _plus_one(weight) if zero_centered else weight
+    if not kernel_takes("npu_rms_norm", x):
         return _plain_rms_norm(x, gamma, eps)
     if gamma.dtype != x.dtype:
         gamma = gamma.float()
@@ -41,12 +42,18 @@ def _plain_backward(grad: Tensor, x: Tensor, gamma: Tensor, rstd: Tensor) -> tup
     return for_x, (x * rstd * grad).flatten(0, -2).sum(0)
 
 
+def _kind(*args: Any) -> Hashable:
+    """Of both kernels, whose arguments end with the input, gamma and one more."""
+    x, gamma, _ = args[-3:]
+    return x.dtype, x.shape[-1], rounded(x.shape[:-1].numel()), x.is_contiguous(), gamma.dtype
+
+
 _forward = Guarded(
     "npu_rms_norm",
     "norm",
     lambda x, gamma, eps: torch_npu.npu_rms_norm(x, gamma, eps),
     _plain_forward,
-    lambda x, gamma, eps: (rowwise.kind_of_rows(x), gamma.dtype),
+    _kind,
     rowwise.compare_rms_norm,
 )
 _backward = Guarded(
@@ -54,7 +61,7 @@ _backward = Guarded(
     "norm",
     lambda *args: torch.ops.npu.npu_rms_norm_backward(*args),
     _plain_backward,
-    lambda grad, x, gamma, rstd: (rowwise.kind_of_rows(x), gamma.dtype),
+    _kind,
     rowwise.compare_rms_norm_backward,
 )
 
@@ -81,7 +88,7 @@ class _RMSNorm(torch.autograd.Function):
 def layer_norm(
     x: Tensor, weight: Tensor, bias: Tensor, eps: float, zero_centered: bool = False
 ) -> Tensor:
-    gamma = _gamma(weight, zero_centered)
+    gamma = _plus_one(weight) if zero_centered else weight
     if x.dtype == gamma.dtype == bias.dtype:
         return functional.layer_norm(x, gamma.shape, gamma, bias, eps)
     # Mixed dtypes are not verified for the NPU's kernel.
@@ -91,8 +98,6 @@ def layer_norm(
     )
 
 
-def _gamma(weight: Tensor, zero_centered: bool) -> Tensor:
+def _plus_one(weight: Tensor) -> Tensor:
     # Adding 1 in half precision would round away the small values that zero-centring keeps.
-    return (
-        weight.to(torch.promote_types(weight.dtype, torch.float32)) + 1 if zero_centered else weight
-    )
+    return weight.to(torch.promote_types(weight.dtype, torch.float32)) + 1

@@ -9,7 +9,7 @@ import torch
 import torch_npu
 from torch import Tensor
 
-from npu_adapter.ops.fallback import falls_back, why_not_kernel_input
+from npu_adapter.ops.fallback import falls_back, kernel_takes
 from npu_adapter.ops.guard import rounded, rowwise
 
 _WIDTH_LIMIT = 896
@@ -21,16 +21,19 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Te
 
     `cos` and `sin` broadcast to `x`, and lie between -1 and 1. The result has the dtype of `x`.
     """
-    cos, sin = cos.to(x.dtype), sin.to(x.dtype)
-    if not x.numel() or falls_back("npu_rotary_mul", _why_not(x, cos, sin, interleaved)):
+    if not cos.dtype == sin.dtype == x.dtype:
+        cos, sin = cos.to(x.dtype), sin.to(x.dtype)
+    if (
+        not x.numel()
+        or not kernel_takes("npu_rotary_mul", x)
+        or ((why := _why_not(x, cos, sin, interleaved)) and falls_back("npu_rotary_mul", why))
+    ):
         return x * cos + rowwise.quarter_turn(x, interleaved) * sin
     mode = "interleave" if interleaved else "half"
     return _Rotate.apply(x.contiguous(), cos.contiguous(), sin.contiguous(), mode)
 
 
 def _why_not(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> str | None:
-    if reason := why_not_kernel_input(x):
-        return reason
     if x.dim() != 4:
         return f"the input has {x.dim()} dimensions"
     length, batch, heads, width = x.shape

@@ -14,7 +14,7 @@ import torch_npu
 from torch import Tensor
 
 from npu_adapter.ops.derivatives import first_order_only
-from npu_adapter.ops.fallback import falls_back, missing, note_if_missing, why_not_kernel_input
+from npu_adapter.ops.fallback import falls_back, kernel_takes, missing, note_if_missing
 from npu_adapter.ops.guard import Guarded, permutation, rounded
 
 _BY_MAP = "npu_moe_token_permute_with_routing_map"
@@ -34,7 +34,7 @@ def permute(
     `routing_map` and `probs` are [tokens, experts]. `experts_per_token` is ``routing_map.sum(1)``
     on the host. Without it, the host waits here to get it.
     """
-    if not len(tokens) or falls_back("npu_moe_token_permute", why_not_kernel_input(tokens)):
+    if not len(tokens) or not kernel_takes("npu_moe_token_permute", tokens):
         return None
     routing_map = routing_map.bool()
     if experts_per_token is None:
@@ -82,7 +82,7 @@ def permute_padded(
 
 def unpermute(rows: Tensor, row_of_slot: Tensor) -> Tensor:
     """Sum each token's rows."""
-    if not len(rows) or falls_back("npu_moe_token_unpermute", why_not_kernel_input(rows)):
+    if not len(rows) or not kernel_takes("npu_moe_token_unpermute", rows):
         zeros = rows.new_zeros(len(row_of_slot), rows.shape[1])
         return zeros.index_add(0, token_of_row(row_of_slot, len(rows)), rows)
     return _Sum.apply(rows, row_of_slot)

@@ -6,6 +6,7 @@ Every path is a literal ``"module:name"``, which a search finds and a test resol
 from __future__ import annotations
 
 import functools
+import operator
 import pkgutil
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -18,8 +19,13 @@ Wrap = Callable[[Any], Any]
 _IMPORTED_AT_FIRST_CALL = ("npu_adapter.mcore.", "npu_adapter.patches.")
 
 
-def around(path: str, *given: Any) -> Wrap:
-    """Wrap a function. Each call becomes ``logic(original, *given, *args, **kwargs)``."""
+def around(path: str, *given: Any, only_if: str | None = None) -> Wrap:
+    """Wrap a function. Each call becomes ``logic(original, *given, *args, **kwargs)``.
+
+    `only_if` names an attribute of a method's object, such as ``"config.tp_comm_overlap"``. It is
+    read at each call, and while it is false the logic is passed by.
+    """
+    is_wanted = only_if and operator.attrgetter(only_if)
 
     def wrap(original: Any) -> Any:
         logic = None if path.startswith(_IMPORTED_AT_FIRST_CALL) else pkgutil.resolve_name(path)
@@ -27,6 +33,8 @@ def around(path: str, *given: Any) -> Wrap:
         @functools.wraps(original)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             nonlocal logic
+            if is_wanted and not is_wanted(args[0]):
+                return original(*args, **kwargs)
             if logic is None:
                 logic = pkgutil.resolve_name(path)
             return logic(original, *given, *args, **kwargs)

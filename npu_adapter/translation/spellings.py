@@ -16,7 +16,7 @@ def to_npu(value: Any) -> Any:
     """Return the NPU's spelling of a CUDA device, and anything else as it is."""
     if isinstance(value, torch.device):
         return torch.device("npu", value.index) if value.type == "cuda" else value
-    return _respelled(value, "cuda", "npu")
+    return _respelled(value, "cuda", "npu") if isinstance(value, str) and "cuda" in value else value
 
 
 def as_cuda(value: Any) -> Any:

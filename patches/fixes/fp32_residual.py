@@ -1,9 +1,10 @@
 """Megatron rounds an fp32 residual to the layer's type, as it should only under autocast."""
 
+import functools
 from typing import Any
 
 from npu_adapter.mcore.options.declarations import CheckConfig
-from npu_adapter.patching import Fix, Original, Patch, Target, around
+from npu_adapter.patching import Fix, Original, Patch, Target, deferred
 
 _DROPOUT = "megatron.core.fusions.fused_bias_dropout"
 
@@ -13,7 +14,7 @@ PATCH = Patch(
     [
         Target(
             f"{_DROPOUT}:_bias_dropout_add_func(x_with_bias, residual, prob, training)",
-            around(f"{__name__}:add_in_fp32"),
+            deferred(f"{__name__}:adding_in_fp32"),
             until="0.16",
         )
     ],
@@ -22,13 +23,18 @@ PATCH = Patch(
 )
 
 
-def add_in_fp32(original: Original, x_with_bias: Any, residual: Any, *args: Any) -> Any:
+def adding_in_fp32(original: Original) -> Original:
     import torch
 
-    x, bias = x_with_bias
-    if x.dtype != residual.dtype == torch.float32 and not torch.is_autocast_enabled(x.device.type):
-        x_with_bias = x.float(), None if bias is None else bias.float()
-    return original(x_with_bias, residual, *args)
+    @functools.wraps(original)
+    def add(x_with_bias: Any, residual: Any, *args: Any) -> Any:
+        x, bias = x_with_bias
+        is_wider = x.dtype != residual.dtype == torch.float32
+        if is_wider and not torch.is_autocast_enabled(x.device.type):
+            x_with_bias = x.float(), None if bias is None else bias.float()
+        return original(x_with_bias, residual, *args)
+
+    return add
 
 
 def send_residual_in_fp32(config: Any) -> None:

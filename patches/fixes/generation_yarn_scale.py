@@ -15,9 +15,11 @@ PATCH = Patch(
             around(f"{__name__}:with_yarn_scale"),
             since="0.15",
             until="0.18",
+            shared=True,
         )
         for operand in ("query", "key")
     ],
+    after=["rope"],
     fix=Fix([], "The dynamic engine ignores YaRN's scale."),
 )
 

@@ -12,6 +12,7 @@ _ROUTER = "megatron.core.transformer.moe.router:TopKRouter"
 _ATTACH = (
     f"{_ROUTER}.attach_and_log_load_balancing_loss(self, activation, aux_loss_coeff, aux_loss, ...)"
 )
+_PER_TOKEN = "calculate_per_token_loss"
 _Z_LOSS = f"{_ROUTER}.apply_z_loss(self, logits, ...)"
 
 PATCH = Patch(
@@ -24,16 +25,31 @@ PATCH = Patch(
             until="0.13",
         ),
         Target(_ATTACH, around(f"{__name__}:attach_scaled"), since="0.14", until="0.15"),
-        Target(_ATTACH, around(f"{__name__}:attach_by_total_tokens"), since="0.16", until="0.18"),
-        Target(_ATTACH, around(f"{__name__}:attach_by_mean_tokens"), since="0.19", until="0.19"),
+        Target(
+            _ATTACH,
+            around(f"{__name__}:attach_by_total_tokens", only_if=_PER_TOKEN),
+            since="0.16",
+            until="0.18",
+        ),
+        Target(
+            _ATTACH,
+            around(f"{__name__}:attach_by_mean_tokens", only_if=_PER_TOKEN),
+            since="0.19",
+            until="0.19",
+        ),
         Target(
             f"{_ROUTER}._apply_seq_aux_loss",
-            around(f"{__name__}:apply_seq_aux_loss"),
+            around(f"{__name__}:apply_seq_aux_loss", only_if=_PER_TOKEN),
             since="0.16",
             until="0.18",
         ),
         Target(_Z_LOSS, around(f"{__name__}:apply_older_z_loss"), until="0.15"),
-        Target(_Z_LOSS, around(f"{__name__}:apply_z_loss"), since="0.16", until="0.18"),
+        Target(
+            _Z_LOSS,
+            around(f"{__name__}:apply_z_loss", only_if=_PER_TOKEN),
+            since="0.16",
+            until="0.18",
+        ),
     ],
     fix=Fix(
         ["#5047", "#5798"],
@@ -77,8 +93,7 @@ def apply_older_z_loss(original: Original, self: Any, *args: Any, **kwargs: Any)
 
 
 def apply_z_loss(original: Original, self: Any, *args: Any, **kwargs: Any) -> Any:
-    factor = _sharing_a_batch(self.config) if self.calculate_per_token_loss else 1
-    return _z_loss_times(factor, original, self, args, kwargs)
+    return _z_loss_times(_sharing_a_batch(self.config), original, self, args, kwargs)
 
 
 def _z_loss_times(factor: int, original: Original, router: Any, args: Any, kwargs: Any) -> Any:
@@ -91,8 +106,6 @@ def _z_loss_times(factor: int, original: Original, router: Any, args: Any, kwarg
 
 def apply_seq_aux_loss(original: Original, self: Any, *args: Any, **kwargs: Any) -> Any:
     """Megatron weighs this loss by the tokens of one sequence of the micro-batch."""
-    if not self.calculate_per_token_loss:
-        return original(self, *args, **kwargs)
     sequences = bind(original, (self, *args), kwargs).arguments["bsz"]
     coefficient = self.get_aux_loss_coeff("seq_aux_loss") * sequences
     with swapped(self, get_aux_loss_coeff=lambda kind: coefficient):
@@ -111,8 +124,6 @@ def attach_by_mean_tokens(original: Original, self: Any, *args: Any, **kwargs: A
 def _attach_by_tokens(original: Original, router: Any, args: Any, kwargs: Any, ranks: int) -> Any:
     from torch import Tensor
 
-    if not router.calculate_per_token_loss:
-        return original(router, *args, **kwargs)
     call = bind(original, (router, *args), kwargs)
     count = call.arguments["valid_token_count"]
     if count is None:

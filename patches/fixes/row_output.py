@@ -6,7 +6,7 @@ TransformerEngine's linear allows. The reductions now return an alias.
 Retire it when they no longer return their input.
 """
 
-from npu_adapter.patching import Fix, Patch, Target, around
+from npu_adapter.patching import Fix, Patch, Target, deferred
 
 PATCH = Patch(
     "row_output",
@@ -14,7 +14,7 @@ PATCH = Patch(
     [
         Target(
             f"megatron.core.tensor_parallel.mappings:{reduction}.forward(ctx, input_, ...)",
-            around("npu_adapter.mcore.layers.hooks:not_a_view"),
+            deferred("npu_adapter.mcore.layers.hooks:not_a_view"),
             shared=True,
         )
         for reduction in (

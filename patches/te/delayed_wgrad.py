@@ -8,7 +8,7 @@ Retire it when Megatron's own linears have a ``backward_dw`` that does the work.
 from npu_adapter.mcore.options.conditions import WITHOUT_TE, before
 from npu_adapter.mcore.options.declarations import Accepts, CheckConfig, Condition, SpeedOnly
 from npu_adapter.mcore.te.installed import decline_beside_transformer_engine
-from npu_adapter.patching import Patch, Target, around, instead
+from npu_adapter.patching import Patch, Target, around, deferred, instead
 
 _LAYERS = "megatron.core.tensor_parallel.layers"
 _PLANS = "megatron.core.models.common.model_chunk_schedule_plan"
@@ -30,7 +30,7 @@ PATCH = Patch(
             for target in (
                 Target(
                     f"{_LAYERS}:{kind}ParallelLinear._forward_impl(self, input, weight, ...)",
-                    around("npu_adapter.mcore.layers.delayed_wgrad:linear"),
+                    deferred("npu_adapter.mcore.layers.delayed_wgrad:delaying"),
                     shared=True,
                 ),
                 Target(

@@ -82,10 +82,19 @@ def is_delayed(layer: Any, x: Tensor, weights: Sequence[Tensor]) -> bool:
     )
 
 
-def linear(
+def delaying(original: Original) -> Original:
+    """In place of ``_forward_impl`` of Megatron's two linears."""
+
+    @functools.wraps(original)
+    def forward(*args: Any, **how: Any) -> Any:
+        return _linear(original, *args, **how) if _now.in_layer else original(*args, **how)
+
+    return forward
+
+
+def _linear(
     original: Original, self: Any, input: Tensor, weight: Tensor, *args: Any, **how: Any
 ) -> Any:
-    """In place of ``_forward_impl`` of Megatron's two linears."""
     if not is_delayed(self, input, [weight]) or how.get("grad_output_buffer") is not None:
         return original(self, input, weight, *args, **how)
 

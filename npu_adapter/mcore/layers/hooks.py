@@ -16,7 +16,8 @@ _NOT_USERS = ("megatron.core.distributed.", "torch.", "npu_adapter.")
 
 
 def are_watched(modules: Iterable[nn.Module]) -> bool:
-    return not all(_origin(hook).startswith(_NOT_USERS) for hook in forward_hooks(modules))
+    hooks = list(forward_hooks(modules))
+    return bool(hooks) and not all(_origin(hook).startswith(_NOT_USERS) for hook in hooks)
 
 
 def _origin(hook: Any) -> str:
@@ -24,6 +25,11 @@ def _origin(hook: Any) -> str:
     return getattr(function, "__module__", None) or ""
 
 
-def not_a_view(original: Original, *args: Any, **kwargs: Any) -> Tensor:
+def not_a_view(original: Original) -> Original:
     """Autograd forbids changing a function's result in place if it is the function's input."""
-    return original(*args, **kwargs).detach()
+
+    @functools.wraps(original)
+    def forward(*args: Any, **kwargs: Any) -> Tensor:
+        return original(*args, **kwargs).detach()
+
+    return forward

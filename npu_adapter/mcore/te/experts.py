@@ -16,7 +16,7 @@ from npu_adapter.errors import UnsupportedError
 from npu_adapter.mcore.compat import make_sharded_tensors
 from npu_adapter.mcore.layers import delayed_wgrad
 from npu_adapter.mcore.layers.parameter_marks import COLUMN, ROW, mark_sharded
-from npu_adapter.mcore.main_grad import experts_accumulate, placeholder, with_main_grad
+from npu_adapter.mcore.main_grad import experts_accumulate, placeholders, with_main_grad
 from npu_adapter.mcore.te.base import InitMethod, LinearBase
 from npu_adapter.mcore.te.extra_state import KEY
 from npu_adapter.mcore.te.initialization import initialize_shard, placement, remember_marks
@@ -113,7 +113,7 @@ class TEGroupedLinear(LinearBase, nn.Module):
             nn.init.zeros_(bias)
 
     def _each(self, name: str) -> list[Any]:
-        return [getattr(self, f"{name}{expert}") for expert in range(self.num_gemms)]
+        return list(map(functools.partial(getattr, self), _names(name, self.num_gemms)))
 
     def forward(
         self, x: Tensor, m_splits: Sequence[int] | Tensor
@@ -131,10 +131,11 @@ class TEGroupedLinear(LinearBase, nn.Module):
             y = with_main_grad(y, rows, weights, add)
         else:
             y = grouped_matmul(rows, [weight.mT for weight in weights], counts)
-        if self.apply_bias:
+        biases = self._each("bias") if self.use_bias else None
+        if biases and not self.skip_bias_add:
             expert_of_row = torch.repeat_interleave(torch.tensor(counts)).to(y.device)
-            y = y + torch.stack(self._each("bias")).to(y.dtype).index_select(0, expert_of_row)
-        return y.view(*x.shape[:-1], y.shape[-1]), self._each("bias") if self.return_bias else None
+            y = y + torch.stack(biases).to(y.dtype).index_select(0, expert_of_row)
+        return y.view(*x.shape[:-1], y.shape[-1]), biases if self.skip_bias_add else None
 
     def _accumulate(
         self, weights: Sequence[Any], counts: Sequence[int], x: Tensor, grad_output: Tensor
@@ -144,17 +145,17 @@ class TEGroupedLinear(LinearBase, nn.Module):
         is_small = x.numel() + grad_output.numel() <= _WORTH_A_LAUNCH * len(totals)
         if is_small and x.dtype != totals[0].dtype and _lie_in_reverse(totals):
             # The kernel walks forward through rows and gradients alike, in one launch.
-            x, grad_output = (torch.cat(t.split(list(counts))[::-1]) for t in (x, grad_output))
+            x, grad_output = [torch.cat(t.split(list(counts))[::-1]) for t in (x, grad_output)]
             totals, counts = totals[::-1], counts[::-1]
         accumulate_grouped(x, grad_output, totals, counts)
 
     def _gradients(
         self, weights: Sequence[Any], counts: Sequence[int], x: Tensor, grad_output: Tensor
-    ) -> list[Tensor]:
+    ) -> Sequence[Tensor]:
         """What autograd is to get for the weights, once their gradients are asked for."""
         if experts_accumulate(self.config, weights):
             self._accumulate(weights, counts, x, grad_output)
-            return [placeholder(weight) for weight in weights]
+            return placeholders(weights)
         parts = zip(x.split(list(counts)), grad_output.split(list(counts)), strict=True)
         return [gradient.t() @ rows for rows, gradient in parts]
 
@@ -236,6 +237,11 @@ class TERowParallelGroupedLinear(TEGroupedLinear):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, parallel_mode="row", **kwargs)
+
+
+@functools.cache
+def _names(kind: str, experts: int) -> tuple[str, ...]:
+    return tuple(f"{kind}{expert}" for expert in range(experts))
 
 
 def _lie_in_reverse(gradients: Sequence[Tensor]) -> bool:

@@ -37,6 +37,7 @@ class _Norm(KeepsMarks, nn.Module):
     weight: nn.Parameter
     eps: Any
     returns_residual = False
+    #: An fp32 residual stream ends here: the linear that follows takes the weights' dtype.
     fp32_residual = False
 
     def __init__(self, size: int, eps: float, zero_centered: bool, **placement: Any) -> None:
@@ -49,15 +50,11 @@ class _Norm(KeepsMarks, nn.Module):
             nn.init.zeros_(self.weight)
         restore_marks(self)
 
-    def _for_next_layer(self, normed: Tensor) -> Tensor:
-        """An fp32 residual stream ends here: the linear that follows takes the weights' dtype."""
-        return normed.to(self.weight.dtype) if self.fp32_residual else normed
-
 
 class LayerNorm(_Norm, torch.nn.LayerNorm):
     def forward(self, x: Tensor) -> Tensor:
         normed = layer_norm(x, self.weight, self.bias, self.eps, self.zero_centered_gamma)
-        return self._for_next_layer(normed)
+        return normed.to(self.weight.dtype) if self.fp32_residual else normed
 
 
 class RMSNorm(_Norm, torch.nn.RMSNorm):
@@ -67,4 +64,5 @@ class RMSNorm(_Norm, torch.nn.RMSNorm):
         self.weight.is_rmsnorm_weight = True  # type: ignore[attr-defined]
 
     def forward(self, x: Tensor) -> Tensor:
-        return self._for_next_layer(rms_norm(x, self.weight, self.eps, self.zero_centered_gamma))
+        normed = rms_norm(x, self.weight, self.eps, self.zero_centered_gamma)
+        return normed.to(self.weight.dtype) if self.fp32_residual else normed

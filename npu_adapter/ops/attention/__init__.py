@@ -7,9 +7,10 @@ the query's dtype.
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable
 from dataclasses import replace
-from itertools import accumulate
+from itertools import accumulate, starmap
 from typing import Any, NamedTuple
 
 import torch
@@ -75,10 +76,12 @@ def attention(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Te
         wide = functional.pad(value, (0, query.shape[-1] - value.shape[-1]))
         return attention(query, key, wide, options)[..., : value.shape[-1]].contiguous()
     call = Call(options, segments, _arguments(operands[0], operands[1], options, segments))
-    dense = (operand.contiguous() for operand in operands)
+    dense = map(Tensor.contiguous, operands)
     output, highest = kernel.Attention.apply(*dense, call.arguments.get("sink"), call)
-    _record_largest_logits(highest, query, call)
-    return output.view(*query.shape[:-1], -1).to(query.dtype)
+    if options.largest_logits is not None:
+        _record_largest_logits(highest, query, call)
+    output = output.view(*query.shape[:-1], -1)
+    return output if output.dtype == query.dtype else output.to(query.dtype)
 
 
 def end_to_end(packed_attention: Callable[..., Tensor], *operands: Tensor) -> Tensor:
@@ -151,6 +154,8 @@ _segments = functools.lru_cache(maxsize=64)(Packing.segments)
 
 
 def _same_dtype(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    if query.dtype == key.dtype == value.dtype:
+        return query, key, value
     widest = torch.promote_types(query.dtype, torch.promote_types(key.dtype, value.dtype))
     return query.to(widest), key.to(widest), value.to(widest)
 
@@ -220,7 +225,7 @@ def _why_not_options(query: Tensor, options: Options, segments: Segments) -> str
         return "there is a bias and the scale is 0"
     if options.packing and options.band == (0, 0):
         return "the window of packed sequences is one token"  # The kernel's backward refuses it.
-    if after is not None and any(queries > keys + after for queries, keys in segments):
+    if after is not None and max(starmap(operator.sub, segments), default=0) > after:
         return "causality or the window leaves some queries without a key"
     return None
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -72,9 +73,8 @@ class Call(NamedTuple):
         return _statistic_order(tuple(q for q, _ in self.segments), like.shape[1], like.device)
 
 
-def fold(tensor: Tensor) -> Tensor:
-    """The kernel's layouts are TND and SBH, which has the heads folded into one dimension."""
-    return tensor if tensor.dim() == 3 else tensor.flatten(2)
+#: The kernel's layouts are TND and SBH, which has the heads folded into one dimension.
+fold = operator.methodcaller("flatten", 2)
 
 
 def _forward(query: Tensor, key: Tensor, value: Tensor, call: Call) -> tuple[Any, ...]:
@@ -101,7 +101,7 @@ def _backward(*args: Any) -> tuple[Tensor, ...]:
         **call.arguments,
         **call.replay,
     )
-    return *(grads[i].view(like.shape) for i, like in enumerate(operands)), grads[4]
+    return *map(Tensor.view_as, grads, operands), grads[4]
 
 
 def _plain_backward(*args: Any) -> tuple[Tensor | None, ...]:
@@ -120,11 +120,13 @@ def _plain_backward(*args: Any) -> tuple[Tensor | None, ...]:
 def _kind(query: Tensor, key: Tensor, value: Tensor, *others: Any) -> Hashable:
     call = others[-1]
     options, mask, bias = call.options, call.mask, call.arguments.get("pse")
+    before, after = options.band
     return (
         (query.dtype, query.shape[-2:], value.shape[-2:], query.dim(), len(call.segments) > 1),
         (guard.rounded(len(query)), guard.rounded(len(key)), guard.rounded(query.shape[1])),
-        tuple(side and guard.rounded(side) for side in options.band),
-        tuple(None if t is None else tuple(n > 1 for n in t.shape[:-2]) for t in (mask, bias)),
+        (before and guard.rounded(before), after and guard.rounded(after)),
+        None if mask is None else tuple(n > 1 for n in mask.shape[:-2]),
+        None if bias is None else tuple(n > 1 for n in bias.shape[:-2]),
         (options.dropout > 0, "sink" in call.arguments, options.largest_logits is not None),
     )
 

@@ -98,8 +98,8 @@ class Options:
     @property
     def band(self) -> tuple[int | None, int | None]:
         """Causality and the window in one: the keys seen before and after, None for all."""
-        before, after = (None if side < 0 else side for side in self.window or (-1, -1))
-        return before, 0 if self.causal else after
+        before, after = self.window or (-1, -1)
+        return None if before < 0 else before, 0 if self.causal else None if after < 0 else after
 
 
 def raise_largest_logits(largest: Tensor, scores: Tensor) -> None:

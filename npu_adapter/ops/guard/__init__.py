@@ -6,6 +6,7 @@ ops/ launches each kernel through a `Guarded`. The modules beside this one hold 
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -68,6 +69,7 @@ def run_without_values() -> None:
     _State.has_values = False
 
 
+@functools.lru_cache(maxsize=4096)
 def rounded(count: int) -> int:
     """The next power of two, so that packed and routed batches have few kinds."""
     return 1 << (count - 1).bit_length()

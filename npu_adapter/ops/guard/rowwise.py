@@ -50,7 +50,7 @@ def _wide(x: Any) -> Any:
 
 
 def kind_of_rows(x: Tensor) -> Hashable:
-    return x.dtype, x.shape[-1], rounded(x.numel() // (x.shape[-1] or 1)), x.is_contiguous()
+    return x.dtype, x.shape[-1], rounded(x.shape[:-1].numel()), x.is_contiguous()
 
 
 def _normal_share(x: Tensor, approximate: str) -> tuple[Tensor, Tensor]:

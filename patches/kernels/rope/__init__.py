@@ -11,6 +11,7 @@ from npu_adapter.mcore.options.declarations import Accepts, SpeedOnly
 from npu_adapter.patching import Patch, Target, around, deferred
 
 _PACKAGE = "megatron.core.models.common.embeddings"
+_CONTEXT = "megatron.core.inference.contexts.dynamic_context:DynamicInferenceContext"
 _MODULE = f"{_PACKAGE}.rope_utils"
 
 PATCH = Patch(
@@ -19,11 +20,11 @@ PATCH = Patch(
     [
         Target(
             f"{_MODULE}:apply_rotary_pos_emb(t, freqs, config, cu_seqlens, mscale, ...)",
-            around(f"{__name__}.logic:apply_rotary_pos_emb"),
+            deferred(f"{__name__}.logic:apply_rotary_pos_emb"),
         ),
         Target(
             f"{_MODULE}:_apply_rotary_pos_emb_bshd(t, freqs, rotary_interleaved, ...)",
-            around(f"{__name__}.logic:apply_bshd"),
+            deferred(f"{__name__}.logic:apply_bshd"),
         ),
         Target(
             f"{_MODULE}:_apply_rotary_pos_emb_thd(t, cu_seqlens, freqs, rotary_interleaved, ...)",
@@ -40,6 +41,15 @@ PATCH = Patch(
             f"{_PACKAGE}.rotary_pos_embedding:MultimodalRotaryEmbedding.forward"
             "(self, position_ids, mrope_section, ...)",
             around(f"{__name__}.logic:multimodal_angles"),
+        ),
+        *(
+            Target(
+                f"{_CONTEXT}.apply_rotary_emb_{name}(self, {name}, {name}_emb, config, ...)",
+                around(f"{__name__}.logic:rotate_by_position", f"{name}_emb"),
+                since="0.13",
+                shared=True,
+            )
+            for name in ("query", "key")
         ),
         *MICRO_BATCH,
     ],

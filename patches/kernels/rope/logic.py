@@ -23,21 +23,28 @@ from npu_adapter.patching import Original, bind, swapped
 _of_each_token: WeakIdKeyDictionary = WeakIdKeyDictionary()
 
 
-def apply_rotary_pos_emb(
-    original: Original, t: Tensor, freqs: Tensor, config: Any, *args: Any, **kwargs: Any
-) -> Tensor:
+def apply_rotary_pos_emb(original: Original) -> Original:
     """Serves ``apply_rope_fusion``, which on a GPU passes the innermost functions by."""
-    if not config.apply_rope_fusion:
-        return original(t, freqs, config, *args, **kwargs)
-    call = bind(original, (t, freqs, config, *args), kwargs).arguments
-    call["rotary_interleaved"] = config.rotary_interleaved
-    if call.get("mla_rotary_interleaved") is None:
-        call["mla_rotary_interleaved"] = config.multi_latent_attention
-    return _rotate(call, call["cu_seqlens"] is not None)
+
+    @functools.wraps(original)
+    def apply(t: Tensor, freqs: Tensor, config: Any, *args: Any, **kwargs: Any) -> Tensor:
+        if not config.apply_rope_fusion:
+            return original(t, freqs, config, *args, **kwargs)
+        call = bind(original, (t, freqs, config, *args), kwargs).arguments
+        call["rotary_interleaved"] = config.rotary_interleaved
+        if call.get("mla_rotary_interleaved") is None:
+            call["mla_rotary_interleaved"] = config.multi_latent_attention
+        return _rotate(call, call["cu_seqlens"] is not None)
+
+    return apply
 
 
-def apply_bshd(original: Original, *args: Any, **kwargs: Any) -> Tensor:
-    return _rotate(bind(original, args, kwargs).arguments, packed=False)
+def apply_bshd(original: Original) -> Original:
+    @functools.wraps(original)
+    def apply(*args: Any, **kwargs: Any) -> Tensor:
+        return _rotate(bind(original, args, kwargs).arguments, packed=False)
+
+    return apply
 
 
 def apply_thd(original: Original, *args: Any, **kwargs: Any) -> Tensor:
@@ -49,6 +56,26 @@ def apply_thd(original: Original, *args: Any, **kwargs: Any) -> Tensor:
     for name in ("cu_seqlens", "cp_group", "max_seqlen"):
         call.pop(name, None)
     return unpacked(call.pop("t").unsqueeze(1), call.pop("freqs"), **call).squeeze(1)
+
+
+def rotate_by_position(original: Original, table: str, *args: Any, **kwargs: Any) -> Tensor:
+    """Megatron's dynamic context picks each token's angles anew, in every layer."""
+    call = bind(original, args, kwargs)
+    given = call.arguments
+    if not given["config"].multi_latent_attention:  # There each layer has a table of its own.
+        given[table] = _Table(given[table])
+    return original(*call.args, **call.kwargs)
+
+
+class _Table:
+    """Gives all layers of a step the same rows, which therefore share their cos and sin."""
+
+    def __init__(self, angles: Tensor) -> None:
+        self._angles = angles
+
+    def __getitem__(self, positions: Tensor) -> Tensor:
+        angles = self._angles
+        return derived(positions, "angles", lambda: angles[positions], also=[angles])
 
 
 def marking_tables(original: Original) -> Callable[..., Any]:
@@ -133,8 +160,10 @@ def _tables(
     freqs: Tensor, dtype: torch.dtype, scale: float, inverse: bool
 ) -> tuple[Tensor, Tensor]:
     def compute() -> tuple[Tensor, Tensor]:
-        sin_scale = -scale if inverse else scale
-        return (freqs.cos() * scale).to(dtype), (freqs.sin() * sin_scale).to(dtype)
+        cos, sin = freqs.cos(), freqs.sin()
+        if scale != 1 or inverse:
+            cos, sin = cos * scale, sin * (-scale if inverse else scale)
+        return cos.to(dtype), sin.to(dtype)
 
     return derived(freqs, ("cos and sin", dtype, scale, inverse), compute)
 

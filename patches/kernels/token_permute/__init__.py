@@ -7,7 +7,7 @@ Retire it when Megatron lets a backend supply the permutation.
 
 from npu_adapter.mcore.options.conditions import WITHOUT_TE
 from npu_adapter.mcore.options.declarations import Accepts, SpeedOnly
-from npu_adapter.patching import Patch, Target, around
+from npu_adapter.patching import Patch, Target, around, deferred
 
 _MODULE = "megatron.core.transformer.moe.moe_utils"
 _ALL_TO_ALL = "megatron.core.transformer.moe.token_dispatcher:MoEAlltoAllTokenDispatcher"
@@ -37,7 +37,7 @@ PATCH = Patch(
         # Rows that are in order are not copied, and a hook may change them in place.
         Target(
             "megatron.core.tensor_parallel.mappings:_AllToAll.forward(ctx, group, input, ...)",
-            around("npu_adapter.mcore.layers.hooks:not_a_view"),
+            deferred("npu_adapter.mcore.layers.hooks:not_a_view"),
             shared=True,
         ),
         Target(

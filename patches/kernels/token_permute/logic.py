@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from typing import Any
 
 from npu_adapter.ops import token_permute
@@ -13,8 +12,9 @@ EXPERTS_PER_TOKEN = "_experts_per_token"
 
 
 def permute(original: Original, *args: Any, **kwargs: Any) -> Any:
-    call = _unfused(original, args, kwargs)
+    call = bind(original, args, kwargs)
     given = call.arguments
+    given["fused"] = False
     operands = given["tokens"], given["routing_map"], given["probs"]
     experts_per_token = vars(given["routing_map"]).pop(EXPERTS_PER_TOKEN, None)
     result: token_permute.Permuted | None
@@ -32,8 +32,9 @@ def permute(original: Original, *args: Any, **kwargs: Any) -> Any:
 
 
 def unpermute(original: Original, *args: Any, **kwargs: Any) -> Any:
-    call = _unfused(original, args, kwargs)
+    call = bind(original, args, kwargs)
     given = call.arguments
+    given["fused"] = False
     rows, index = given["permuted_tokens"], given["sorted_indices"]
     if index.dim() > 1:  # Otherwise it is in upstream's form.
         if given["probs"] is None:
@@ -43,8 +44,9 @@ def unpermute(original: Original, *args: Any, **kwargs: Any) -> Any:
 
 
 def sort_chunks_by_idxs(original: Original, *args: Any, **kwargs: Any) -> Any:
-    call = _unfused(original, args, kwargs)
+    call = bind(original, args, kwargs)
     given = call.arguments
+    given["fused"] = False
     # Rows from a single rank are in order already.
     order = given["sorted_idxs"]
     if order.is_cpu and order.tolist() == list(range(len(given["split_sizes"]))):
@@ -62,9 +64,3 @@ def apply_router_token_dropping(original: Original, *args: Any, **kwargs: Any) -
     given.update(routing_probs=given["routing_map"].float(), drop_policy="probs")
     _, kept = original(*call.args, **call.kwargs)
     return probs * kept, kept
-
-
-def _unfused(original: Original, args: Any, kwargs: Any) -> inspect.BoundArguments:
-    call = bind(original, args, kwargs)
-    call.arguments["fused"] = False
-    return call

@@ -22,8 +22,10 @@ def copy_sizes_and_wait(
     original: Original, self: Any, point: str, *args: Any, **kwargs: Any
 ) -> Any:
     """What the permutation needs to know travels with the dispatcher's own sizes."""
+    if self.drop_and_pad or point != self.cuda_dtoh_point:
+        return original(self, point, *args, **kwargs)
     with swapped(self.config, moe_permute_fusion=False):
-        if self.drop_and_pad or not point == self.cuda_dtoh_point == "before_permutation_1":
+        if point != "before_permutation_1":
             return original(self, point, *args, **kwargs)
         self._maybe_update_cuda_sync_point(point)
         experts_per_token = self.routing_map.sum(1).to("cpu", non_blocking=True)

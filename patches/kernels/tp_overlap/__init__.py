@@ -36,13 +36,13 @@ PATCH = Patch(
     [
         Target(
             f"{_LAYERS}:ColumnParallelLinear._forward_impl(self, input, weight, ...)",
-            around(f"{__name__}.logic:column"),
+            around(f"{__name__}.logic:column", only_if="config.tp_comm_overlap"),
             since="0.14",
             shared=True,
         ),
         Target(
             f"{_LAYERS}:RowParallelLinear.forward(self, input_)",
-            around(f"{__name__}.logic:row"),
+            around(f"{__name__}.logic:row", only_if="config.tp_comm_overlap"),
             since="0.14",
             shared=True,
         ),

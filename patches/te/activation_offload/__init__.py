@@ -10,7 +10,7 @@ Retire it when Megatron offloads activations with its own linears.
 from npu_adapter.mcore.options.conditions import given
 from npu_adapter.mcore.options.declarations import Accepts, SpeedOnly
 from npu_adapter.mcore.te.installed import decline_beside_transformer_engine
-from npu_adapter.patching import Patch, Target, around, instead, returning
+from npu_adapter.patching import Patch, Target, around, deferred, instead, returning
 
 _FIELD = "fine_grained_activation_offloading"
 _SETTINGS = {"offload_modules": [], "fine_grained_offloading_buffer_size_gib": 0}
@@ -31,14 +31,14 @@ PATCH = Patch(
         ),
         Target(
             f"{_LINEAR}.forward(ctx, input, weight, ...)",
-            around(f"{__name__}.logic:linear_forward"),
+            deferred(f"{__name__}.logic:linear_forward"),
         ),
         Target(
-            f"{_LINEAR}.backward(ctx, grad_output)", around(f"{__name__}.logic:linear_backward")
+            f"{_LINEAR}.backward(ctx, grad_output)", deferred(f"{__name__}.logic:linear_backward")
         ),
         Target(
             "megatron.core.transformer.moe.experts:TEGroupedMLP.forward(self, ...)",
-            around(f"{__name__}.logic:experts"),
+            around(f"{__name__}.logic:experts", only_if=f"config.{_FIELD}"),
             shared=True,
         ),
         Target(

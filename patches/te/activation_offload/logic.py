@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from types import SimpleNamespace
 from typing import Any
 
@@ -16,23 +17,30 @@ switch = SimpleNamespace(CPUOffloadEnabled=False)
 _experts = SimpleNamespace(storages=frozenset())
 
 
-def linear_forward(original: Original, ctx: Any, input: Any, weight: Any, *args: Any) -> Any:
-    if switch.CPUOffloadEnabled:
-        ctx.live_weight = weight
-    return original(ctx, input, weight, *args)
+def linear_forward(original: Original) -> Original:
+    @functools.wraps(original)
+    def forward(ctx: Any, input: Any, weight: Any, *args: Any) -> Any:
+        if switch.CPUOffloadEnabled:
+            ctx.live_weight = weight
+        return original(ctx, input, weight, *args)
+
+    return forward
 
 
-def linear_backward(original: Original, ctx: Any, *gradients: Any) -> Any:
+def linear_backward(original: Original) -> Original:
     """A weight comes back from the hooks as an alias, without what Megatron has noted on it."""
-    if hasattr(ctx, "live_weight"):
-        ctx = Overlay(ctx, saved_tensors=(ctx.saved_tensors[0], ctx.live_weight))
-    return original(ctx, *gradients)
+
+    @functools.wraps(original)
+    def backward(ctx: Any, *gradients: Any) -> Any:
+        if hasattr(ctx, "live_weight"):
+            ctx = Overlay(ctx, saved_tensors=(ctx.saved_tensors[0], ctx.live_weight))
+        return original(ctx, *gradients)
+
+    return backward
 
 
 def experts(original: Original, self: Any, *args: Any, **kwargs: Any) -> Any:
     """The grouped matmul saves views of the weights, which lack Megatron's mark."""
-    if not self.config.fine_grained_activation_offloading:
-        return original(self, *args, **kwargs)
     with swapped(_experts, storages={p.untyped_storage().data_ptr() for p in self.parameters()}):
         return original(self, *args, **kwargs)
 
