@@ -1,24 +1,28 @@
-"""``npu-adapter plan --ranks N SCRIPT ARGS``"""
+"""``npu-adapter plan --ranks N COMMAND ARGS``"""
 
 from __future__ import annotations
 
 import argparse
 import importlib.util
 import os
+import shlex
 import sys
 from pathlib import Path
 
 from npu_adapter.cli import reports
 from npu_adapter.cli.output import add_json_option, print_json
 from npu_adapter.errors import AdapterError
-from npu_adapter.planning import estimate, launcher, layouts, summary
+from npu_adapter.planning import command, estimate, launcher, layouts, summary
+from npu_adapter.scanning.shell_scripts import is_shell_script
 
 MOST_RANKS = 16384
 _PICTURES = (".png", ".svg", ".pdf")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--ranks", type=int, default=1, metavar="N", help="the job's ranks")
+    parser.add_argument(
+        "--ranks", type=int, metavar="N", help="the job's ranks (default: its launcher's, or 1)"
+    )
     parser.add_argument("--chip", type=str.upper, choices=estimate.CHIPS, default="A2")
     parser.add_argument(
         "--vary",
@@ -29,12 +33,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--plot", metavar="FILE", help="draw memory over a step (matplotlib)")
     add_json_option(parser)
-    parser.add_argument("job", nargs=argparse.PARSER, metavar="SCRIPT", help="and its arguments")
+    parser.add_argument(
+        "job",
+        nargs=argparse.PARSER,
+        metavar="COMMAND",
+        help="a Python script, a launcher's line or 'bash train.sh', with its arguments",
+    )
 
 
 def execute(args: argparse.Namespace) -> int:
-    script, *arguments = args.job
-    _check(args, script)
+    _check(args)
+    script, arguments = _find_job(args)
     candidates = layouts.expand(arguments, args.vary)
     chip = estimate.CHIPS[args.chip]
     outcomes = launcher.run(script, args.ranks, chip, [layout.arguments for layout in candidates])
@@ -58,11 +67,35 @@ def execute(args: argparse.Namespace) -> int:
     return int(not best["fits"])
 
 
-def _check(args: argparse.Namespace, script: str) -> None:
+def _find_job(args: argparse.Namespace) -> tuple[str, list[str]]:
+    """This process moves to the job's folder, and `args` are completed from its launcher."""
+    if os.path.isfile(args.job[0]) and is_shell_script(args.job[0]):
+        options = [word for word in sys.argv[1 : -len(args.job)] if word != "--"]
+        raise AdapterError(
+            f"{args.job[0]} is a shell script. A plan takes over at its launcher, but its commands "
+            "before that do run. To go ahead:\n  "
+            + shlex.join(["npu-adapter", *options, "bash", *args.job])
+        )
+    args.plot = args.plot and os.path.abspath(args.plot)
+    job = command.enter(args.job)
+    if args.ranks is None and not job.ranks:
+        raise AdapterError("the launcher counts the cards of its node. Give --ranks.")
+    args.ranks = args.ranks or job.ranks
+    if job.ranks > 1 and job.ranks != args.ranks:
+        command.say(f"the launcher starts {job.ranks} ranks, and the plan is for {args.ranks}.")
+    if job.ranks_per_node > (cards := estimate.CHIPS[args.chip].cards_per_node):
+        command.say(
+            f"the launcher starts {job.ranks_per_node} ranks on a node, and the plan is for nodes "
+            f"of {cards}. Check --chip, which is {args.chip}."
+        )
+    _check(args)
+    return job.program, job.arguments
+
+
+def _check(args: argparse.Namespace) -> None:
     """Refuse what can be refused before minutes are spent."""
-    if not os.path.isfile(script):
-        raise AdapterError(f"there is no file {script!r}. Give the path of a Python script.")
-    if not 1 <= args.ranks <= MOST_RANKS:
+    layouts.expand([], args.vary)
+    if args.ranks is not None and not 1 <= args.ranks <= MOST_RANKS:
         raise AdapterError(f"--ranks is {args.ranks}. A plan has from 1 to {MOST_RANKS} ranks.")
     summary.buffer_bytes()
     if not args.plot:

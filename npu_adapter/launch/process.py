@@ -125,6 +125,17 @@ def become(command: list[str], environ: Mapping[str, str]) -> NoReturn:
     os.execvpe(command[0], command, environ)
 
 
+def run_with_offspring(
+    command: list[str], environ: Mapping[str, str], folder: str, seconds: float
+) -> int:
+    """Return its status once all that it started has ended too, or `seconds` later. For a child."""
+    ended, alive = os.pipe()
+    status = subprocess.call(command, env=environ, cwd=folder, pass_fds=[alive])
+    os.close(alive)
+    select.select([ended], [], [], seconds)
+    return status
+
+
 def in_forks(calls: Sequence[Callable[[], Any]], at_once: int) -> list[tuple[Any, str]]:
     """Return each call's result, or None if it died, and what it printed. For use in a child."""
     running: set[int] = set()

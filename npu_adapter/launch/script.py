@@ -29,7 +29,7 @@ def load(program: str, arguments: list[str], is_module: bool) -> Callable[[], No
     """Activate the adapter for the program, and return the call that runs it."""
     prepare(program, arguments, is_module)
     activate()
-    return functools.partial(run_as_main, _find_main(program) if is_module else None)
+    return functools.partial(run_as_main, find_main(program) if is_module else None)
 
 
 def prepare(program: str, arguments: list[str], is_module: bool = False) -> None:
@@ -41,7 +41,7 @@ def prepare(program: str, arguments: list[str], is_module: bool = False) -> None
     _translate([*_modules_in(folder), *([program.partition(".")[0]] if is_module else [])])
 
 
-def _find_main(module: str) -> ModuleSpec:
+def find_main(module: str) -> ModuleSpec:
     """What ``python -m`` would run. This imports the packages above it."""
     try:
         spec = importlib.util.find_spec(module)

@@ -21,7 +21,10 @@ _MOST_AT_ONCE = 4
 
 
 def run(path: str, ranks: int, chip: Chip, layouts: list[list[str]]) -> list[dict[str, Any]]:
-    """Return, for each of the script's command lines, its ``stages`` or an ``error``."""
+    """Return, for each of the script's command lines, its ``stages`` or an ``error``.
+
+    `path` is a file, or else the name of a module.
+    """
     environ = environment.for_job(emulate=True, NPU_ADAPTER_LOG="warning")
     environ.update(environment.for_rank(0, ranks, chip), OMP_NUM_THREADS="1")
     with tempfile.TemporaryDirectory(prefix="npu-adapter-") as folder:
@@ -37,7 +40,7 @@ def _serve(parent: Connection, path: str, ranks: int, layouts: list[Any], folder
     # If the script fills the host's memory, the kernel ends the plan and no other process.
     Path("/proc/self/oom_score_adj").write_text("1000")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    script.prepare(path, [])
+    script.prepare(path, [], is_module=not os.path.isfile(path))
     activate()
     import torch._dynamo  # noqa: F401  # Megatron's slowest import.
 

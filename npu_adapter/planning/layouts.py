@@ -35,10 +35,16 @@ def expand(arguments: list[str], varied: list[str]) -> list[Layout]:
     if (count := math.prod(map(len, axes.values()))) > MOST_LAYOUTS:
         raise AdapterError(f"--vary makes {count} layouts. Give at most {MOST_LAYOUTS}.")
     kept = _without(arguments, set(axes))
+    # ms-swift spells its flags with underscores.
+    names = "".join(word.partition("=")[0][2:] for word in arguments if word.startswith("--"))
+    joint = "_" if names.count("_") > names.count("-") else "-"
     layouts = []
     for chosen in itertools.product(*axes.values()):
         choices_by_flag = dict(zip(axes, chosen, strict=True))
-        added = [word for item in choices_by_flag.items() for word in _words(*item)]
+        spelled = [
+            ("--" + f[2:].replace("-", joint), value) for f, value in choices_by_flag.items()
+        ]
+        added = [word for item in spelled for word in _words(*item)]
         layouts.append(Layout(choices_by_flag, [*kept, *added]))
     return layouts
 
@@ -56,7 +62,7 @@ def _without(arguments: list[str], flags: set[str]) -> list[str]:
     kept, dropping = [], False
     for word in arguments:
         if word.startswith("--"):
-            dropping = word.partition("=")[0] in flags
+            dropping = word.partition("=")[0].replace("_", "-") in flags
         if not dropping:
             kept.append(word)
     return kept

@@ -15,7 +15,7 @@ from npu_adapter.emulator.chips import current_chip
 from npu_adapter.errors import AdapterError
 from npu_adapter.launch import environment, script
 from npu_adapter.ops import guard
-from npu_adapter.planning import files, megatron_job
+from npu_adapter.planning import files, megatron_job, swift_job
 from npu_adapter.planning.steps import Finished, Steps
 
 
@@ -35,9 +35,10 @@ def run(
         shapes.start(rank, ranks, tape, steps.launch, steps.collective)
         guard.run_without_values()
         megatron_job.install(steps, scratch)
+        swift_job.install(scratch, progress)
         register_optimizer_step_post_hook(steps.after_torch_step)
         vars(torch)["save"] = lambda *args, **kwargs: None
-        script.run_as_main()
+        script.run_as_main(None if os.path.isfile(sys.argv[0]) else script.find_main(sys.argv[0]))
     except Finished:
         return {"rank": rank, **steps.record(), "tape": tape}
     except AdapterError as error:

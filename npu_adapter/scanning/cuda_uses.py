@@ -33,7 +33,7 @@ _NVIDIA_ONLY = {
     r".*\.cuda_stream": "an NPU stream's handle is npu_stream",
     r"triton\.(jit|autotune)": "a Triton kernel raises when translated code launches it",
 }
-_VARIABLES = {
+VARIABLES = {
     r"CUDA_VISIBLE_DEVICES": "set ASCEND_RT_VISIBLE_DEVICES",
     r"PYTORCH_CUDA_ALLOC_CONF": "set PYTORCH_NPU_ALLOC_CONF",
     r"CUDA_LAUNCH_BLOCKING": "set ASCEND_LAUNCH_BLOCKING",
@@ -137,7 +137,7 @@ def _rule_on_string(node: ast.Constant, parents: dict[ast.AST, ast.AST]) -> Ruli
         return _TRANSLATED if compared or text.startswith("torch.") else ("handled", "forwarded")
     if re.fullmatch(r"(.*:)?nccl(,.*)?", text, re.IGNORECASE):
         return ("not handled", "the backend is named hccl") if compared else ("handled", "mapped")
-    for pattern, note in _VARIABLES.items():
+    for pattern, note in VARIABLES.items():
         if re.fullmatch(pattern, text):
             return "not handled", note
     return None

@@ -12,9 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from npu_adapter.errors import AdapterError
-from npu_adapter.scanning import notebooks
-from npu_adapter.scanning.cuda_uses import find_uses
+from npu_adapter.scanning import notebooks, shell_scripts
+from npu_adapter.scanning.cuda_uses import Use, find_uses
 from npu_adapter.settings import read_packages
+
+_SUFFIXES = (".py", ".ipynb", *shell_scripts.SUFFIXES)
 
 
 def scan(sources: list[str]) -> dict[str, Any]:
@@ -23,7 +25,7 @@ def scan(sources: list[str]) -> dict[str, Any]:
     findings = []
     for file in dict.fromkeys(files):
         try:
-            uses = find_uses(_read(file))
+            uses = _uses_in(file)
         except (OSError, SyntaxError, ValueError, RecursionError, MemoryError) as error:
             unreadable.append(_problem(file, error))
             continue
@@ -60,16 +62,18 @@ def _is_translated(file: Path) -> bool:
     return False
 
 
-def _read(file: Path) -> ast.Module:
+def _uses_in(file: Path) -> list[Use]:
     if not stat.S_ISREG(file.stat().st_mode):
         raise OSError("it is not a regular file")
     # As bytes, so that Python itself deals with a BOM, CRLF and a declared encoding.
     content = file.read_bytes()
+    if shell_scripts.is_shell_script(file):
+        return shell_scripts.find_uses(content)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         if file.suffix == ".ipynb":
-            return notebooks.parse(content, str(file))
-        return ast.parse(content, str(file))
+            return find_uses(notebooks.parse(content, str(file)))
+        return find_uses(ast.parse(content, str(file)))
 
 
 def _files(source: str, unreadable: list[dict[str, Any]]) -> list[Path]:
@@ -80,7 +84,9 @@ def _files(source: str, unreadable: list[dict[str, Any]]) -> list[Path]:
         )
     files = [file for root in roots for file in _walk(root, unreadable)]
     if not files:
-        raise AdapterError(f"{source!r} holds no Python files. Give a script or a source folder.")
+        raise AdapterError(
+            f"{source!r} holds no Python files or shell scripts. Give a script or a source folder."
+        )
     return files
 
 
@@ -115,6 +121,4 @@ def _walk(root: Path, unreadable: list[dict[str, Any]]) -> Iterator[Path]:
                 seen.add(real)
                 kept.append(name)
         folders[:] = kept
-        yield from (
-            Path(folder, name) for name in sorted(names) if name.endswith((".py", ".ipynb"))
-        )
+        yield from (Path(folder, name) for name in sorted(names) if name.endswith(_SUFFIXES))

@@ -31,7 +31,7 @@ MAY_IMPORT = {
     "parallel": {"ops", "forwarding", "patching"},
     "mcore": {"ops", "parallel", "checkpoint", "forwarding", "translation", "patching"},
     "patches": {"mcore", "ops", "parallel", "checkpoint", "forwarding", "translation", "patching"},
-    "scanning": {"translation"},
+    "scanning": {"translation", "patching", "mcore"},
     "launch": {"patching", "translation", "emulator", "ops"},
     "doctor": {"launch", "patching"},
     "planning": {"launch", "patching", "emulator", "ops"},

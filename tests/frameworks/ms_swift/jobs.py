@@ -43,6 +43,9 @@ class Job:
         rows = map(json.loads, (self.folder / "logging.jsonl").read_text().splitlines())
         return [row[name] for row in rows if name in row]
 
+    def peak(self, rank):
+        return int(self.folder.with_suffix(f".{rank}.peak").read_text())
+
     @property
     def launches(self):
         return json.loads(self.folder.with_suffix(".launches").read_text())
@@ -110,5 +113,7 @@ def _rank(command, arguments, folder, rank, env):
     getattr(swift.megatron, f"megatron_{command}_main")(arguments)
     fakes = ("mindspeed", "megatron_adaptor", "transformer_engine", "apex", "fla")
     assert not [name for name in sys.modules if name.partition(".")[0] in fakes]
+    if emulator.is_running():
+        folder.with_suffix(f".{rank}.peak").write_text(str(emulator.usage().peak_memory))
     if rank == 0 and emulator.is_running():
         folder.with_suffix(".launches").write_text(json.dumps(emulator.usage().launches))

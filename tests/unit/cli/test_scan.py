@@ -116,3 +116,32 @@ def test_no_python_in_a_notebook_is_dropped(cell, line):
     cells = [{"cell_type": "code", "source": source} for source in ("a\nb\n", cell)]
     uses = find_uses(notebooks.parse(json.dumps({"cells": cells}).encode(), "book.ipynb"))
     assert [(use.line, use.verdict) for use in uses] == [(2 + line, NOT)]
+
+
+LAUNCH_SCRIPT = """\ufeff#!/bin/bash
+export CUDA_VISIBLE_DEVICES=0,1 CUDA_DEVICE_MAX_CONNECTIONS=1  # NCCL_DEBUG=INFO
+NCCL_IB_HCA=mlx5 nvidia-smi
+DTYPE=${DTYPE:-fp64}
+ARGS="--moe-router-dtype $DTYPE \\
+    --batch-invariant-mode --sequence-parallel"
+MORE=(--moe-token-dispatcher-type=flex --moe-router-dtype fp32 --use-kitchen false)
+# --use-kitchen
+torchrun --nnodes 2 pretrain_gpt.py $ARGS "${MORE[@]}" --n-group 8 --smart-swap
+"""
+
+
+def test_a_shell_script_is_read_for_variables_and_flags(tmp_path):
+    (tmp_path / "train.sh").write_bytes(LAUNCH_SCRIPT.replace("\n", "\r\n").encode())
+    result = npu_adapter("scan", "--json", tmp_path)
+    assert result.returncode == 1 and not result.report["unreadable"]
+    assert [(row["line"], row["what"], row["verdict"]) for row in result.report["findings"]] == [
+        (2, "CUDA_DEVICE_MAX_CONNECTIONS", "handled"),
+        (2, "CUDA_VISIBLE_DEVICES", "not handled"),
+        (3, "NCCL_IB_HCA", "not handled"),
+        (3, "nvidia-smi", "not handled"),
+        (5, "--moe-router-dtype fp64", "not handled"),
+        (6, "--batch-invariant-mode", "not handled"),
+        (7, "--moe-token-dispatcher-type flex", "handled"),
+        (9, "--n-group 8", "handled"),
+        (9, "--smart-swap", "not handled"),
+    ]
