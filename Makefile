@@ -4,7 +4,7 @@ TEXT_OPTION = $${TEXT:+--text "$$TEXT"}
 # Two processes, or one on a host with NPUs. The tests of a file share ranks and references.
 PYTEST := $(PY) -m pytest -n auto --dist loadfile
 
-.PHONY: setup demo test test-slow test-long lint test-contract test-frameworks test-matrix bench docs
+.PHONY: setup demo test test-slow test-long lint test-contract test-frameworks test-matrix record-cuda bench docs
 
 setup:
 	@ci/setup
@@ -35,6 +35,10 @@ test-frameworks:
 
 test-matrix: setup
 	ci/matrix --parity --update
+
+# On a host with a GPU. TEST_CUDA_PYTHON names the Python that has TransformerEngine.
+record-cuda: setup
+	TEST_CUDA=record $(PY) -m pytest -n 4 tests/cuda/test_jobs.py -m "not slow"
 
 bench: setup
 	$(PY) -m benchmarks

@@ -1,7 +1,9 @@
+from collections import Counter
+
 import pytest
 
 from npu_adapter.patching.releases import NEWEST, OLDEST
-from tests.support import ranks
+from tests.support import cuda, ranks
 from tests.support.releases import installed_version, release_of
 
 DEFAULT_RELEASE = (0, 16)
@@ -108,4 +110,8 @@ def pytest_terminal_summary(terminalreporter):
     if _for_other_releases:
         terminalreporter.write_line(f"tests for other releases only: {len(_for_other_releases)}")
     if ranks.references_used:
-        terminalreporter.write_line(f"references: {'; '.join(sorted(ranks.references_used))}")
+        counts = Counter({ranks.ON_CPU: 0, cuda.LIVE: 0, cuda.RECORDED: 0})
+        counts.update(reference for reference, _ in ranks.references_used)
+        terminalreporter.write_line("tests by reference:")
+        for reference, count in counts.items():
+            terminalreporter.write_line(f"{count:6} {reference}")

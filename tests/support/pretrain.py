@@ -78,7 +78,7 @@ def pretrain_here(folder, flags, after_step=None):
 
     training.training_log = record
     try:
-        _start(training.pretrain, provide_model)
+        start(provide_model, _datasets, _forward)
     except SystemExit as stop:
         if not report["iterations"]:
             raise
@@ -86,15 +86,16 @@ def pretrain_here(folder, flags, after_step=None):
     return report
 
 
-def _start(run, provide_model):
+def start(provide_model, provide_datasets, forward):
+    """Calls `pretrain()` with the flags in `sys.argv`, in the way of this release."""
     from megatron.core.enums import ModelType
-    from megatron.training import argument_utils, arguments, global_vars
+    from megatron.training import argument_utils, arguments, global_vars, training
 
     parts = {
-        "train_valid_test_dataset_provider": _datasets,
+        "train_valid_test_dataset_provider": provide_datasets,
         "model_provider": provide_model,
         "model_type": ModelType.encoder_or_decoder,
-        "forward_step_func": _forward,
+        "forward_step_func": forward,
     }
     if megatron_release() >= (0, 18):
         args = arguments.parse_and_validate_args()
@@ -103,7 +104,7 @@ def _start(run, provide_model):
         global_vars.set_run_config(parts["cfg_container"])
     if megatron_release() == (0, 20):
         global_vars.initialize_runtime_services(args, training=True)
-    run(**parts)
+    training.pretrain(**parts)
 
 
 def _model(pre_process=True, post_process=True, vp_stage=None, config=None, pg_collection=None):

@@ -18,18 +18,22 @@ _side = "bare"
 
 
 def device():
-    """This rank's device: an NPU, or on the reference side a GPU or the CPU."""
+    """This rank's device: an NPU, a GPU, or on the reference side the CPU."""
     import torch
 
     if _side == "npu":
         return torch.device("npu", torch.npu.current_device())
-    if torch.cuda.device_count():
+    if _side == "cuda":
         return torch.device("cuda", torch.cuda.current_device())
     return torch.device("cpu")
 
 
 def on_npu_side():
     return _side == "npu"
+
+
+def on_cuda_side():
+    return _side == "cuda"
 
 
 def megatron_release():
@@ -40,10 +44,8 @@ def megatron_release():
 
 def prepare_reference():
     from tests.support import cuda_on_cpu
-    from tests.support.ranks import has_gpu
 
-    if not has_gpu():
-        cuda_on_cpu.install()
+    cuda_on_cpu.install()
 
 
 def main(job, index):
@@ -123,7 +125,7 @@ def _join(job, index):
     if _side == "npu":
         torch.npu.set_device(index)
         backend = "hccl"
-    elif torch.cuda.device_count():
+    elif _side == "cuda":
         torch.cuda.set_device(index)
         backend = "nccl"
     torch.distributed.init_process_group(

@@ -32,6 +32,8 @@ MEGATRON = [
 def preload(kind, path):
     from tests.support import rank, stock_mends
 
+    if kind == "nothing":
+        return
     if path:
         sys.path.insert(0, path)
     if kind == "npu":

@@ -2,7 +2,7 @@
 
     on_npu(f, x, world=2)                 with the adapter: on NPUs if there are any, else emulated
     on_npu(f, disable=["norm"])           the same with patches off
-    on_reference(f, x)                    stock Megatron, no adapter: on CUDA, else on CPU and Gloo
+    on_reference(f, x)                    stock Megatron, no adapter, on the CPU and Gloo
     on_bare_torch(f, env=npu_env())       only torch is loaded, for tests of the import itself
 
 `f` is a module-level function, and imports Megatron inside its body. Tensors come back on the
@@ -26,7 +26,9 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 TIMEOUT = float(os.environ.get("TEST_TIMEOUT", 240))
 
-#: The kinds of reference that this run has used, for the report.
+ON_CPU = "stock Megatron on CPU and Gloo (test shim)"
+
+#: For the report: each kind of reference, paired with each test that has used it.
 references_used = set()
 #: How often a test has had a result of `on_reference`.
 comparisons = 0
@@ -92,9 +94,18 @@ def shared_reference(function):
 def _count_comparison():
     global comparisons
     comparisons += 1
-    references_used.add(
-        "stock Megatron on CUDA" if has_gpu() else "stock Megatron on CPU and Gloo (test shim)"
-    )
+    compared_with(ON_CPU)
+
+
+def on_interpreter(python, function, *args, env, side="cuda", training=False, **options):
+    """Stock Megatron under another Python, which is given this one's copy of it.
+
+    Its ranks do all their imports themselves: one may start CUDA, which no fork survives.
+    """
+    with tempfile.TemporaryDirectory(prefix="megatron-") as folder:
+        Path(folder, "megatron").symlink_to(megatron_folder(training))
+        env = {"NPU_ADAPTER": "0", **env}
+        return _run("nothing", side, function, args, env, python=python, path=folder, **options)
 
 
 def on_bare_torch(function, *args, env=None, **options):
@@ -102,8 +113,9 @@ def on_bare_torch(function, *args, env=None, **options):
 
 
 def compared_with(reference):
-    """Tell the report of a reference other than stock Megatron, such as "float64 torch"."""
-    references_used.add(reference)
+    """Tell the report of the running test's reference, such as "float64 torch"."""
+    test = os.environ.get("PYTEST_CURRENT_TEST", "").rpartition(" (")[0]
+    references_used.add((reference, test))
 
 
 def npu_env():
@@ -112,7 +124,7 @@ def npu_env():
 
 
 def clean_env(**extra):
-    """An environment for a subprocess: loopback only, one thread, no inherited switches."""
+    """An environment for a subprocess: loopback only, one thread, no GPU, no switches."""
     env = {
         name: value
         for name, value in os.environ.items()
@@ -120,6 +132,7 @@ def clean_env(**extra):
     }
     env.pop("PYTHONDONTWRITEBYTECODE", None)
     env.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", MASTER_ADDR="127.0.0.1")
+    env["CUDA_VISIBLE_DEVICES"] = ""
     if not has_npu():
         env["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
     return {**env, **extra}
@@ -128,13 +141,6 @@ def clean_env(**extra):
 @functools.cache
 def has_npu():
     return any(Path("/dev").glob("davinci[0-9]*"))
-
-
-@functools.cache
-def has_gpu():
-    import torch
-
-    return torch.version.cuda is not None and torch.cuda.device_count() > 0
 
 
 @functools.cache
@@ -151,6 +157,14 @@ def training_path():
     return folder
 
 
+def megatron_folder(training=False):
+    """The package that ranks will import, found without importing it."""
+    if beside := training and training_path():
+        return beside / "megatron"
+    roots = importlib.util.find_spec("megatron").submodule_search_locations
+    return next(Path(root) for root in roots if Path(root, "core", "package_info.py").exists())
+
+
 def _run(parent, side, function, args, env, world=1, init=True, training=False, **limits):
     """`init=False` leaves the device and torch.distributed alone. `training=True` gives a
     Megatron that has `megatron.training`. `grace` is how long to wait for the other ranks once
@@ -160,14 +174,15 @@ def _run(parent, side, function, args, env, world=1, init=True, training=False, 
         folder = Path(folder)
         (folder / "call").write_bytes(pickle.dumps((function, args)))
         job = {"folder": str(folder), "side": side, "world": world, "init": init, "env": env}
-        job |= {"timeout": TIMEOUT, "grace": 1, "deterministic": is_deterministic, **limits}
+        job |= {"timeout": TIMEOUT, "grace": 1, "deterministic": is_deterministic}
+        job |= {"path": str(training_path() or "") if training else "", **limits}
         test = os.environ.get("PYTEST_CURRENT_TEST")
         _launches[test] += 1
         job["seed"] = f"{test} {_launches[test]}"
-        job["path"] = str(training_path() or "") if training else ""
-        job["preloaded"] = parent != "torch"
-        job["preload_training"] = training and parent != "torch"
-        endings = _parent(parent, "" if parent == "torch" else job["path"]).run(job)
+        job["preloaded"] = parent in ("npu", "reference")
+        job["preload_training"] = training and job["preloaded"]
+        path = job["path"] if job["preloaded"] else ""
+        endings = _parent(parent, path, job.get("python", sys.executable)).run(job)
         output = "".join(p.read_text(errors="replace") for p in sorted(folder.glob("*.log")))
         print(output, end="")
         outcomes = [_outcome(folder / f"{rank}.out", endings[rank]) for rank in range(world)]
@@ -186,12 +201,12 @@ def _outcome(path, ending):
 class _Parent:
     """The process that ranks are forked from. It ends when its input is closed."""
 
-    def __init__(self, kind, path):
+    def __init__(self, kind, path, python):
         env = clean_env(**(npu_env() if kind == "npu" else {}))
         if kind == "reference":
             env.update(NPU_ADAPTER="0", TORCH_DEVICE_BACKEND_AUTOLOAD="0")
         self.process = subprocess.Popen(
-            [sys.executable, "-m", "tests.support.rank_parent", kind, path],
+            [python, "-m", "tests.support.rank_parent", kind, path],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             cwd=ROOT,
@@ -220,7 +235,7 @@ class _Parent:
 _parents = {}
 
 
-def _parent(kind, path):
-    if (kind, path) not in _parents or _parents[kind, path].process.poll() is not None:
-        _parents[kind, path] = _Parent(kind, path)
-    return _parents[kind, path]
+def _parent(*key):
+    if key not in _parents or _parents[key].process.poll() is not None:
+        _parents[key] = _Parent(*key)
+    return _parents[key]

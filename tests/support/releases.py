@@ -1,8 +1,6 @@
 """Versions, read without the adapter, since the ranks of the stock reference import this too."""
 
-import importlib.util
 import re
-from pathlib import Path
 
 from packaging.version import Version
 
@@ -16,10 +14,7 @@ def release_of(version):
 
 def installed_version(training=False):
     """That of the Megatron which ranks will import, found without importing it."""
-    beside = training and ranks.training_path()
-    spec = importlib.util.find_spec("megatron")
-    roots = [beside / "megatron"] if beside else spec.submodule_search_locations
-    info = next(p for root in roots if (p := Path(root, "core", "package_info.py")).exists())
+    info = ranks.megatron_folder(training) / "core/package_info.py"
     return ".".join(re.findall(r"^(?:MAJOR|MINOR|PATCH) = (\d+)", info.read_text(), re.MULTILINE))
 
 

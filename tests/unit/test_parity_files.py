@@ -38,7 +38,7 @@ def test_each_patch_has_its_file():
 HEAD = """
 import pytest
 from tests.support import ranks
-ranks._run = ranks.has_gpu = lambda *args, **options: None
+ranks._run = lambda *args, **options: None
 def test_ours(): pass
 """
 FILES = {
