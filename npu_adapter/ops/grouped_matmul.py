@@ -39,6 +39,15 @@ def grouped_matmul(x: Tensor, weights: Tensor | Sequence[Tensor], counts: Sequen
     return _GroupedMatmul.apply(x.contiguous(), counts, *operands)
 
 
+def weight_gradients(left: Tensor, right: Tensor, counts: Counts) -> Tensor:
+    """``left.T @ right`` of each expert's rows, as [experts, k, n]. Without autograd."""
+    like = left.new_empty(()).expand(len(counts), left.shape[1], right.shape[1])
+    if len(counts) == 1 or not len(left) or falls_back("npu_grouped_matmul", _why_not(left, like)):
+        return _plain(left.mT, [right], left, counts, _SPLIT_INNER)
+    ends = group_ends(counts, left.device)
+    return _multiply(left.contiguous().mT, [right.contiguous()], ends, counts, _SPLIT_INNER)
+
+
 def _why_not(x: Tensor, weights: Tensor | Sequence[Tensor]) -> str | None:
     if len(weights) > _MOST_STACKED:
         return f"there are more than {_MOST_STACKED} local experts"

@@ -23,7 +23,7 @@ def around(path: str, *given: Any, only_if: str | None = None) -> Wrap:
     """Wrap a function. Each call becomes ``logic(original, *given, *args, **kwargs)``.
 
     `only_if` names an attribute of a method's object, such as ``"config.tp_comm_overlap"``. It is
-    read at each call, and while it is false the logic is passed by.
+    read at each call, and while it is false or absent the logic is passed by.
     """
     is_wanted = only_if and operator.attrgetter(only_if)
 
@@ -33,7 +33,11 @@ def around(path: str, *given: Any, only_if: str | None = None) -> Wrap:
         @functools.wraps(original)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             nonlocal logic
-            if is_wanted and not is_wanted(args[0]):
+            try:
+                is_passed_by = is_wanted and not is_wanted(args[0])
+            except AttributeError:  # A config lacks a flag that it was not given.
+                is_passed_by = True
+            if is_passed_by:
                 return original(*args, **kwargs)
             if logic is None:
                 logic = pkgutil.resolve_name(path)

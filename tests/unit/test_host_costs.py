@@ -1,11 +1,11 @@
-"""What keeps a layer cheap for the host. benchmarks/host.py has the limits."""
+"""What keeps a layer cheap for the host. benchmarks/step.py has the limits."""
 
 import inspect
 
 import pytest
 
-from benchmarks import host
 from npu_adapter.patching import around, bind
+from tests.support import generation
 from tests.support.ranks import has_npu, on_npu
 
 
@@ -60,8 +60,34 @@ def test_a_wrappers_condition_is_read_at_each_call():
     assert layer.forward() == 2
 
 
+def calls_of(name):
+    from benchmarks import _host_work, _jobs
+
+    return _host_work.of_a_layer(_jobs.HOST_JOBS[name])
+
+
 @pytest.mark.slow
-@pytest.mark.skipif(has_npu(), reason="only the emulator counts launches")
-def test_the_counts_are_within_their_limits():
-    (rows,) = on_npu(host.measure)
-    assert [row for row in rows if row[1] > row[2]] == []
+@pytest.mark.skipif(has_npu(), reason="only the emulator counts")
+@pytest.mark.parametrize(("name", "most"), [("host-dense", 230), ("host-64-experts", 400)])
+def test_a_layers_calls_are_few_and_do_not_grow_with_its_experts(name, most):
+    (found,) = on_npu(calls_of, name)
+    assert found["calls"] <= most and found["inspect"] == 0
+
+
+def launches_of_the_last_step():
+    from npu_adapter import emulator
+
+    case = generation.Case(generation.gpt(num_layers=3), new_tokens=3)
+    engine, steps = generation.start_engine(case), []
+    layers = engine.controller.inference_wrapped_model.model.decoder.layers
+    layers[0].register_forward_pre_hook(lambda *_: emulator.reset_usage())
+    layers[-1].register_forward_hook(lambda *_: steps.append(emulator.usage().launches))
+    generation.ask(engine, case)
+    return steps[-1]
+
+
+@pytest.mark.megatron(since="0.13")
+@pytest.mark.skipif(has_npu(), reason="only the emulator counts")
+def test_the_layers_of_a_decode_step_share_the_angles_of_its_queries_and_keys():
+    (launches,) = on_npu(launches_of_the_last_step)
+    assert (launches["npu_rotary_mul"], launches["cos"]) == (6, 2)

@@ -14,14 +14,14 @@ from torch import Tensor, nn
 
 from npu_adapter.errors import UnsupportedError
 from npu_adapter.mcore.compat import make_sharded_tensors
-from npu_adapter.mcore.layers import delayed_wgrad
+from npu_adapter.mcore.layers import delayed_wgrad, late_wgrad
 from npu_adapter.mcore.layers.parameter_marks import COLUMN, ROW, mark_sharded
 from npu_adapter.mcore.main_grad import experts_accumulate, placeholders, with_main_grad
 from npu_adapter.mcore.te.base import InitMethod, LinearBase
 from npu_adapter.mcore.te.extra_state import KEY
 from npu_adapter.mcore.te.initialization import initialize_shard, placement, remember_marks
 from npu_adapter.ops.grad_accumulation import accumulate_grouped
-from npu_adapter.ops.grouped_matmul import grouped_matmul
+from npu_adapter.ops.grouped_matmul import grouped_matmul, weight_gradients
 
 _AXES: dict[str | None, dict[str, int]] = {"column": COLUMN, "row": ROW, None: {}}
 # So many half-precision values are copied in about the time that the host needs for one launch.
@@ -121,7 +121,12 @@ class TEGroupedLinear(LinearBase, nn.Module):
         counts = m_splits.tolist() if isinstance(m_splits, Tensor) else m_splits
         rows = x.reshape(-1, x.shape[-1])
         weights = self._each("weight")
-        if delayed_wgrad.is_delayed(self, rows, weights):
+        if late := late_wgrad.planned.get(id(weights[0])):
+            y = grouped_matmul(rows, [weight.detach().mT for weight in weights], counts)
+            adds = experts_accumulate(self.config, weights)
+            how = functools.partial(self._accumulate if adds else self._gradients, weights)
+            y = late.attach(y, rows, tuple(counts), how, adds)
+        elif delayed_wgrad.is_delayed(self, rows, weights):
             y = grouped_matmul(rows, [weight.detach().mT for weight in weights], counts)
             gradients = functools.partial(self._gradients, weights, tuple(counts))
             y = delayed_wgrad.with_delayed(y, rows, self, weights, gradients)
@@ -156,8 +161,7 @@ class TEGroupedLinear(LinearBase, nn.Module):
         if experts_accumulate(self.config, weights):
             self._accumulate(weights, counts, x, grad_output)
             return placeholders(weights)
-        parts = zip(x.split(list(counts)), grad_output.split(list(counts)), strict=True)
-        return [gradient.t() @ rows for rows, gradient in parts]
+        return weight_gradients(grad_output, x, tuple(counts)).unbind()
 
     def extra_repr(self) -> str:
         return (
