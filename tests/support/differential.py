@@ -89,6 +89,10 @@ class Case:
 
     def job(self):
         config = {**MODELS[self.model], **self.both}
+        if config.get("activation_func") == "quick_gelu":
+            from megatron.core.fusions.fused_bias_geglu import quick_gelu
+
+            config["activation_func"] = quick_gelu
         adam = {**_ADAM, "weight_decay": 0.0 if self.frozen else 0.1}
         job = Job(dtype=self.dtype, llama=self.model != "gpt", sequence=LENGTH, batch=BATCH)
         job = job.but(micro_batch=self.micro_batch, config=config, optimizer=adam)

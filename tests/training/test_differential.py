@@ -36,7 +36,7 @@ class Dice(random.Random):
 def draw(seed):
     dice, release = Dice(seed), release_of(installed_version())
     case = {"seed": seed, "both": {}, "ours": {}, "deterministic": dice.chance(0.25)}
-    for part in (_layout, _model, _experts, _losses, _memory, _optimizer, _user):
+    for part in (_layout, _model, _experts, _losses, _memory, _optimizer, _user, _activation):
         part(case, dice, release)
     return Case(**case)
 
@@ -169,6 +169,18 @@ def _user(case, dice, release):
     if "recompute_granularity" not in ours:  # There the first pass has no graph.
         hooks.append("penalty")
     case["hooks"] = tuple(hook for hook in hooks if dice.chance(0.6 if hook == "experts" else 0.4))
+
+
+def _activation(case, dice, release):
+    """gpt-oss's."""
+    both = case["both"]
+    if case["model"] != "moe" or release < (0, 15) or dice.chance(0.5):
+        return
+    both |= {"activation_func": "quick_gelu", "glu_linear_offset": 1.0}
+    if case["dtype"] == torch.float32:  # Otherwise rounding clamps other numbers.
+        both["activation_func_clamp_value"] = 0.5
+    if not both["moe_shared_expert_intermediate_size"]:  # Megatron fuses it only in routed experts.
+        case["ours"] |= dice.switches("bias_activation_fusion")
 
 
 def groups_of_seeds():

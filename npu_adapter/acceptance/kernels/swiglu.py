@@ -8,6 +8,7 @@ from torch import Tensor
 
 from npu_adapter.acceptance.comparison import bf16_noise, close, compare, margin, noise
 from npu_adapter.acceptance.definition import check, probe
+from npu_adapter.ops.quick_geglu import quick_geglu
 from npu_adapter.ops.swiglu import swiglu
 
 
@@ -27,6 +28,16 @@ def with_and_without_bias() -> str:
             {**x, "the bias": noise(256), "the weights": noise(33, 2, 1)},
         ),
     )
+
+
+@check("gpt-oss's clamped activation on npu_swiglu", "swiglu", name="quick_geglu")
+def clamped() -> str:
+    def plain(x: Tensor, weights: Tensor) -> Tensor:
+        gate, linear = x.clamp(max=1.5).chunk(2, -1)
+        return gate * (1.702 * gate).sigmoid() * (linear.clamp(min=-1.5) + 1) * weights
+
+    inputs = {"the input": noise(66, 256), "the weights": noise(66, 1)}
+    return margin(compare(lambda x, weights: quick_geglu(x, weights, 1.0, 1.5), plain, inputs))
 
 
 @probe("npu_swiglu takes strided input")

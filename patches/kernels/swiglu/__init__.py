@@ -1,5 +1,6 @@
 """Megatron fuses SwiGLU with ``torch.compile`` or Triton, and runs it op by op without them. Here
-it is ``npu_swiglu``, whether or not the config sets ``bias_activation_fusion``.
+it is ``npu_swiglu``, whether or not the config sets ``bias_activation_fusion``. So is the
+clamped quick GEGLU of gpt-oss's experts.
 
 Retire it when Megatron lets a backend register its activations.
 """
@@ -21,6 +22,13 @@ PATCH = Patch(
         Target(
             f"{_FUSION}:weighted_bias_swiglu_impl(input, bias, weights, ...)",
             around(f"{__name__}.logic:weighted_bias_swiglu_impl"),
+        ),
+        Target(
+            "megatron.core.fusions.fused_bias_geglu:weighted_bias_quick_geglu_impl"
+            "(input, bias, weights, fp8_input_store, linear_offset, clamp_value)",
+            around(f"{__name__}.logic:weighted_bias_quick_geglu_impl"),
+            since="0.15",
+            shared=True,
         ),
         Target("megatron.core.transformer.mlp:MLP.forward", _with_fusion, shared=True),
         Target(
