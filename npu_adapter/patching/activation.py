@@ -112,14 +112,14 @@ def _follow_into_spawned_processes() -> None:
 def _announce(registry: Registry, settings: Settings) -> None:
     import torch_npu
 
-    states = {record.name: record.state for record in registry.status()}
-    off = [name for name, state in states.items() if state in ("disabled", "skipped")]
+    patches = [entry.patch for entry in registry.off()]
+    off = [patch.name for patch in patches if patch.default or patch.name in settings.enable]
     device = (
         "EMULATED NPUs (host memory, not Ascend hardware)"
         if settings.emulate
         else f"{torch_npu.npu.device_count()} NPUs, torch_npu {torch_npu.__version__}"
     )
-    summary = f"{__version__} on {device}: {len(states) - len(off)} patches on"
+    summary = f"{__version__} on {device}: {len(registry.status()) - len(patches)} patches on"
     if off:
         summary += f", {len(off)} off" + (f" ({', '.join(off)})" if len(off) <= 5 else "")
     log.logger.info("%s", summary)

@@ -42,7 +42,8 @@ def test_every_patch_applies(report):
     }
     # Muon's package is not installed here.
     assert unapplied.pop("muon").endswith(("emerging_optimizers", "nothing for it to do"))
-    assert {name: why for name, why in unapplied.items() if "nothing for it" not in why} == {}
+    expected = "nothing for it", "off by default"
+    assert {n: why for n, why in unapplied.items() if not any(e in why for e in expected)} == {}
     assert not {"megatron_source", "hccl", "rng_state", "norm"} & set(unapplied)
 
 

@@ -27,12 +27,21 @@ MORE_RUNS = [
     Run(8, 131072, "A5"),
 ]
 
+_WHY = "torch_npu has no kernel that trains it"
+WITHOUT_KERNEL = {
+    "Qwen3-Next-80B-A3B": {("chunk_gated_delta_rule", _WHY)},
+    "Nemotron-H-8B": {("mamba_chunk_scan_combined", _WHY)},
+}
+
 
 def check(name, run, take_step=step, **changes):
     model = MODELS[name]
     (found,) = on_npu(take_step, model, run, changes, init=False, deterministic=False)
     assert not found.ai_cpu, f"on the AI CPU: {dict(found.ai_cpu)}"
-    assert not found.fallbacks, f"in plain torch: {found.fallbacks}"
+    assert found.fallbacks == WITHOUT_KERNEL.get(name, set()), f"in plain torch: {found.fallbacks}"
+    assert bool(found.launches["convolution_backward"]) == (name in WITHOUT_KERNEL)
+    if name == "gpt-oss-120b":
+        assert found.launches["npu_swiglu_backward"]
     assert found.launches["npu_fusion_attention_grad"] and found.launches["npu_grouped_matmul_add_"]
     assert bool(found.guard.checks) == run.is_guarded and found.guard.bytes <= MOST_BYTES
     # The checks do not grow with the depth. This step has one layer of 24 or more.

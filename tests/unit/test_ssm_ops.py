@@ -19,6 +19,9 @@ CASES = {
     "one token from a state": {"tokens": 1, "state": True},
     "three tokens from a state": {"tokens": 3, "state": True},
     "several spans from a state": {"batch": 1, "tokens": 140, "state": True, "span": 64},
+    "kept for backward": {"batch": 1, "tokens": 140, "state": True, "span": 64, "keep": True},
+    "chunks in one span": {"tokens": 140, "state": True, "chunk": 32},
+    "packed bf16": {**PACKED, "dtype": BF16},
     "packed": {**PACKED, "span": 128},
     "packed, each from a state": {**PACKED, "state": True},
     "steep and flat decays": {"steep": True},
@@ -114,10 +117,12 @@ def build(kernel, batch=2, tokens=70, bounds=None, state=False, steep=False, rep
     return kernel(batch, tokens, sequences, bounds, state, steep, repeated)
 
 
-def error_in(kernel, dtype=F32, span=2048, autocast=False, **case):
+def error_in(kernel, dtype=F32, span=2048, chunk=128, autocast=False, keep=False, **case):
+    import npu_adapter
     from npu_adapter.ops.ssm import chunks
 
-    chunks.SPAN = span
+    chunks.SPAN, chunks.scan.__defaults__ = span, (chunk, False)
+    (npu_adapter.apply if keep else npu_adapter.undo)("keep_scans")
     inputs, ours, theirs = build(kernel, **case)
     ours = torch.autocast("npu", BF16, enabled=autocast)(ours)
     found = values_and_gradients(ours, inputs, device(), dtype)
@@ -142,6 +147,24 @@ def test_values_and_gradients_match_the_float64_recurrence(errors, kernel, name)
     if (kernel, name) == ("delta_rule", "one token repeated"):
         bound = 3e-5  # The decay's gradient nearly cancels: Megatron's torch route is 1.7e-5 off.
     assert errors[kernel, name] < bound
+
+
+def errors_of_second_derivatives():
+    def second(function, inputs, place, dtype):
+        leaves = [tensor.to(place, dtype, copy=True).requires_grad_() for tensor in inputs]
+        loss = sum(output.square().sum() for output in function(*leaves))
+        grads = torch.autograd.grad(loss, leaves, create_graph=True)
+        return torch.autograd.grad(sum(grad.square().sum() for grad in grads), leaves)
+
+    built = [build(kernel, 1, 40, state=True) for kernel in KERNELS]
+    return [
+        distance(second(ours, inputs, device(), F32), second(theirs, inputs, "cpu", torch.float64))
+        for inputs, ours, theirs in built
+    ]
+
+
+def test_second_derivatives_match_too():
+    assert max(on_npu(errors_of_second_derivatives)[0]) < TOLERANCE[F32]
 
 
 def errors_against_transformers():

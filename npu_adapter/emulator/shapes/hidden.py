@@ -1,7 +1,8 @@
 """The casts and copies that CANN runs inside one aclnn call, as the bytes of each such pass.
 
 From the sources for A2 and A3 in ops-math and ops-nn: aclnn_mul, aclnn_add, aclnn_sub,
-aclnn_addcmul, aclnn_copy, aclnn_reduce_sum, aclnn_cat, aclnn_stack and contiguous.cpp.
+aclnn_addcmul, aclnn_copy, aclnn_reduce_sum, aclnn_cat, aclnn_stack, aclnn_convolution and its
+backward, and contiguous.cpp.
 """
 
 from __future__ import annotations
@@ -57,6 +58,8 @@ def in_operator(
         by_rows = name == "cat" and not arguments.get("dim")
         most = _MOST_JOINED_BY_ROWS if by_rows else _MOST_JOINED
         return moved + 2 * result.nbytes * (len(read) > most)
+    if name.startswith("convolution"):  # Each operand changes to or from the cube's format.
+        return moved + 2 * sum(t.nbytes for t in (*read, *made) if t.dim() > 1)
     if name == "npu_moe_token_permute_with_routing_map":  # It transposes the map and the weights.
         return moved + 2 * sum(t.nbytes for t in read[1:])
     return moved

@@ -1,12 +1,13 @@
 """The short causal convolution before a recurrence, with one filter for each channel.
 
-It is a sum of shifted copies, which can stop at a sequence's start. The NPU's own convolution
-cannot, and by default computes float32 in reduced precision. Tokens are [batch, tokens, channels]
-and a filter is [channels, width]. A state holds the latest inputs, [sequences, channels, columns].
+Half precision runs on the NPU's convolution. That computes float32 in reduced precision, so float32
+is a sum of shifted copies. Tokens are [batch, tokens, channels] and a filter is [channels, width].
+A state holds the latest inputs, [sequences, channels, columns].
 """
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Sequence
 
@@ -14,10 +15,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from npu_adapter.ops.ssm import chunks
+from npu_adapter.ops.fallback import falls_back
+from npu_adapter.ops.memo import derived
+from npu_adapter.ops.ssm import chunks, fla_kernels
 from npu_adapter.ops.ssm.chunks import joined, recomputed, widened
+from npu_adapter.ops.ssm.fla_kernels import Bounds
 from npu_adapter.ops.ssm.packed import read_bounds, sequence_numbers, with_zero_row
 from npu_adapter.ops.ssm.slots import read_slots, without_padding, write_slots, write_steps
+
+# The limits of aclnnConvolution and its backward.
+_LONGEST, _WIDEST = 1_000_000, 255
 
 
 def convolve(
@@ -29,7 +36,70 @@ def convolve(
 ) -> Tensor:
     if activation not in (None, "silu", "swish"):
         raise ValueError(f"The convolution's activation is 'silu' or None, not {activation!r}.")
+    if seq_idx is not None and seq_idx.shape != x.shape[:2]:
+        raise ValueError(
+            f"seq_idx has the shape {tuple(seq_idx.shape)}, but [batch, tokens] is "
+            f"{tuple(x.shape[:2])}."
+        )
+    gaps = None
+    if seq_idx is not None and x.itemsize == 2 and x.numel():
+        gaps = _with_gaps(seq_idx, weight.shape[1] - 1)
+    length = x.shape[1] if gaps is None else len(gaps[0])
+    if not x.numel() or falls_back("conv1d", _why_not_conv1d(x, weight, bias, length)):
+        return _shifted(x, weight, bias, activation, seq_idx)
+    return recomputed(functools.partial(_depthwise, activation, gaps), x, weight, bias)
 
+
+def _why_not_conv1d(x: Tensor, weight: Tensor, bias: Tensor | None, length: int) -> str | None:
+    if x.itemsize != 2 or weight.dtype != x.dtype or (bias is not None and bias.dtype != x.dtype):
+        return "it is exact only where the input, the filter and the bias are in half precision"
+    if length + weight.shape[1] > _LONGEST or weight.shape[1] > _WIDEST:
+        return f"it takes at most {_LONGEST} tokens and a filter of {_WIDEST}"
+    return None
+
+
+def _with_gaps(seq_idx: Tensor, reach: int) -> tuple[Tensor, Tensor]:
+    """Lay all sequences in one row, with `reach` zeros before each.
+
+    Returns the token at each place, where the one past the last stands for a zero, and each
+    token's place.
+    """
+
+    def compute() -> tuple[Tensor, Tensor]:
+        numbers = seq_idx.cpu()
+        starts = functional.pad(numbers[:, 1:] != numbers[:, :-1], (1, 0), value=True).flatten()
+        tokens = torch.arange(len(starts), device="cpu")
+        places = tokens + reach * starts.cumsum(0)
+        sources = tokens.new_full((len(tokens) + reach * int(starts.sum()),), len(tokens))
+        sources[places] = tokens
+        return sources.to(seq_idx.device), places.to(seq_idx.device)
+
+    return derived(seq_idx, ("gaps between sequences", reach), compute)
+
+
+def _depthwise(
+    activation: str | None,
+    gaps: tuple[Tensor, Tensor] | None,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+) -> Tensor:
+    rows = x if gaps is None else with_zero_row(x.flatten(0, 1)).index_select(0, gaps[0])[None]
+    channels, width = weight.shape
+    y = functional.conv1d(
+        rows.mT.contiguous(), weight.unsqueeze(1), bias, padding=width - 1, groups=channels
+    )
+    y = y[..., : rows.shape[1]].mT.contiguous()
+    if gaps is not None:
+        y = y.squeeze(0).index_select(0, gaps[1]).view(x.shape)
+    return functional.silu(y) if activation else y
+
+
+def _shifted(
+    x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None, seq_idx: Tensor | None
+) -> Tensor:
+    # Here, so that the spans' gradients are added before they are rounded.
+    weight, bias = widened(weight), None if bias is None else widened(bias)
     reach = weight.shape[1] - 1
 
     def compute(
@@ -110,8 +180,8 @@ def causal_conv1d(
     batch, tokens, _ = x.shape
     bounds = None if cu_seqlens is None else read_bounds(cu_seqlens, batch, tokens)
     if initial_state is None and not output_final_state:
-        seq_idx = None if bounds is None else sequence_numbers(bounds, tokens, x.device)
-        return convolve(x, weight, bias, activation, seq_idx), None
+        route = _fla_convolution if fla_kernels.takes("fla_convolution", x) else _convolution
+        return route(bounds, x, weight, bias, activation), None
     if initial_state is None:
         initial_state = x.new_zeros(batch if bounds is None else len(bounds) - 1, *weight.shape)
     if bounds is None:
@@ -121,6 +191,23 @@ def causal_conv1d(
         continued = Continued(x[0], bounds, initial_state)
         output, final = continued.output(weight, bias, activation)[None], continued.states()
     return output, final if output_final_state else None
+
+
+def _convolution(
+    bounds: Bounds, x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None
+) -> Tensor:
+    seq_idx = None if bounds is None else sequence_numbers(bounds, x.shape[1], x.device)
+    return convolve(x, weight, bias, activation, seq_idx)
+
+
+def _convolution_of_fla(
+    bounds: Bounds, x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None
+) -> Tensor:
+    options = {"activation": activation, "cu_seqlens": fla_kernels.cu_seqlens(bounds, x)}
+    return fla_kernels.function_of("fla_convolution")(x, weight=weight, bias=bias, **options)[0]
+
+
+_fla_convolution = fla_kernels.guarded("fla_convolution", _convolution_of_fla, _convolution)
 
 
 def update_cache(
@@ -144,6 +231,8 @@ def causal_conv1d_fn(
 ) -> Tensor:
     """Here `x` and the result are [batch, channels, tokens]."""
     x = x.transpose(1, 2)
+    if initial_states is None and seq_idx is None:
+        return causal_conv1d(x, weight, bias, activation=activation)[0].transpose(1, 2)
     if initial_states is None:
         return convolve(x, weight, bias, activation, seq_idx).transpose(1, 2)
     if seq_idx is not None:

@@ -17,18 +17,32 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from npu_adapter.ops.fallback import falls_back
 from npu_adapter.ops.norm import rms_norm
-from npu_adapter.ops.ssm.chunks import decays, scan, to_heads, widened
+from npu_adapter.ops.ssm import fla_kernels
+from npu_adapter.ops.ssm.chunks import scan, to_heads, widened, without_autocast
+from npu_adapter.ops.ssm.delta_span import EPS, DeltaSpan, inverse_length
+from npu_adapter.ops.ssm.fla_kernels import Bounds
 from npu_adapter.ops.ssm.packed import forget_at_starts, read_bounds, scan_each, sequence_numbers
 from npu_adapter.ops.ssm.slots import read_slots, without_padding, write_slots
 
-_EPS = 1e-6
+
+def l2norm(x: Tensor, eps: float = EPS) -> Tensor:
+    on_fla = x.dim() > 1 and fla_kernels.takes("fla_l2norm", x)
+    return (_fla_l2norm if on_fla else _l2norm)(None, x, eps)
 
 
-def l2norm(x: Tensor, eps: float = _EPS) -> Tensor:
+def _l2norm(_: Bounds, x: Tensor, eps: float) -> Tensor:
     size = x.shape[-1]
     gamma = x.new_full((size,), size**-0.5, dtype=torch.promote_types(x.dtype, torch.float32))
     return rms_norm(x, gamma, eps / size)
+
+
+def _l2norm_of_fla(_: Bounds, x: Tensor, eps: float) -> Tensor:
+    return fla_kernels.function_of("fla_l2norm")(x, eps=eps)
+
+
+_fla_l2norm = fla_kernels.guarded("fla_l2norm", _l2norm_of_fla, _l2norm)
 
 
 def chunk_gated_delta_rule(
@@ -63,21 +77,48 @@ def chunk_gated_delta_rule(
     if use_beta_sigmoid_in_kernel:
         beta = widened(beta).sigmoid()
     scale = k.shape[-1] ** -0.5 if scale is None else scale
-    recurrence = functools.partial(_recurrence, scale, use_qk_l2norm_in_kernel)
-
     bounds = None if cu_seqlens is None else read_bounds(cu_seqlens, batch, tokens)
-    if bounds is not None and initial_state is None and not output_final_state:
-        g, bounds = forget_at_starts(g, sequence_numbers(bounds, tokens, g.device)), None
+    inputs, options = (v, q, k, g, beta), (scale, use_qk_l2norm_in_kernel)
+    is_stateless = initial_state is None and not output_final_state
+    if is_stateless and fla_kernels.takes("fla_delta_rule", v):
+        return _fla_rule(bounds, *inputs, *options), None
+    falls_back("chunk_gated_delta_rule", "torch_npu has no kernel that trains it")
+    if is_stateless:
+        return _rule(bounds, *inputs, *options), None
+
     if initial_state is None:
         sequences = batch if bounds is None else len(bounds) - 1
         initial_state = v.new_zeros(sequences, heads, k.shape[-1], v.shape[-1])
-    inputs, state = (v, q, k, g, beta), widened(initial_state)
-    if bounds is None:
+    recurrence, state = functools.partial(DeltaSpan, *options), widened(initial_state)
+    if bounds is not None:
+        output, final, _ = scan_each(recurrence, inputs, state, bounds)
+    elif tokens == 1:
+        output, final = _one_token(*options, state, *inputs)
+    else:
         output, states = scan(recurrence, inputs, state)
         final = states[:, :, -1]
-    else:
-        output, final, _ = scan_each(recurrence, inputs, state, bounds)
     return output, final if output_final_state else None
+
+
+def _rule(
+    bounds: Bounds, v: Tensor, q: Tensor, k: Tensor, g: Tensor, beta: Tensor, *options: Any
+) -> Tensor:
+    batch, tokens, heads, size = v.shape
+    if bounds is not None:
+        g = forget_at_starts(g, sequence_numbers(bounds, tokens, g.device))
+    state = widened(v.new_zeros(batch, heads, k.shape[-1], size))
+    return scan(functools.partial(DeltaSpan, *options), (v, q, k, g, beta), state)[0]
+
+
+def _rule_of_fla(
+    bounds: Bounds, v: Tensor, q: Tensor, k: Tensor, g: Tensor, beta: Tensor, *options: Any
+) -> Tensor:
+    named = dict(zip(("scale", "use_qk_l2norm_in_kernel"), options, strict=True))
+    rule = fla_kernels.function_of("fla_delta_rule")
+    return rule(q, k, v, g=g, beta=beta, cu_seqlens=fla_kernels.cu_seqlens(bounds, v), **named)[0]
+
+
+_fla_rule = fla_kernels.guarded("fla_delta_rule", _rule_of_fla, _rule)
 
 
 def update_slots(
@@ -103,7 +144,7 @@ def update_slots(
     return without_padding(output, state_indices), state
 
 
-def _recurrence(
+def _one_token(
     scale: float,
     normalize: bool,
     state: Tensor,
@@ -113,64 +154,12 @@ def _recurrence(
     g: Tensor,
     beta: Tensor,
 ) -> tuple[Tensor, Tensor]:
+    """A decode step is the definition itself."""
+    q, k = (to_heads(t.transpose(1, 2).to(state.dtype), v.shape[2]) for t in (q, k))
     if normalize:
-        q, k = (t * (t.square().sum(-1, keepdim=True) + _EPS).rsqrt() for t in (q, k))
-    q, k, beta = to_heads(q * scale, v.shape[1]), to_heads(k, v.shape[1]), beta.unsqueeze(-1)
-    if v.shape[2:4] == (1, 1):  # A decode step is the definition itself.
-        state = state.unsqueeze(2) * g.exp().unsqueeze(-1)
-        state = torch.addcmul(state, k.mT, beta * (v - k @ state))
-        return q @ state, state
-
-    between, from_start = decays(g)
-    from_start = from_start.unsqueeze(-1)
-    # What a token writes depends on what the chunk's earlier tokens wrote: a triangular system.
-    # Its solution is `written - erased @ S`, for the state S with which the chunk begins.
-    solver = _UnitLowerInverse.apply((k @ k.mT) * between * beta)
-    written, erased = solver @ (v * beta), solver @ (k * (beta * from_start))
-
-    # So a chunk is an affine map of the state, and the loop is one launch for each.
-    at_end = (k * between[..., -1, :].unsqueeze(-1)).mT
-    identity = torch.eye(k.shape[-1], dtype=k.dtype, device=k.device)
-    maps = from_start[..., -1:, :] * identity - at_end @ erased, at_end @ written
-    passed = [state.flatten(0, 1)]
-    for matrix, offset in zip(*map(_chunks_first, maps), strict=True):
-        passed.append(torch.baddbmm(offset, matrix, passed[-1]))
-    states = torch.stack(passed, 1).unflatten(0, state.shape[:2])
-
-    entering = states[:, :, :-1].contiguous()
-    within = ((q @ k.mT) * between) @ (written - erased @ entering)
-    return (q * from_start) @ entering + within, states[:, :, 1:]
-
-
-def _chunks_first(tensor: Tensor) -> Sequence[Tensor]:
-    return tensor.flatten(0, 1).transpose(0, 1).contiguous().unbind()
-
-
-class _UnitLowerInverse(torch.autograd.Function):
-    """The inverse of I + the strictly lower triangle, by inverting ever larger diagonal blocks.
-
-    CANN solves triangular systems only on the AI CPU. The shorter product (I - A)(I + A^2)...
-    cancels terms of 1e17 when a chunk's keys are alike, as those of a repeated token are.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, matrix: Tensor) -> Tensor:
-        inverse, *corners = _block_masks(matrix.shape[-1], matrix.device, matrix.dtype)
-        inverse = inverse - matrix * corners[0]
-        for corner in corners[1:]:
-            inverse = inverse - inverse @ (matrix * corner) @ inverse
-        ctx.save_for_backward(inverse)
-        return inverse
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
-        (inverse,) = ctx.saved_tensors
-        return -(inverse.mT @ grad @ inverse.mT).tril(-1)
-
-
-@functools.cache
-def _block_masks(size: int, device: torch.device, dtype: torch.dtype) -> Sequence[Tensor]:
-    """The identity, then the lower left corners of the diagonal blocks of 2, 4, ... `size`."""
-    levels = [[(i ^ j).bit_length() if i >= j else -1 for j in range(size)] for i in range(size)]
-    masks = [torch.tensor(levels) == level for level in range(size.bit_length())]
-    return [mask.to(device, dtype) for mask in masks]
+        q, k = (t * inverse_length(t) for t in (q, k))
+    g, beta = (t.transpose(1, 2).unsqueeze(-1).to(state.dtype) for t in (g, beta))
+    with without_autocast(state):
+        state = state * g.exp()
+        state = torch.addcmul(state, k.mT, beta * (v.transpose(1, 2) - k @ state))
+        return ((q * scale) @ state).transpose(1, 2).to(v.dtype), state

@@ -11,15 +11,16 @@ x and z are [batch, tokens, heads, size], B and C [batch, tokens, groups, state 
 from __future__ import annotations
 
 import bisect
-import functools
 import math
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from npu_adapter.ops.ssm.chunks import Recurrence, decays, scan, to_heads, widened
+from npu_adapter.ops.fallback import falls_back
+from npu_adapter.ops.ssm.chunks import CHUNK, scan, to_heads, widened
 from npu_adapter.ops.ssm.convolution import convolve
+from npu_adapter.ops.ssm.mamba_span import MambaSpan
 from npu_adapter.ops.ssm.packed import forget_at_starts, read_bounds, scan_each
 from npu_adapter.ops.ssm.slots import read_slots, without_padding, write_slots, write_steps
 
@@ -53,12 +54,12 @@ def mamba_chunk_scan_combined(
             raise ValueError("return_varlen_states needs cu_seqlens.")
         bounds = read_bounds(cu_seqlens, *x.shape[:2])
         state = _first_states(initial_states, len(bounds) - 1, x, B)
-        y, each, _ = scan_each(_with_skip(D), _inputs(x, dt, log_decay, B, C, z), state, bounds)
+        y, each, _ = scan_each(MambaSpan, _inputs(x, dt, log_decay, B, C, D, z), state, bounds)
         return (y, each[-1:], each) if return_final_states else (y, each)
     if seq_idx is not None:
         log_decay = forget_at_starts(log_decay, seq_idx)
     state = _first_states(initial_states, len(x), x, B)
-    y, states = scan(_with_skip(D), _inputs(x, dt, log_decay, B, C, z), state)
+    y, states = scan(MambaSpan, _inputs(x, dt, log_decay, B, C, D, z), state)
     return (y, states[:, :, -1]) if return_final_states else y
 
 
@@ -125,18 +126,18 @@ def mamba_chunk_scan_combined_varlen(
     asked = [] if intermediate_chunk_indices is None else intermediate_chunk_indices.tolist()
     if return_raw_states or return_intermediate_states:
         asked = list(range(len(edges) - 1))
-    marks = []
+    marks, piece = [], chunk_size if chunk_size <= CHUNK else math.gcd(chunk_size, CHUNK)
     for chunk in asked:
         sequence = min(bisect.bisect_left(last, chunk), len(last) - 1)
         done = edges[chunk + 1] - bounds[sequence]
         if done % chunk_size and edges[chunk + 1] != bounds[sequence + 1]:
             raise ValueError(f"Only a sequence's last chunk may have under {chunk_size} tokens.")
-        marks.append((sequence, max(done - 1, 0) // chunk_size))
+        marks.append((sequence, max(done - 1, 0) // piece))
 
     dt = _step_sizes(dt, dt_bias, dt_softplus, dt_limit)
-    inputs = [tensor.unsqueeze(0) for tensor in _inputs(x, dt, dt * A, B, C, z)]
+    inputs = [tensor.unsqueeze(0) for tensor in _inputs(x, dt, dt * A, B, C, D, z)]
     state = _first_states(initial_states, len(last), x, B)
-    y, *states = scan_each(_with_skip(D), inputs, state, bounds, chunk_size, marks)
+    y, *states = scan_each(MambaSpan, inputs, state, bounds, piece, marks)
     out.copy_(y[0])
     final, marked = (tensor.to(state_dtype or C.dtype) for tensor in states)
     if return_intermediate_states:
@@ -201,38 +202,17 @@ def _first_states(given: Tensor | None, count: int, x: Tensor, B: Tensor) -> Ten
     return widened(x.new_zeros(count, *x.shape[-2:], B.shape[-1]) if given is None else given)
 
 
-def _inputs(*tensors: Tensor | None) -> list[Tensor]:
-    return [tensor for tensor in tensors if tensor is not None]
-
-
-def _with_skip(D: Tensor | None) -> Recurrence:
-    return functools.partial(_recurrence, D)
-
-
-def _recurrence(
-    D: Tensor | None,
-    state: Tensor,
+def _inputs(
     x: Tensor,
     dt: Tensor,
     log_decay: Tensor,
     B: Tensor,
     C: Tensor,
-    z: Tensor | None = None,
-) -> tuple[Tensor, Tensor]:
-    heads = x.shape[1]
-    between, from_start = decays(log_decay)
-    written = x * dt.unsqueeze(-1)
-    y = (to_heads(C @ B.mT, heads) * between) @ written
-
-    # Chunks pass their states on as tokens do, so that is one more matmul and no loop.
-    added = (written * between[..., -1, :].unsqueeze(-1)).mT @ to_heads(B, heads)
-    between_chunks, from_first = decays(log_decay.sum(-1))
-    state = state.unsqueeze(2)
-    states = (between_chunks @ added.flatten(3)).view(added.shape)
-    states = torch.addcmul(states, from_first[..., None, None], state)
-    entering = torch.cat([state, states[:, :, :-1]], 2)
-    y = torch.addcmul(y, from_start.unsqueeze(-1), to_heads(C, heads) @ entering.mT)
-
-    if D is not None:
-        y = torch.addcmul(y, D.to(x.dtype).reshape(heads, 1, 1, -1), x)
-    return y if z is None else y * functional.silu(z), states
+    D: Tensor | None,
+    z: Tensor | None,
+) -> list[Tensor]:
+    """Those of a `MambaSpan`, which takes D for each token."""
+    falls_back("mamba_chunk_scan_combined", "torch_npu has no kernel that trains it")
+    heads = dt.shape[-1]
+    skip = dt.new_zeros(heads, 1) if D is None else widened(D).reshape(heads, -1)
+    return [x, dt, log_decay, B, C, skip.expand(*dt.shape, -1), *([] if z is None else [z])]

@@ -64,7 +64,9 @@ def by_name(report):
 def outcomes(*groups):
     from npu_adapter.acceptance import worker
 
-    chosen = [check.name for check in worker.load_checks() if check.name.startswith(groups)]
+    off = {patch.name for patch in built_in_patches() if not patch.default}
+    checks = [check for check in worker.load_checks() if check.patch not in off]
+    chosen = [check.name for check in checks if check.name.startswith(groups)]
     return {name: worker.run(name, "unused") for name in chosen}
 
 
@@ -292,7 +294,8 @@ def test_everything_runs_under_torchrun_and_one_bad_card_is_named(tmp_path):
     status, report = torchrun(tmp_path, **env)
     assert (status, report["ranks"], report["emulated"], report["not_run"]) == (1, 2, True, [])
     expected = "passed", "yes", "no", "untimed"
-    (bad,) = [entry for entry in report["checks"] if entry["status"] not in expected]
+    asked = [entry for entry in report["checks"] if entry["patch"] not in report["patches_off"]]
+    (bad,) = [entry for entry in asked if entry["status"] not in expected]
     assert (bad["name"], bad["ranks"]) == ("kernels.token_permute", [1])
     assert by_name(report)["training.resume"]["status"] == "passed"
     # A probe that says no must have been refused by the device, and not have a slip of its own.
