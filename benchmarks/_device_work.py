@@ -102,7 +102,7 @@ def count(job: Job, is_ours: bool) -> dict[str, Any]:
     )
     torch.get_device_module("npu").set_device(0)
     torch.distributed.init_process_group("hccl")
-    step = Step(job)
+    step = Step(job.but(perform_initialization=False))
     sites.layer_parameters = set(map(id, step.gpt.decoder.layers.parameters()))
     if job.requests:
         return _of_passes(sites, step.decoding().step_modern)

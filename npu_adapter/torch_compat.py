@@ -28,6 +28,10 @@ def version_counter(tensor: Tensor) -> int:
     return tensor._version
 
 
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
 def view_base(tensor: Tensor) -> Tensor | None:
     """The tensor of which this is a view."""
     return tensor._base

@@ -3,6 +3,10 @@
 The arithmetic is fp32, as Megatron's is, but only a block is ever that wide. Backward needs the
 probabilities, which are kept in a tensor of the logits' size that then becomes their gradient. The
 logits themselves are neither changed nor kept.
+
+In bf16 that gradient is a product of two rounded numbers, since CANN would widen all of it to fp32
+for an exact factor. The target's entry and the largest one, which carry nearly all of its norm, are
+computed in fp32.
 """
 
 from __future__ import annotations
@@ -16,8 +20,7 @@ from torch import Tensor
 
 from npu_adapter.ops.derivatives import first_order_only
 
-# Half-precision probabilities are kept in fp16, whose rounding is an eighth of bf16's. Times this
-# they keep all their bits down to 2e-9.
+# Times this, fp16 probabilities keep all their bits down to 2e-9.
 _SCALE = 2.0**15
 # Logits in a block. Its two fp32 copies then fit the 192 MB cache of A2.
 _LARGEST_BLOCK = 2**24
@@ -70,27 +73,28 @@ class _CrossEntropy(torch.autograd.Function):
             predicted, total = sums
         loss = total.log_().sub_(predicted)
 
-        ctx.save_for_backward(kept, column, elsewhere, loss, shard_share)
-        ctx.dtype, ctx.shape = logits.dtype, logits.shape
+        ctx.save_for_backward(kept, column, elsewhere, loss, shard_share, top_column, top_share)
+        ctx.shape = logits.shape
         return loss.view(target.shape).clone()  # Callers mask it in place.
 
     @staticmethod
     @first_order_only("The loss")
     def backward(ctx: Any, grad_loss: Tensor) -> tuple[Tensor, None, None]:
-        kept, column, elsewhere, loss, shard_share = ctx.saved_tensors
+        gradient, column, elsewhere, loss, shard_share, top_column, top_share = ctx.saved_tensors
         grad_loss = grad_loss.reshape(-1, 1)
         factor = grad_loss if shard_share is None else grad_loss * shard_share
-        gradient = kept.view(ctx.dtype)
-        if kept.dtype == torch.float32:
-            gradient.mul_(factor)
-        else:
-            factor, step = factor / _SCALE, _most_rows(kept)
+        dtype = gradient.dtype
+        if dtype == torch.float16:
+            factor, step = factor / _SCALE, _most_rows(gradient)
             # CANN widens what it multiplies by fp32, so its workspace grows with the block.
-            for start in range(0, len(kept), step):
-                block = slice(start, start + step)
-                torch.mul(kept[block], factor[block], out=gradient[block])
+            for block, factors in zip(gradient.split(step), factor.split(step), strict=True):
+                torch.mul(block, factors, out=block)
+        else:
+            gradient.mul_(factor.to(dtype))
+        if dtype == torch.bfloat16:
+            _put(gradient, top_column, (top_share * factor).to(dtype))
         # p - 1 from the loss, since the rounded p has lost it when the model is nearly sure.
-        at_target = loss.neg().expm1_().mul_(grad_loss).to(ctx.dtype)
+        at_target = loss.neg().expm1_().mul_(grad_loss).to(dtype)
         _put(gradient, column, torch.where(elsewhere, gradient.gather(1, column), at_target))
         return gradient.view(ctx.shape), None, None
 
@@ -100,9 +104,8 @@ def _probabilities(rows: Tensor, top_column: Tensor, top: Tensor | None) -> tupl
 
     `top` is written there first, so that a shard that is masked throughout gives no NaN.
     """
-    is_half = rows.dtype != torch.float32
-    kept = rows.new_empty(rows.shape, dtype=torch.float16 if is_half else torch.float32)
-    if not is_half and top is None:
+    kept = rows.new_empty(rows.shape)
+    if rows.dtype == torch.float32 and top is None:
         torch.softmax(rows, -1, out=kept)
         return kept, kept.gather(1, top_column)
     share = kept.new_empty(top_column.shape, dtype=torch.float32)
@@ -112,7 +115,13 @@ def _probabilities(rows: Tensor, top_column: Tensor, top: Tensor | None) -> tupl
             _put(wide, top_column[block], top[block])
         torch.softmax(wide, -1, out=softmax)
         torch.gather(softmax, 1, top_column[block], out=share[block])
-        torch.mul(softmax, _SCALE if is_half else 1.0, out=kept[block])
+        if rows.dtype == torch.float16:
+            torch.mul(softmax, _SCALE, out=kept[block])
+        elif top is not None:
+            kept[block].copy_(softmax)
+    if rows.dtype == torch.bfloat16 and top is None:
+        # It moves fewer bytes than that copy, and its arithmetic is fp32 too.
+        torch.softmax(rows, -1, out=kept)
     return kept, share
 
 

@@ -42,7 +42,11 @@ def swiglu(x: Tensor, bias: Tensor | None = None, weights: Tensor | None = None)
     if not x.numel() or falls_back("npu_swiglu", why_not_kernel_input(x)):
         return _plain(x, weights)
     rows = x.contiguous().view(-1, x.shape[-1])
-    y = _SwiGLU.apply(rows, None if weights is None else weights.reshape(len(rows), 1))
+    if weights is not None:
+        weights = weights.reshape(len(rows), 1)
+        if x.dtype == torch.bfloat16:  # CANN would widen all that wider weights multiply.
+            weights = weights.to(x.dtype)
+    y = _SwiGLU.apply(rows, weights)
     return y.view(*x.shape[:-1], -1)
 
 

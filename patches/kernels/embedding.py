@@ -1,15 +1,16 @@
 """Under tensor parallelism Megatron's embedding assigns through boolean masks, for which an NPU's
 host waits. Here they are fills. From 0.20, gradient accumulation fusion sends the embedding's
-gradient to a Triton kernel. Here autograd computes it, as in the releases before.
+gradient to a Triton kernel. Here autograd computes it, as in the releases before. Megatron
+then adds that whole table to ``main_grad``, and here only the tokens' rows are added.
 
-Retire it when the layer needs neither.
+Retire it when the layer needs none of this.
 """
 
 from typing import Any
 
 from npu_adapter.mcore.options.conditions import since
 from npu_adapter.mcore.options.declarations import SpeedOnly
-from npu_adapter.patching import Original, Patch, Target, around, returning
+from npu_adapter.patching import Original, Patch, Target, around, returning, swapped
 
 PATCH = Patch(
     "embedding",
@@ -26,6 +27,12 @@ PATCH = Patch(
             returning(False),
             since="0.20",
         ),
+        Target(
+            "megatron.core.distributed.distributed_data_parallel:"
+            "DistributedDataParallel._make_backward_post_hook(self, param, ...)",
+            around(f"{__name__}:make_hook"),
+            shared=True,
+        ),
     ],
     when_off=[
         SpeedOnly(
@@ -39,9 +46,32 @@ PATCH = Patch(
 
 
 def forward(original: Original, self: Any, *args: Any, **kwargs: Any) -> Any:
-    from npu_adapter.ops.masked_writes import MaskedFills
+    from npu_adapter.ops.embedding_rows import NotedLookups
 
     if not self.weight.is_npu:
         return original(self, *args, **kwargs)
-    with MaskedFills():
+    with NotedLookups():
         return original(self, *args, **kwargs)
+
+
+def make_hook(original: Original, self: Any, param: Any, *args: Any, **kwargs: Any) -> Any:
+    from npu_adapter.ops.embedding_rows import add_rows
+    from npu_adapter.torch_compat import has_gradient_hooks
+
+    stock = original(self, param, *args, **kwargs)
+    if not getattr(param, "is_embedding_or_output_parameter", False):
+        return stock
+
+    def hook(*unused: Any) -> Any:
+        if (
+            param.grad is None
+            or param not in self.param_to_bucket_group
+            or param.grad_added_to_main_grad
+            or has_gradient_hooks(param)  # They could write to other rows through ``data``.
+            or not add_rows(param.grad, param.main_grad)
+        ):
+            return stock(*unused)
+        with swapped(param, grad_added_to_main_grad=True, zero_out_wgrad=False):
+            return stock(*unused)
+
+    return hook

@@ -65,8 +65,10 @@ def test_losses_and_gradients_are_as_accurate_as_megatrons(tp):
             if whole.dtype == torch.float32:
                 assert error <= 1e-6 * exact.norm()
                 continue
-            # There is one more rounding, to fp16, which bf16's own hides.
-            roundings = (torch.finfo(whole.dtype).eps + torch.finfo(torch.float16).eps) / 2
+            # The probability and the product are rounded, and in bf16 the factor too.
+            roundings = (
+                (3 if whole.dtype == torch.bfloat16 else 2) * torch.finfo(whole.dtype).eps / 2
+            )
             torch.testing.assert_close(found[1].double(), exact, rtol=roundings, atol=2e-5)
             if whole.numel() > 1000:
                 assert error <= (1.05 if whole.dtype == torch.bfloat16 else 1.5) * stock_error
@@ -105,3 +107,27 @@ def test_it_holds_two_bytes_for_each_logit_and_the_host_never_waits():
     assert held < 2.1 and syncs == 0
     held, syncs = on_npu(cost_of_the_loss, False)[0]
     assert held > 6 and syncs == 2
+
+
+def errors_in_bf16():
+    """Against float64, over those of transformers' loss, which is fp32 and rounds once."""
+    from npu_adapter.ops.cross_entropy import cross_entropy
+
+    torch.manual_seed(0)
+    ratios = []
+    for spread, lead in (0.1, 0), (3, 0), (3, 12), (3, 20), (10, 0):
+        logits, target = torch.randn(128, 4096) * spread, torch.randint(4096, (128,))
+        logits[range(128), target] += lead
+        logits = logits.bfloat16()
+        upstream = torch.full((128,), (1 + 0.99 * 2**-8) / 128)  # It rounds as badly as any.
+        ours, theirs, exact = (x.requires_grad_() for x in (logits.npu(), logits, logits.double()))
+        cross_entropy(ours, target.npu(), None).backward(upstream.npu())
+        for x in theirs.float(), exact:
+            torch.nn.functional.cross_entropy(x, target, reduction="none").backward(upstream)
+        found, allowed = ((x.grad.cpu() - exact.grad).norm() for x in (ours, theirs))
+        ratios.append(float(found / allowed))
+    return ratios
+
+
+def test_bf16_gradients_are_near_the_best_possible_from_untrained_to_sure_models():
+    assert max(on_npu(errors_in_bf16)[0]) < 1.1

@@ -82,3 +82,36 @@ def waits_of_a_lookup(patched):
 def test_the_host_does_not_wait_for_the_masks_of_a_sharded_table():
     assert on_npu(waits_of_a_lookup, True, world=2) == [0, 0]
     assert min(on_npu(waits_of_a_lookup, False, world=2)) >= 2
+
+
+def tables_by_rows_and_whole():
+    """For each use of the table: main_grad after two micro-batches, and whether rows were added."""
+    from megatron.core import parallel_state
+
+    import npu_adapter
+    from npu_adapter import emulator
+
+    def run(use):
+        parallel_state.destroy_model_parallel()
+        trainer = Trainer(gpt.Job(dtype=torch.bfloat16, vocabulary=128), use)
+        table = trainer.gpt.embedding.word_embeddings.weight
+        if use == "hook":
+            table.register_hook(lambda gradient: [gradient.data.add_(1), None][1])
+        rows = torch.randint(8, (1, 17), generator=torch.Generator().manual_seed(0)).npu()
+        trainer.micro_batches = lambda: [rows, rows + 4]
+        emulator.reset_usage()
+        trainer.passes()
+        return table.main_grad.cpu(), emulator.usage().launches["_index_put_impl_"]
+
+    uses = [None, "hook", "penalty", "tied"]
+    ours = list(map(run, uses))
+    npu_adapter.undo("embedding")
+    return ours, list(map(run, uses))
+
+
+@needs_emulator
+def test_only_a_table_that_is_one_lookups_is_added_by_rows_and_to_the_bit():
+    ours, whole = on_npu(tables_by_rows_and_whole, deterministic=True)[0]
+    assert [a[1] - b[1] for a, b in zip(ours, whole, strict=True)] == [2, 0, 1, 0]
+    assert all(table.any() for table, _ in ours)
+    torch.testing.assert_close([a[0] for a in ours], [b[0] for b in whole], rtol=0, atol=0)

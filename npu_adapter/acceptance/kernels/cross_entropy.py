@@ -13,9 +13,11 @@ from npu_adapter.ops.fallback import KERNEL_DTYPES
 @check("the loss in blocks of rows", "cross_entropy")
 def loss_in_blocks() -> str:
     errors = []
-    target, upstream = torch.randint(1001, (200,)), noise(200)
-    for dtype in KERNEL_DTYPES:
-        logits = (noise(200, 1001) * 3).to(dtype)
+    # A row as long as a real vocabulary takes the softmax several passes.
+    cases = [*((dtype, 200, 1001) for dtype in KERNEL_DTYPES), (torch.bfloat16, 4, 151936)]
+    for dtype, rows, width in cases:
+        target, upstream = torch.randint(width, (rows,)), noise(rows)
+        logits = (noise(rows, width) * 3).to(dtype)
         ours, theirs = logits.to("npu").requires_grad_(), logits.double().requires_grad_()
         got = cross_entropy(ours, target.to("npu"), None)
         wanted = torch.nn.functional.cross_entropy(theirs, target, reduction="none")

@@ -67,6 +67,10 @@ def of_operator(
         moved = 3 * _bytes(read[1:])
     elif name == "_fused_adamw_":  # Its schema lets it unscale the gradients, which it never does.
         moved -= _bytes(arguments["grads"])
+    elif name == "npu_rotary_mul_backward" and not any(t.requires_grad for t in read[2:]):
+        # op-plugin 517f2e7, RotaryMulBackwardKernelNpuOpApi.cpp: unless the angles are trained, the
+        # kernel gets no input, and so has no gradients of theirs to write.
+        moved -= _bytes([arguments["input"], *made[1:]])
     moved += hidden.in_operator(operator, arguments, read, changed, made)
     return of_bytes(name, moved, rates)
 
