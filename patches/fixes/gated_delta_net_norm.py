@@ -27,8 +27,9 @@ def apply_gated_norm(original: Original, self: Any, *args: Any, **kwargs: Any) -
     from npu_adapter.torch_compat import parameters_replaced
 
     group = self.pg_collection.tp
-    # With sequence parallelism, Megatron sums the gradients of every norm.
-    if group.size() == 1 or self.config.sequence_parallel or not torch.is_grad_enabled():
+    # With sequence parallelism, Megatron sums the gradients of every norm. The config cannot tell:
+    # under ms-swift the layer runs on a copy that has it off.
+    if group.size() == 1 or self.sp_size > 1 or not torch.is_grad_enabled():
         return original(self, *args, **kwargs)
     summed = {
         name: copy_to_tensor_model_parallel_region(parameter, group=group)

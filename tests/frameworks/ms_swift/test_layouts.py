@@ -84,12 +84,15 @@ def test_options_that_change_only_speed(train, options):
     assert_same_steps(job, train("qwen3_moe", **common), "fp32")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("tuner", "layout"),
     [
         ("full", LAYOUTS["tp"]),
-        ("lora", {**LAYOUTS["tp"], **LAYOUTS["ep"], "moe_shared_expert_overlap": True}),
+        pytest.param(
+            "lora",
+            {**LAYOUTS["tp"], **LAYOUTS["ep"], "moe_shared_expert_overlap": True},
+            marks=pytest.mark.slow,
+        ),
     ],
     ids=["full-tp", "lora-tp-ep-overlap"],
 )
