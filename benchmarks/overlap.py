@@ -17,7 +17,6 @@ from tests.support.gpt import Job
 from tests.support.overlap import share, train_each
 from tests.support.ranks import has_npu, on_npu
 
-TARGET = 0.7
 TENSOR, EXPERTS = ("all_gather", "reduce_scatter", "all_reduce"), ("all_to_all",)
 
 
@@ -25,7 +24,7 @@ class Row(NamedTuple):
     flags: str
     job: Job
     kinds: tuple[str, ...]
-    has_target: bool = False
+    target: float = 0
 
 
 def rows() -> list[Row]:
@@ -51,20 +50,26 @@ def rows() -> list[Row]:
     combined = specs.configured(moe, overlap_moe_expert_parallel_comm=True)
     return [
         Row("`--sequence-parallel` alone", dense, TENSOR),
-        Row("`--tp-comm-overlap`, fused", fused, TENSOR, True),
+        Row("`--tp-comm-overlap`, fused", fused, TENSOR, 0.7),
         Row(
             "`--tp-comm-overlap`, in 4 pieces",
             specs.configured(fused, tp_comm_overlap_pieces=4),
             TENSOR,
-            True,
+            0.7,
         ),
         Row("Expert parallelism alone", moe, EXPERTS),
+        Row(
+            "`--moe-alltoall-overlap-comm`",
+            specs.configured(moe, moe_alltoall_overlap_comm=True),
+            EXPERTS,
+            0.5,
+        ),
         Row("`--overlap-moe-expert-parallel-comm`", combined, EXPERTS),
         Row(
             "The same, and `--delay-wgrad-compute`",
             specs.configured(combined, delay_wgrad_compute=True),
             EXPERTS,
-            True,
+            0.7,
         ),
     ]
 
@@ -77,14 +82,15 @@ def main() -> int:
     with contextlib.redirect_stdout(io.StringIO()):  # The ranks' warnings.
         ranks = on_npu(train_each, [row.job for row in chosen], world=2, deterministic=False)
     print("One step of four layers on two emulated ranks; the lower of the ranks' shares.\n")
-    print("| Flags | Collectives | Bytes under a matmul |\n| --- | --- | --- |")
+    print("| Flags | Collectives | Bytes under a matmul | At least |\n| --- | --- | --- | --- |")
     is_met = True
     for row, *results in zip(chosen, *ranks, strict=True):
         lowest = min(share(result["usage"], *row.kinds) for result in results)
-        is_met &= lowest >= TARGET or not row.has_target
+        is_met &= lowest >= row.target
         kinds = "All of tensor parallelism" if row.kinds == TENSOR else "The experts' all-to-alls"
-        print(f"| {row.flags} | {kinds} | {lowest:.0%} |")
-    print(f"\nTarget, at least {TARGET:.0%} of each: {'met' if is_met else 'MISSED'}")
+        target = f"{row.target:.0%}" if row.target else ""
+        print(f"| {row.flags} | {kinds} | {lowest:.0%} | {target} |")
+    print(f"\nTargets: {'met' if is_met else 'MISSED'}")
     return int(not is_met)
 
 

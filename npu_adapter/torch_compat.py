@@ -85,6 +85,15 @@ def forward_hooks(modules: Iterable[nn.Module]) -> Iterator[Callable[..., Any]]:
         yield from module._forward_hooks.values()
 
 
+def backward_hooks(modules: Iterable[nn.Module]) -> Iterator[Callable[..., Any]]:
+    """Those that see the gradients of their arguments or results."""
+    yield from nn.modules.module._global_backward_pre_hooks.values()
+    yield from nn.modules.module._global_backward_hooks.values()
+    for module in modules:
+        yield from module._backward_pre_hooks.values()
+        yield from module._backward_hooks.values()
+
+
 def parameters_replaced(module: nn.Module, by: dict[str, Tensor]) -> AbstractContextManager[Any]:
     """Within it, other tensors stand under these names of ``named_parameters``."""
     from torch.nn.utils.stateless import _reparametrize_module

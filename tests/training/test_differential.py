@@ -4,8 +4,10 @@ A draw depends on its seed and the release alone. ``TEST_DRAWS=1000-1499`` runs 
 of the usual ones, and ``TEST_DRAWS=1234,1240`` repeats some that failed.
 """
 
+import itertools
 import os
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -19,6 +21,7 @@ PER_START = 24  # Draws for each start of the ranks.
 MASKS = ["none", "causal", "documents", "left", "right", "scattered"]
 FOR_EXPERTS = ["ep", "etp", "sp, whole experts", "sp, ep"]
 SPLIT_SEQUENCES = ["ulysses", "ring"]
+OVERLAP = "moe_alltoall_overlap_comm"
 OFFLOADED = ["attn_norm", "qkv_linear", "core_attn", "attn_proj", "mlp_norm"]
 
 
@@ -36,7 +39,8 @@ class Dice(random.Random):
 def draw(seed):
     dice, release = Dice(seed), release_of(installed_version())
     case = {"seed": seed, "both": {}, "ours": {}, "deterministic": dice.chance(0.25)}
-    for part in (_layout, _model, _experts, _losses, _memory, _optimizer, _user, _activation):
+    parts = _layout, _model, _experts, _losses, _memory, _optimizer, _user, _activation, _overlap
+    for part in parts:
         part(case, dice, release)
     return Case(**case)
 
@@ -183,6 +187,12 @@ def _activation(case, dice, release):
         case["ours"] |= dice.switches("bias_activation_fusion")
 
 
+def _overlap(case, dice, release):
+    is_sent = case["ours"].get("moe_token_dispatcher_type") == "alltoall"
+    if is_sent and case["layout"] in ("ep", "sp, ep") and release >= (0, 14):
+        case["ours"][OVERLAP] = dice.chance(0.7)
+
+
 def groups_of_seeds():
     if asked := os.environ.get("TEST_DRAWS"):
         bounds = [[int(end) for end in part.split("-")] for part in asked.split(",")]
@@ -207,3 +217,13 @@ def test_losses_gradients_and_updates_match_stock(seeds):
     ]
     if reports:
         pytest.fail("\n\n".join(reports), pytrace=False)
+
+
+@pytest.mark.slow
+@pytest.mark.megatron(since="0.14")
+def test_tokens_that_travel_in_pieces_match_stock():
+    """Few draws have the flag and no hook on the experts, with which the pieces are joined."""
+    seeds = (seed for seed in itertools.count() if draw(seed).ours.get(OVERLAP))
+    cases = [draw(seed) for seed in itertools.islice(seeds, 3)]
+    cases = [replace(c, hooks=tuple(h for h in c.hooks if h != "experts")) for c in cases]
+    assert [found for found in faults(cases) if found] == []

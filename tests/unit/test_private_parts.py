@@ -143,6 +143,26 @@ def check_forward_hooks(compat):
         assert set(compat.forward_hooks([linear])) == {min, max, abs, sum}
 
 
+def check_has_gradient_hooks(compat):
+    for register in ("register_hook", "register_post_accumulate_grad_hook"):
+        weight = torch.ones(1, requires_grad=True)
+        assert not compat.has_gradient_hooks(weight)
+        getattr(weight, register)(print)
+        assert compat.has_gradient_hooks(weight)
+
+
+def check_backward_hooks(compat):
+    linear, everywhere = torch.nn.Linear(1, 1), torch.nn.modules.module
+    assert not list(compat.backward_hooks([linear]))
+    linear.register_full_backward_pre_hook(min)
+    linear.register_full_backward_hook(max)
+    with (
+        everywhere.register_module_full_backward_pre_hook(abs),
+        everywhere.register_module_full_backward_hook(sum),
+    ):
+        assert set(compat.backward_hooks([linear])) == {min, max, abs, sum}
+
+
 def check_parameters_replaced(compat):
     model, other = torch.nn.Sequential(torch.nn.Linear(1, 1)), torch.ones(1)
     own = model[0].bias

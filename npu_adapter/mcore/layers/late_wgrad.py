@@ -57,7 +57,7 @@ def begin(experts: nn.Module | None) -> None:
     if experts is None or not torch.is_grad_enabled() or torch.is_autocast_enabled("npu"):
         return
     for weights in _of_each_linear(experts):
-        if all(w.requires_grad and not hasattr(w, "__fsdp_param__") for w in weights):
+        if all(weight.requires_grad for weight in weights):
             calls: dict[object, _Call] = {}
             planned[id(weights[0])] = Late(_Deliver.apply(calls, *weights), calls)
 

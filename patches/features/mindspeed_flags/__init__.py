@@ -140,8 +140,8 @@ _TUNES = "it tunes MindSpeed's own implementation"
 _WITHOUT_EFFECT = [
     *_without_effect("--use-fused-moe-token-permute-and-unpermute", "the kernel is on by default"),
     *_without_effect(
-        "--moe-permutation-async-comm --moe-alltoall-overlap-comm --moe-allgather-overlap-comm",
-        "it changes only speed; Megatron overlaps with --overlap-moe-expert-parallel-comm",
+        "--moe-permutation-async-comm --moe-allgather-overlap-comm",
+        "it changes only speed; --moe-alltoall-overlap-comm hides the all-to-alls",
     ),
     *_without_effect(
         "--use-cp-send-recv-overlap --enable-backward-overlap-ag-with-matmul",
