@@ -15,7 +15,7 @@ from npu_adapter.translation.spellings import to_npu
 
 Function = Callable[..., Any]
 
-_DEVICES = (str, torch.device)
+_DEVICES: Any = (str, torch.device)
 
 
 def with_npu_arguments(function: Function) -> Function:
