@@ -3,6 +3,7 @@
 The names in ``__all__`` are this module's public interface; docs/api.md describes them.
 """
 
+import os as _os
 from typing import Any
 
 from npu_adapter.errors import (
@@ -18,6 +19,7 @@ from npu_adapter.patching.activation import activate as _activate
 from npu_adapter.patching.activation import started_as_command as _started_as_command
 from npu_adapter.patching.entries import PatchStatus
 from npu_adapter.patching.patch import Patch, Target
+from npu_adapter.settings import RECORD as _RECORD
 from npu_adapter.version import __version__
 
 __all__ = [
@@ -68,3 +70,7 @@ def register(patch: Patch) -> None:
 # The command line activates when it needs to: its doctor must run where activation fails.
 if not _started_as_command():
     _activate()
+if _RECORD in _os.environ:
+    from npu_adapter.comparing import start as _recording
+
+    _recording.when_megatron_is_imported()

@@ -20,6 +20,8 @@ COMMANDS = {
     "run": "run an unedited script under the adapter, or dry-run it on the emulator",
     "plan": "tell whether a full-size job fits, and estimate its speed, on shapes alone",
     "exec": "run any command, with the adapter in every Python process that it starts",
+    "record": "record a few steps of any command, on a GPU host or on NPUs",
+    "compare": "name the first thing that differs between two records, or two training logs",
 }
 EXIT_CODES = "exit status: 0 all is well, 1 problems were found, 2 the command could not be done"
 

@@ -125,6 +125,22 @@ def become(command: list[str], environ: Mapping[str, str]) -> NoReturn:
     os.execvpe(command[0], command, environ)
 
 
+def call(command: list[str], environ: Mapping[str, str]) -> int:
+    """Pass signals on to the command, and return its status as a shell would."""
+    with subprocess.Popen(command, env=environ) as job, contextlib.ExitStack() as stack:
+
+        def pass_on(number: int, frame: Any) -> None:
+            # A terminal has sent Ctrl-C to the command too.
+            if number != signal.SIGINT or not os.isatty(0):
+                job.send_signal(number)
+
+        for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
+            if signal.getsignal(number) is not signal.SIG_IGN:  # As under nohup.
+                stack.callback(signal.signal, number, signal.signal(number, pass_on))
+        status = job.wait()
+    return status if status >= 0 else 128 - status
+
+
 def run_with_offspring(
     command: list[str], environ: Mapping[str, str], folder: str, seconds: float
 ) -> int:
