@@ -27,6 +27,7 @@ NOT_RUN = {
     r"npu-adapter exec megatron .*": "it needs ms-swift",
     r"npu-adapter exec python -m verl\..*": "it needs verl",
     r"npu-adapter plan .* \.\.\.": "it is an outline",
+    r"npu-adapter (record .* \.\.\.|compare gpu/ npu/)": "tests/unit/cli/test_record.py runs them",
     r".*npu.adapter check": "it needs a card; tests/unit/cli/test_check.py emulates the whole run",
     r".* examples/finetune_smollm2.py": "it downloads a model, as test_smollm2.py does",
 }
