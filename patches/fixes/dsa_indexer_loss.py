@@ -1,4 +1,5 @@
-"""The loss of sparse attention's indexer misses the loss scale and the mean over micro-batches."""
+"""The loss of sparse attention's indexer misses the loss scale and the mean over micro-batches.
+Under sequence parallelism its gradient, whole on each rank, is also summed over the ranks."""
 
 import sys
 from types import SimpleNamespace
@@ -20,11 +21,18 @@ PATCH = Patch(
         Target(
             f"{_DSA}:DSAttention.forward(self, query, ...)", around(f"{__name__}:sparse_attention")
         ),
+        Target(
+            f"{_DSA}:DSAIndexer.__init__(self, config, ...)", around(f"{__name__}:build_indexer")
+        ),
     ],
     since="0.16",
     until="0.18",
+    shared=True,
+    after=["dsa_kernels"],
     fix=Fix(
-        ["#4070"], "The indexer's gradient grows with the micro-batches, and misses the loss scale."
+        ["#4070", "#5099"],
+        "The indexer's gradient grows with the micro-batches and with sequence parallelism, and "
+        "misses the loss scale.",
     ),
 )
 
@@ -44,6 +52,12 @@ def set_indexer_scale(original: Original, *args: Any, **kwargs: Any) -> Any:
                 scale = scale / given["num_microbatches"]
             sys.modules[_DSA].DSAIndexerLossAutoScaler.set_loss_scale(scale)
     return original(*args, **kwargs)
+
+
+def build_indexer(original: Original, self: Any, *args: Any, **kwargs: Any) -> None:
+    original(self, *args, **kwargs)
+    for parameter in self.parameters():
+        parameter.average_gradients_across_tp_domain = True
 
 
 def sparse_attention(original: Original, self: Any, *args: Any, **kwargs: Any) -> Any:

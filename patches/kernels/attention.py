@@ -35,6 +35,6 @@ PATCH = Patch(
         ),
         *MICRO_BATCH,
     ],
-    operators=["npu_fusion_attention", "npu_fusion_attention_grad"],
+    operators=["npu_fusion_attention", "npu_fusion_attention_grad", "npu_ring_attention_update"],
     when_off=[Refusal("reset_attention_mask", only_if=WITHOUT_MASKS)],
 )

@@ -13,7 +13,7 @@ _VARIANTS = "megatron.core.transformer.experimental_attention_variant"
 
 PATCH = Patch(
     "sparse_attention",
-    "Runs DeepSeek's sparse attention (dsa) on Megatron's unfused code.",
+    "Lets DeepSeek's sparse attention (dsa) run without CUDA packages.",
     [
         Target(
             f"{_VARIANTS}.dsa:hadamard_transform",

@@ -7,6 +7,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
+from tests.support import sparse_attention
 from tests.support.kernels import BF16, with_gradients
 
 #: Turns normal numbers into a call's operands. Tests of hard inputs replace it.
@@ -80,6 +81,17 @@ def ring_step(dtype):
     options = attention.Options(0.25)
     output, lse, replay = attention.block_forward(q, k, v, options)
     return [output, *attention.block_backward(grad, q, k, v, output, lse + 1, options, replay)]
+
+
+def ring_merge(dtype, packed=False, width=16):
+    from npu_adapter.ops.attention import Options, Packing, partial_forward
+    from npu_adapter.ops.attention.merge import merge
+
+    q, k, v = (numbers(40, *[2] * (not packed), 2, width, dtype=dtype) for _ in range(3))
+    options = Options(0.25, packing=Packing((9, 40), (9, 40)) if packed else None)
+    first, second = (partial_forward(q, *pair, options)[0] for pair in ((k, v), (v, k)))
+    merged = merge(first._replace(output=first.output.float()), second)
+    return [merged.output, merged.lse()]
 
 
 @torch.no_grad()
@@ -166,10 +178,17 @@ CALLS = {
     "packed sink": but(attention, packed=True, extra="sink"),
     "window": but(attention, window=(7, 0)),
     "both ways": but(attention, causal=False),
+    "merge": ring_merge,
+    "packed merge": but(ring_merge, packed=True, width=64),
+    "narrow packed merge": but(ring_merge, packed=True),
     "dropout": but(attention, dropout=0.1),
     "paged sink": but(paged, sink=True),
     "onto ones": but(accumulate, start=1.0),
     "uneven": but(permute, even=False),
+    "selection": but(sparse_attention.selection, numbers),
+    "sparse attention": but(sparse_attention.attention, numbers),
+    "sparse loss": but(sparse_attention.loss, numbers, is_sparse=True),
+    "dense loss": but(sparse_attention.loss, numbers, is_sparse=False),
 }
 
 
@@ -250,6 +269,12 @@ def unwritten_block_read(kernel, *args, **options):
     return kernel(*args, **options | {"block_table": torch.full_like(options["block_table"], 9)})
 
 
+def keys_lost_in_long_calls(kernel, query, *others, **options):
+    results = kernel(query, *others, **options)
+    results[1].mul_(len(query) <= 8)
+    return results
+
+
 def mask_ignored(x, *others):
     return x, *(torch.zeros_like(m) if getattr(m, "dtype", 0) == torch.bool else m for m in others)
 
@@ -260,6 +285,9 @@ ATTENTION, ADD, PAGED = (
     "npu_fused_infer_attention_score",
 )
 BY_MAP, SOFTMAX = "npu_moe_token_permute_with_routing_map", "npu_scaled_masked_softmax"
+MERGE = "npu_ring_attention_update"
+INDEXER, SPARSE = "npu_lightning_indexer", "npu_sparse_flash_attention"
+SPARSE_LOSS, DENSE_LOSS = (f"npu_{k}_lightning_indexer_grad_kl_loss" for k in ("sparse", "dense"))
 #: By operator and description: the call that meets the fault, and the fault.
 FAULTS = {
     ("npu_rms_norm", "5%"): ("norm", scaled(0)),
@@ -294,10 +322,29 @@ FAULTS = {
     (f"{ATTENTION}_grad", "last value"): ("ring_step", last_row_dropped(2)),
     (f"{ATTENTION}_grad", "5% for the sink"): ("packed sink", scaled(4)),
     (f"{ATTENTION}_grad", "mask"): ("mask", called_with(atten_mask=None)),
+    (MERGE, "5%"): ("merge", scaled(0)),
+    (MERGE, "sums of 5%"): ("narrow packed merge", scaled(2)),
+    (MERGE, "order of statistics"): ("packed merge", called_with(input_softmax_layout="TND")),
     (PAGED, "5%"): ("paged", scaled(0)),
     (PAGED, "table"): ("paged", blocks_in_order),
     (PAGED, "unwritten block"): ("paged", unwritten_block_read),
     (PAGED, "lse of 5%"): ("paged sink", scaled(1)),
+    (INDEXER, "worst keys"): ("selection", called_with(lambda q, k, w: (q, k, -w))),
+    (INDEXER, "causality"): ("selection", called_with(sparse_mode=0)),
+    (INDEXER, "a key twice"): ("selection", result_changed(lambda x: x[-1].fill_(x[-1, 0, 0]), 0)),
+    (SPARSE, "5%"): ("sparse attention", scaled(0)),
+    (SPARSE, "sums of 5%"): ("sparse attention", scaled(2)),
+    (SPARSE, "last row"): ("sparse attention", last_row_dropped(0)),
+    (f"{SPARSE}_grad", "5% for queries"): ("sparse attention", scaled(0)),
+    (f"{SPARSE}_grad", "last key"): ("sparse attention", last_row_dropped(1)),
+    (f"{SPARSE}_grad", "5% for values"): ("sparse attention", scaled(2)),
+    (f"{SPARSE}_grad", "stale RoPE"): ("sparse attention", stale(4)),
+    (SPARSE_LOSS, "10% for queries"): ("sparse loss", result_changed(lambda x: x.mul_(1.1), 0)),
+    (SPARSE_LOSS, "keys of a long call"): ("sparse loss", keys_lost_in_long_calls),
+    (SPARSE_LOSS, "a mean"): ("sparse loss", result_changed(lambda x: x.div_(4), 3)),
+    (DENSE_LOSS, "last key"): ("dense loss", last_row_dropped(1)),
+    (DENSE_LOSS, "stale weights"): ("dense loss", stale(2)),
+    ("npu_dense_lightning_indexer_softmax_lse", "sums of 5%"): ("dense loss", scaled(1)),
     ("npu_grouped_matmul", "5%"): ("experts", scaled(0)),
     ("npu_grouped_matmul", "last column"): ("experts", last_column_dropped(0)),
     ("npu_grouped_matmul", "idle expert"): ("experts", idle_expert_unzeroed),

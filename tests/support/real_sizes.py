@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from benchmarks.guard import Meter
-from tests.support import gpt, hybrids
+from tests.support import gpt, hybrids, sparse_attention
 from tests.support.rank import megatron_release
 
 RANKS = 8
@@ -124,7 +124,9 @@ class _Trainer(gpt.Trainer):
         options = {"position_embedding_type": "rope", **self.model_size.model}
         if config.is_hybrid_model:
             return _hybrid(config, *sizes, **options)
-        if config.experimental_attention_variant:
+        if config.experimental_attention_variant == "dsa":
+            spec = sparse_attention.layer_spec(config)
+        elif config.experimental_attention_variant:
             spec = variants.get_transformer_block_with_experimental_attention_variant_spec(config)
         else:
             spec = specs.get_gpt_decoder_block_spec(config, True, config.normalization)
@@ -145,10 +147,15 @@ class _Trainer(gpt.Trainer):
         if tokens <= 4096:
             future = torch.ones(1, 1, tokens, tokens, dtype=torch.bool).triu_(1)
             inputs["attention_mask"] = future.to("npu")
-        elif tokens <= 32768 and not config.experimental_attention_variant:
+        elif tokens <= 32768 and _takes_packs(config):
             bounds = [0, 1024, 1088, 5120, tokens]
             inputs["packed_seq_params"] = hybrids.packed_parameters(bounds)
         return inputs
+
+
+def _takes_packs(config):
+    variant = config.experimental_attention_variant
+    return not variant or (variant == "dsa" and megatron_release() >= (0, 19))
 
 
 def _layout(model, tp):

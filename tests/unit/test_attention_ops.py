@@ -128,7 +128,8 @@ def test_values_and_gradients_in_single_and_mixed_dtypes(results, name):
 
 def in_two_blocks(packed, fused):
     """Attention over two halves of the keys, merged as a ring would."""
-    from npu_adapter.ops.attention import block_backward, block_forward
+    from npu_adapter.ops.attention import block_backward, block_forward, partial_forward
+    from npu_adapter.ops.attention.merge import merge
 
     torch.manual_seed(0)
     queries, keys, half = ([3, 5], [4, 6], [2, 3]) if packed else (4, 8, 4)
@@ -138,8 +139,9 @@ def in_two_blocks(packed, fused):
     rows = [[0, 1, 4, 5, 6], [2, 3, 7, 8, 9]] if packed else [[0, 1, 2, 3], [4, 5, 6, 7]]
     options = options_for(queries, half, fused=fused)
     blocks = [block_forward(q, k[r], v[r], options) for r in rows]
-    lse = torch.logaddexp(blocks[0].lse, blocks[1].lse)
-    output = sum(block.output * (block.lse - lse).exp()[..., None] for block in blocks)
+    merged = merge(*(partial_forward(q, k[r], v[r], options)[0] for r in rows))
+    output, lse = merged.output, merged.lse()
+    torch.testing.assert_close(lse, torch.logaddexp(blocks[0].lse, blocks[1].lse))
     dq, dk, dv = map(torch.zeros_like, (q, k, v))
     for r, block in zip(rows, blocks, strict=True):
         share, dk[r], dv[r] = block_backward(

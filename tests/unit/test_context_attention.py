@@ -192,7 +192,8 @@ def traffic(algorithm):
     output.backward(output.detach())
     totals = forward.collectives, emulator.usage().collectives
     calls = [{kind: t.calls for kind, t in total.items() if kind != "recv"} for total in totals]
-    return *calls, forward.launches["npu_fusion_attention"], emulator.usage().syncs.total()
+    launches = (forward.launches[f"npu_{n}"] for n in ("fusion_attention", "ring_attention_update"))
+    return *calls, *launches, emulator.usage().syncs.total()
 
 
 def order_of_events():
@@ -201,7 +202,7 @@ def order_of_events():
 
     from npu_adapter.parallel.context import ring
 
-    events, send, compute = [], dist.batch_isend_irecv, ring.block_forward
+    events, send, compute = [], dist.batch_isend_irecv, ring.partial_forward
 
     def sent(transfers):
         events.append("send")
@@ -209,7 +210,7 @@ def order_of_events():
 
     with (
         mock.patch.object(dist, "batch_isend_irecv", sent),
-        mock.patch.object(ring, "block_forward", lambda *a: events.append("step") or compute(*a)),
+        mock.patch.object(ring, "partial_forward", lambda *a: events.append("step") or compute(*a)),
     ):
         core_attention("p2p")(*map(own, sample()[:3]), None)
     return events
@@ -279,8 +280,8 @@ def test_bad_input_is_refused_on_every_rank(algorithm, ranks):
 @pytest.mark.skipif(has_npu(), reason="only the emulator counts collectives")
 def test_collectives_kernel_calls_and_host_waits_of_a_layer(ranks):
     for results in ranks:
-        assert results["a2a"]["traffic"] == ({"all_to_all": 2}, {"all_to_all": 4}, 1, 0)
-        assert results["p2p"]["traffic"] == ({"send": 3}, {"send": 9}, 4, 0)
+        assert results["a2a"]["traffic"] == ({"all_to_all": 2}, {"all_to_all": 4}, 1, 0, 0)
+        assert results["p2p"]["traffic"] == ({"send": 3}, {"send": 9}, 4, 3, 0)
 
 
 def test_each_send_of_the_ring_is_under_way_during_a_step(ranks):

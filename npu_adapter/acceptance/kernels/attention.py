@@ -14,7 +14,15 @@ from npu_adapter.acceptance import plain
 from npu_adapter.acceptance.comparison import bf16_noise, close, compare, margin, noise, same
 from npu_adapter.acceptance.definition import check, expect, probe
 from npu_adapter.forwarding import rng
-from npu_adapter.ops.attention import Options, Packing, attention, block_backward, block_forward
+from npu_adapter.ops.attention import (
+    Options,
+    Packing,
+    attention,
+    block_backward,
+    block_forward,
+    partial_forward,
+)
+from npu_adapter.ops.attention.merge import merge
 
 _check = partial(check, group="attention")
 _WIDTH = 64
@@ -178,6 +186,24 @@ def blocks() -> str:
 def packed_blocks() -> str:
     options = replace(_OPTIONS, packing=Packing(_ENDS, _ENDS))
     return _in_blocks(_inputs(keys=192, batch=1), options, _OTHER_DOCUMENT.repeat(1, 2))
+
+
+@_check("npu_ring_attention_update merges two blocks", "attention", fix=_NO_RING)
+def merged_blocks() -> str:
+    errors, packed = [], replace(_OPTIONS, packing=Packing(_ENDS, _ENDS))
+    for options, width in ((_OPTIONS, _WIDTH), (packed, _WIDTH), (packed, 48)):
+        inputs = _inputs(keys=192, batch=1 if options.packing else 2, value=width)
+        q, k, v = (x.bfloat16().double() for x in inputs.values())
+        hidden = _OTHER_DOCUMENT.repeat(1, 2) if options.packing else None
+        query, key, value = (x.squeeze(1).to("npu", torch.bfloat16) for x in (q, k, v))
+        pairs = zip(key.chunk(2), value.chunk(2), strict=True)
+        first, second = (partial_forward(query, *pair, options)[0] for pair in pairs)
+        got = merge(first._replace(output=first.output.float()), second)
+        wanted = plain.attention(q, k, v, hidden).squeeze(1)
+        errors.append(close("the merged result", got.output, wanted, torch.bfloat16))
+        wanted = torch.logaddexp(first.lse().cpu(), second.lse().cpu())
+        errors.append(close("the log-sum-exp", got.lse(), wanted, torch.float32))
+    return margin(*errors)
 
 
 @_check("a block's backward rebuilds its dropout mask", "context_parallel", fix=_NO_RING)

@@ -21,6 +21,7 @@ from torch.nn import functional
 from npu_adapter.ops import chips
 from npu_adapter.ops.attention import kernel, plain
 from npu_adapter.ops.attention.kernel import BAND, CAUSAL, MASK, MASK_WITH_HINT, Call, Segments
+from npu_adapter.ops.attention.merge import Partial
 from npu_adapter.ops.attention.options import (
     Options,
     Packing,
@@ -30,8 +31,18 @@ from npu_adapter.ops.attention.options import (
 )
 from npu_adapter.ops.fallback import falls_back, why_not_kernel_input
 from npu_adapter.ops.memo import derived
+from npu_adapter.settings import disabled_operators
 
-__all__ = ["Block", "Options", "Packing", "attention", "block_backward", "block_forward"]
+__all__ = [
+    "Block",
+    "Options",
+    "Packing",
+    "attention",
+    "block_backward",
+    "block_forward",
+    "partial_forward",
+    "runs_fused",
+]
 
 _OPERATOR = "npu_fusion_attention"
 _MOST_HEADS = 256
@@ -90,20 +101,30 @@ def end_to_end(packed_attention: Callable[..., Tensor], *operands: Tensor) -> Te
     return output.unflatten(0, (operands[0].shape[1], -1)).transpose(0, 1).contiguous()
 
 
-@torch.no_grad()
 def block_forward(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Block:
-    """One step of ring attention, without autograd. Every query must see a key of the block."""
+    """Attention over a block of keys, without autograd. Every query must see one of them."""
+    partial, replay = partial_forward(query, key, value, options)
+    return Block(partial.output, partial.lse(), replay)
+
+
+@torch.no_grad()
+def partial_forward(
+    query: Tensor, key: Tensor, value: Tensor, options: Options
+) -> tuple[Partial, Any]:
+    """The same with its replay, as `merge.merge` takes it: one step of ring attention."""
     if options.sink is not None or options.bias is not None:
         raise ValueError("Attention over a block of keys takes no sink and no bias.")
     segments = _checked_segments(query, key, value, options)
     operands = _same_dtype(query, key, value)
     if _takes_plain_route(*operands, options, segments):
-        return Block(*plain.forward(query, key, value, options))
+        output, lse, replay = plain.forward(query, key, value, options)
+        call = Call(options, segments, {})
+        return Partial(output, *call.statistics(lse), call), replay
     call = Call(options, segments, _arguments(operands[0], operands[1], options, segments))
     output, highest, total, replay = kernel.forward(*(t.contiguous() for t in operands), call)
     _record_largest_logits(highest if isinstance(replay, dict) else None, query, call)
     output = output.view(*query.shape[:-1], -1).to(query.dtype)
-    return Block(output, call.lse(highest, total, query), replay)
+    return Partial(output, highest, total, call), replay
 
 
 @torch.no_grad()
@@ -136,6 +157,13 @@ def block_backward(
         call,
     )
     return tuple(grads[i].to(like.dtype) for i, like in enumerate(originals))
+
+
+def runs_fused(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    """Whether one sequence, causal or under a mask, would run on the kernel."""
+    segments = [(len(query), len(key))]
+    reason = why_not_kernel_input(query) or _why_not_sizes(query, key, value, segments)
+    return reason is None and _OPERATOR not in disabled_operators
 
 
 def _record_largest_logits(highest: Tensor | None, query: Tensor, call: Call) -> None:

@@ -14,7 +14,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from npu_adapter.ops.attention import Options, Packing, block_backward, block_forward, end_to_end
+from npu_adapter.ops.attention import Options, Packing, block_backward, end_to_end, partial_forward
+from npu_adapter.ops.attention.merge import Partial, merge
 from npu_adapter.ops.derivatives import first_order_only
 from npu_adapter.parallel.context.ring_calls import Call, calls_of_step
 
@@ -84,19 +85,16 @@ class _Ring:
 class _RingAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, query: Tensor, own: Tensor, sink: Tensor | None, ring: _Ring) -> Tensor:
-        wide = torch.promote_types(query.dtype, torch.float32)
-        merged = query.new_zeros((*query.shape[:-1], ring.value_shape[-1]), dtype=wide)
-        lse = query.new_full(query.shape[:-1], -_HUGE, dtype=wide)
-        if sink is not None:
-            lse.copy_(sink)  # A key that every query sees, and whose value is zero.
+        merged = _Merged(query, ring.value_shape[-1], sink)
         ctx.ring, ctx.replays = ring, []
         for key, value, calls in ring.steps(own):
             for call in calls:
                 operands = call.queries.take(query), call.keys.take(key), call.keys.take(value)
-                block = block_forward(*operands, call.options)
-                ctx.replays.append(block.replay)
-                _merge(merged, lse, call, block.output.to(wide), block.lse)
-        output = merged.to(query.dtype)
+                block, replay = partial_forward(*operands, call.options)
+                ctx.replays.append(replay)
+                merged.add(call, block)
+        output, lse = merged.whole()
+        output = output.to(query.dtype)
         ctx.save_for_backward(query, own, sink, output, lse)
         return output
 
@@ -135,12 +133,48 @@ class _RingAttention(torch.autograd.Function):
         return query_grad.to(query.dtype), own_grad.to(own.dtype), sink_grad, None
 
 
-def _merge(merged: Tensor, lse: Tensor, call: Call, output: Tensor, block_lse: Tensor) -> None:
-    rows = call.queries
-    before, block_lse = rows.take(lse), call.fill_idle(block_lse, -_HUGE)
-    weight = call.fill_idle(torch.sigmoid(block_lse - before), 0)
-    rows.put(merged, torch.lerp(rows.take(merged), output, weight.unsqueeze(-1)))
-    rows.put(lse, torch.logaddexp(before, block_lse))
+class _Merged:
+    """Attention over the blocks so far, in fp32.
+
+    While one call after the other has the same queries, their part stays as the kernel has it. So
+    a block costs a cast and a merge, and under causality the queries change once in a ring.
+    """
+
+    def __init__(self, query: Tensor, width: int, sink: Tensor | None) -> None:
+        self._query, self._width, self._sink = query, width, sink
+        self._wide = torch.promote_types(query.dtype, torch.float32)
+        self._all: tuple[Tensor, Tensor] | None = None
+        self._open: tuple[Call, Partial] | None = None
+
+    def add(self, call: Call, block: Partial) -> None:
+        if call.idle is not None:
+            output = block.output.masked_fill(call.idle[..., None], 0)
+            highest = block.highest.masked_fill(call.idle.permute(1, 2, 0)[..., None], -_HUGE)
+            block = block._replace(output=output, highest=highest)
+        if self._open and self._open[0].has_the_queries_of(call):
+            block = merge(self._open[1], block)
+        elif self._open or self._sink is not None:
+            block = merge(block.holding(*map(call.queries.take, self.whole())), block)
+        self._open = call, block._replace(output=block.output.to(self._wide))
+
+    def whole(self) -> tuple[Tensor, Tensor]:
+        """The output and the log-sum-exp of every query."""
+        (call, part), self._open = self._open or (None, None), None
+        if part and len(part.output) == len(self._query):
+            self._all = part.output, part.lse()
+            return self._all
+        output, lse = self._all = self._all or self._without_keys()
+        if call and part:
+            call.queries.put(output, part.output)
+            call.queries.put(lse, part.lse())
+        return output, lse
+
+    def _without_keys(self) -> tuple[Tensor, Tensor]:
+        query = self._query
+        lse = query.new_full(query.shape[:-1], -_HUGE, dtype=self._wide)
+        if self._sink is not None:
+            lse.copy_(self._sink)  # A key that every query sees, and whose value is zero.
+        return lse.new_zeros((*lse.shape, self._width)), lse
 
 
 def _sink_gradient(sink: Tensor, grad: Tensor, output: Tensor, lse: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import accumulate, pairwise, repeat
+from itertools import pairwise, repeat
 from typing import NamedTuple
 
 import torch
@@ -13,36 +13,9 @@ from torch import Tensor
 
 from npu_adapter.errors import UnsupportedError
 from npu_adapter.ops.attention import Options, Packing
+from npu_adapter.ops.rows import Rows
 from npu_adapter.parallel.context.order import zigzag
 from npu_adapter.parallel.context.ring_plan import Document, Window, plan_step
-
-
-class Rows:
-    """Some rows of a tensor: a view where they are adjacent, and an index otherwise."""
-
-    def __init__(self, spans: Sequence[range], device: torch.device) -> None:
-        self.ends = tuple(accumulate(map(len, spans)))
-        self._whole = slice(spans[0].start, spans[-1].stop)
-        self._index = None
-        if any(first.stop != second.start for first, second in pairwise(spans)):
-            with torch.inference_mode(False):
-                rows = [torch.arange(span.start, span.stop, device="cpu") for span in spans]
-                self._index = torch.cat(rows).to(device)
-
-    def take(self, tensor: Tensor) -> Tensor:
-        return tensor[self._whole] if self._index is None else tensor.index_select(0, self._index)
-
-    def put(self, tensor: Tensor, values: Tensor) -> None:
-        if self._index is None:
-            tensor[self._whole].copy_(values)
-        else:
-            tensor.index_copy_(0, self._index, values)
-
-    def add(self, tensor: Tensor, values: Tensor) -> None:
-        if self._index is None:
-            tensor[self._whole].add_(values)
-        else:
-            tensor.index_add_(0, self._index, values.to(tensor.dtype))
 
 
 class Call(NamedTuple):
@@ -51,6 +24,11 @@ class Call(NamedTuple):
     options: Options
     idle: Tensor | None = None
     """Queries that a mask leaves without a key here. They see all keys, and count for nothing."""
+
+    def has_the_queries_of(self, other: Call) -> bool:
+        """Packed, they must also be cut into the same sequences."""
+        is_cut_alike = not self.options.packing or self.queries.ends == other.queries.ends
+        return is_cut_alike and self.queries.is_same(other.queries)
 
     def fill_idle(self, statistic: Tensor, filler: float) -> Tensor:
         return statistic if self.idle is None else statistic.masked_fill(self.idle, filler)

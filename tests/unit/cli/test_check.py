@@ -164,6 +164,8 @@ def _blame_for_wrong_kernels(operators, named):
         def call(*args, **kwargs):
             called.add(kernel)
             result = right[kernel](*args, **kwargs)
+            if kernel == "npu_lightning_indexer":  # Its only result is indices.
+                return (result[0] / factor).int(), result[1]
             spoil = torch.Tensor.mul_ if kernel.endswith("_") else torch.mul
             return tree_map_only(
                 torch.Tensor, lambda t: spoil(t, factor) if t.is_floating_point() else t, result

@@ -95,6 +95,34 @@ def scatter(rows):
     npu.npu_mm_reduce_scatter_base(meta(rows, 256), meta(256, 2**14), "group", 2)
 
 
+def merge(heads=1, width=64):
+    block = meta(4, heads, width), *[meta(4, heads, 8).float()] * 2
+    bounds = meta(2, dtype=torch.int64)
+    npu.npu_ring_attention_update(*block, *block, actual_seq_qlen=bounds, input_layout="TND")
+
+
+def select(heads=8, count=8, dtype=torch.bfloat16):
+    operands = meta(1, 4, heads, 128), meta(1, 4, 1, 128), meta(1, 4, heads, dtype=dtype)
+    npu.npu_lightning_indexer(*operands, sparse_count=count)
+
+
+def sparse(then=None, rows=4, keys=2**14, heads=32, count=1024, batch=1):
+    query, key = meta(batch, rows, heads, 512), meta(batch, keys, 1, 512)
+    indices, sums = meta(batch, rows, 1, count).int(), meta(batch, 1, rows, heads).float()
+    ropes = {"query_rope": meta(*query.shape[:3], 64), "key_rope": meta(*key.shape[:3], 64)}
+    indexer = meta(batch, rows, 8, 128), meta(batch, keys, 1, 128), meta(batch, rows, 8)
+    if then == "grad":
+        saved = query, query, sums, sums
+        npu.npu_sparse_flash_attention_grad(query, key, key, indices, *saved, 1, 1, **ropes)
+    elif then == "loss":
+        operands = query, key, *indexer, indices, sums, sums
+        npu.npu_sparse_lightning_indexer_grad_kl_loss(*operands, 1, **ropes)
+    elif then == "lse":
+        npu.npu_dense_lightning_indexer_softmax_lse(*indexer)
+    else:
+        npu.npu_sparse_flash_attention(query, key, key, indices, 1, attention_mode=2, **ropes)
+
+
 SINK, ONE = meta(1, dtype=torch.float32), meta(8, 8)
 # The chips that have the limit, a call, the last value that it allows, and the next.
 BOUNDARIES = {
@@ -114,12 +142,25 @@ BOUNDARIES = {
     "attention: sequences": (ALL, packed, 1024, 1025),
     "attention: sink": ("A5", lambda t: attend(dtype=t, sink=SINK), torch.float16, torch.float32),
     "attention: packed sink": (OLDER, packed_backward, 16, 8),
+    "merge: heads": (OLDER, merge, 256, 257),
+    "merge: width": (OLDER, lambda n: merge(width=n), 64, 96),
     "decode: batch": (ALL, decode, 65536, 65537),
     "decode: keys": (ALL, lambda n: decode(keys=n), 262144, 262145),
     "decode: heads": (OLDER, lambda n: decode(heads=n, groups=n), 256, 257),
     "decode: shared heads": (OLDER, lambda n: decode(heads=n), 64, 65),
     "decode: width": (ALL, lambda n: decode(width=n), 512, 528),
     "decode: blocks": (ALL, paged, 2, 3),
+    "indexer: heads": (ALL, select, 64, 65),
+    "indexer: few heads": ("A5", select, 8, 4),
+    "indexer: top-k": (ALL, lambda n: select(count=n), 2048, 2049),
+    "indexer: weights": ("A5", lambda t: select(dtype=t), torch.bfloat16, torch.float32),
+    "sparse: heads": (OLDER, lambda n: sparse(heads=n), 64, 96),
+    "sparse backward: top-k": (ALL, lambda n: sparse("grad", count=n), 1024, 512),
+    "sparse backward: keys": (ALL, lambda n: sparse("grad", keys=n), 2**17, 2**17 + 1),
+    "sparse backward: batch": (ALL, lambda n: sparse("grad", batch=n), 256, 257),
+    "sparse loss: queries": (OLDER, lambda n: sparse("loss", rows=n), 8192, 8193),
+    "sparse loss: heads": (ALL, lambda n: sparse("loss", heads=n), 32, 16),
+    "dense loss: keys": (ALL, lambda n: sparse("lse", keys=n), 2**17, 2**17 + 1),
     "rope: width": (OLDER, lambda n: rotate((4, 1, 2, n), (4, 1, 1, n)), 894, 896),
     "rope: heads": (OLDER, lambda n: rotate((4, 2, n, 8), (4, 1, 1, 8)), 999, 1000),
     "rope: pairs": (OLDER, lambda n: rotate((4, 2, n, 8), (4, 1, 1, 8), "interleave"), 499, 500),
