@@ -43,8 +43,9 @@ def megatron_release():
 
 
 def prepare_reference():
-    from tests.support import cuda_on_cpu
+    from tests.support import cuda_on_cpu, rank_parent
 
+    rank_parent.import_torch()  # Its own modules are to see no shim as they are imported.
     cuda_on_cpu.install()
 
 

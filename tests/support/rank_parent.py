@@ -29,6 +29,11 @@ MEGATRON = [
 ]
 
 
+def import_torch():
+    for module in TORCH:
+        importlib.import_module(module)
+
+
 def preload(kind, path):
     from tests.support import rank, stock_mends
 
@@ -38,8 +43,7 @@ def preload(kind, path):
         sys.path.insert(0, path)
     if kind == "npu":
         importlib.import_module("npu_adapter")
-    for module in TORCH:
-        importlib.import_module(module)
+    import_torch()
     if kind == "reference":
         rank.prepare_reference()
     with warnings.catch_warnings():
