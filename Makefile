@@ -30,7 +30,7 @@ test-long: setup
 test-contract: setup
 	ci/contract
 
-test-frameworks:
+test-frameworks: setup
 	ci/frameworks
 
 test-matrix: setup

@@ -22,6 +22,8 @@ COMMANDS = {
     "exec": "run any command, with the adapter in every Python process that it starts",
     "record": "record a few steps of any command, on a GPU host or on NPUs",
     "compare": "name the first thing that differs between two records, or two training logs",
+    "import": "turn a Hugging Face model into a pretrain_gpt.py checkpoint, and print its flags",
+    "export": "turn a pretrain_gpt.py checkpoint into a Hugging Face model",
 }
 EXIT_CODES = "exit status: 0 all is well, 1 problems were found, 2 the command could not be done"
 

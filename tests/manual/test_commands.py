@@ -25,8 +25,10 @@ NOT_RUN = {
     r"(pip|git|cd|source|python3.11) .*": "it installs, or prepares a shell",
     r"(make|ci/\w+) .*": "it builds environments, and runs the tests itself",
     r"npu-adapter exec megatron .*": "it needs ms-swift",
+    r"npu-adapter (import|export) .*|mapfile .*|.* --save run --save-interval 3 .*": (
+        "it needs mcore-bridge and a download; test_hugging_face.py does the same on tiny models"
+    ),
     r"npu-adapter exec python -m verl\..*": "it needs verl",
-    r"npu-adapter plan .* \.\.\.": "it is an outline",
     r"npu-adapter (record .* \.\.\.|compare gpu/ npu/)": "tests/unit/cli/test_record.py runs them",
     r".*npu.adapter check": "it needs a card; tests/unit/cli/test_check.py emulates the whole run",
     r".* examples/finetune_smollm2.py": "it downloads a model, as test_smollm2.py does",

@@ -38,7 +38,17 @@ MAY_IMPORT = {
     "acceptance": {"doctor", "launch", "patching", "emulator", "ops", "parallel", "forwarding"},
     # It shares the step audit's map of what an optimizer steps.
     "comparing": {"patches", "mcore", "patching"},
-    "cli": {"acceptance", "comparing", "doctor", "launch", "patching", "planning", "scanning"},
+    "converting": {"launch", "patching", "emulator"},
+    "cli": {
+        "converting",
+        "acceptance",
+        "comparing",
+        "doctor",
+        "launch",
+        "patching",
+        "planning",
+        "scanning",
+    },
 }
 # Modules that stay in mcore/ although only one patch names them.
 OF_ONE_PATCH = {
@@ -135,7 +145,16 @@ def test_the_planner_reaches_the_emulator_through_its_entry():
 
 def test_one_module_starts_the_tools_processes():
     starts = re.compile(r"\bsubprocess\.|\bos\.(fork|killpg|posix_spawn|system)\(")
-    tools = ("cli", "launch", "doctor", "planning", "acceptance", "scanning", "comparing")
+    tools = (
+        "cli",
+        "converting",
+        "launch",
+        "doctor",
+        "planning",
+        "acceptance",
+        "scanning",
+        "comparing",
+    )
     found = [path for tool in tools for path in files_of(tool) if starts.search(path.read_text())]
     # What a fork does to the device is the subject of one probe.
     assert found == [PACKAGE / "launch/process.py", PACKAGE / "acceptance/probes.py"]
