@@ -13,6 +13,7 @@ from npu_adapter.log import warn_once
 CHIP = "NPU_ADAPTER_CHIP"
 ENABLE = "NPU_ADAPTER_ENABLE"
 DISABLE = "NPU_ADAPTER_DISABLE"
+FP8_AS_BF16 = "NPU_ADAPTER_FP8_AS_BF16"
 TRANSLATE = "NPU_ADAPTER_TRANSLATE"
 #: Not a setting: ``npu-adapter record`` tells its job in it what to record.
 RECORD = "NPU_ADAPTER_RECORD"
@@ -29,6 +30,7 @@ VARIABLES = (
     CHIP,
     DISABLE,
     ENABLE,
+    FP8_AS_BF16,
     TRANSLATE,
 )
 
@@ -77,6 +79,7 @@ def read_settings(environ: Mapping[str, str], patch_names: Collection[str]) -> S
         return Settings(on=False)
     _check_variable_names(environ)
     read_chip(environ)
+    read_flag(environ, FP8_AS_BF16, default=False)
     enable = _read_names(environ, ENABLE, patch_names)
     disable = _read_names(environ, DISABLE, patch_names)
     if both := sorted(enable & disable):

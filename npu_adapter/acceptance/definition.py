@@ -27,6 +27,7 @@ class Check:
         ranks: The fewest ranks with which it means something. 0 if it needs no process group.
         follows: A check that must pass first, in another process.
         seconds: A shorter time limit, for a probe that is expected to hang.
+        needs_a5: Other chips lack what it checks.
     """
 
     name: str
@@ -37,6 +38,7 @@ class Check:
     ranks: int = 0
     follows: str | None = None
     seconds: float | None = None
+    needs_a5: bool = False
 
 
 CHECKS: dict[str, tuple[Check, Callable[[], Result]]] = {}

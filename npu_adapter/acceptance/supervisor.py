@@ -24,6 +24,7 @@ class Supervisor:
         self._worker: process.Child | None = None
         self._starts = 0
         self._off: dict[str, str] = {}
+        self._has_a5 = False
         self._passed: set[str] = set()
 
     def start(self) -> list[dict[str, Any]]:
@@ -41,6 +42,7 @@ class Supervisor:
                     "npu-adapter doctor tells what to fix."
                 )
         self._off = ranks[0]["off"]
+        self._has_a5 = all(rank["is_a5"] for rank in ranks)
         return ranks
 
     def close(self) -> None:
@@ -72,6 +74,8 @@ class Supervisor:
     def _why_skip(self, check: Check) -> str | None:
         if check.patch in self._off:
             return f"the patch is off ({self._off[check.patch]})"
+        if check.needs_a5 and not self._has_a5:
+            return "it needs an A5"
         if check.ranks > self._peers.world:
             return f"it needs {check.ranks} ranks: start the command with torchrun"
         if check.follows and check.follows not in self._passed:

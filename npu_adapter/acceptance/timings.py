@@ -36,12 +36,12 @@ _ROUNDS, _CALLS = 5, 5
 _EXPERTS, _TOP_K = 16, 8
 
 
-def timing(what: str, patch: str, *, fix: str = "") -> Callable[[Pair], Pair]:
+def timing(what: str, patch: str, **fields: Any) -> Callable[[Pair], Pair]:
     """Add a pair to the group ``timings``. Pass its large sizes through `size`."""
 
     def add(pair: Pair) -> Pair:
         name = pair.__name__.removesuffix("_")
-        add_check = check(what, patch, group="timings", name=name, fix=fix, relied_on=False)
+        add_check = check(what, patch, group="timings", name=name, relied_on=False, **fields)
         add_check(lambda: measure(dict(zip(("kernel_ms", "replaced_ms"), pair(), strict=True))))
         return pair
 

@@ -48,12 +48,15 @@ def _introduce() -> dict[str, Any]:
         }
     import torch_npu
 
+    from npu_adapter.ops import chips
+
     card, cards = int(os.environ.get("LOCAL_RANK", 0)), torch_npu.npu.device_count()
     if card >= cards:
         return {"error": f"local rank {card} has no card. Start at most {cards} ranks on a node."}
     torch_npu.npu.set_device(card)
     return {
         "chip": torch_npu.npu.get_device_name(card),
+        "is_a5": torch_npu.npu.get_soc_version() in chips.A5,
         "emulated": registry.settings.emulate,
         "off": {s.name: s.reason for s in registry.status() if s.state == "disabled"},
         "checks": [asdict(check) for check in load_checks()],

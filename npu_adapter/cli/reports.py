@@ -117,5 +117,6 @@ def _print_error(plan: dict[str, Any]) -> None:
     print(
         f"Times are estimates. On six one-node jobs that A2 cards recorded, their median error is "
         f"{estimate['median_error']:.0%} and the worst {estimate['worst_error']:.0%}.\n"
-        "It has not been measured across nodes, or on A3."
+        "It has not been measured across nodes, or on A3 or A5.\n"
+        f"The chip's rates are {estimate['chip_rates']['origin']}."
     )

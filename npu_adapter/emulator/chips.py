@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from dataclasses import dataclass
 
+from npu_adapter.emulator.rates import CHIP_RATES, ChipRates
 from npu_adapter.settings import read_chip
 
 
@@ -15,6 +16,10 @@ class Chip:
     #: Its number in torch_npu's ``SocVersion``.
     soc_version: int
     cards_per_node: int = 8
+
+    @property
+    def rates(self) -> ChipRates:
+        return CHIP_RATES[self.family]
 
 
 A2 = Chip("A2", "Ascend910B1", 220)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from typing import Any
 
+from npu_adapter.mcore.fp8 import scope as fp8
 from npu_adapter.ops import memo
 from npu_adapter.patching.in_call import Original
 
@@ -29,4 +30,6 @@ def call_block(original: Original, /, *args: Any, **kwargs: Any) -> Any:
 
 def checkpoint(original: Original, owner: Any, run_function: Any, *args: Any, **kwargs: Any) -> Any:
     """Recomputation sees what the forward pass saw, whatever has run in between."""
+    if fp8.now.outermost:
+        run_function = fp8.recomputable(run_function)
     return original(owner, memo.in_this_micro_batch(run_function), *args, **kwargs)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from npu_adapter.emulator.chips import A2, A3, Chip
+from npu_adapter.emulator.chips import A2, A3, A5, Chip
 
 
 class Rates(NamedTuple):
@@ -15,8 +15,9 @@ class Rates(NamedTuple):
     launch_seconds: float = 15e-6
 
 
-CHIPS = {"A2": A2, "A3": A3}
-CARD_MEMORY_BYTES = 64 * 2**30
+CHIPS = {"A2": A2, "A3": A3, "A5": A5}
+#: An A5 is planned as the 950DT, the model for training.
+CARD_MEMORY_BYTES = {A2: 64 * 2**30, A3: 64 * 2**30, A5: 144 * 2**30}
 RATES = Rates()
 ORIGINS = {
     "between_nodes_bytes": "one 200 Gb/s port for each card; not checked against a job",

@@ -27,7 +27,7 @@ def summarize(stages: list[dict[str, Any]], chip: estimate.Chip) -> dict[str, An
     seconds, tokens = estimate.step_seconds(stages, chip), stages[0].get("tokens")
     return {
         "chip": chip.family,
-        "chip_memory_bytes": estimate.CARD_MEMORY_BYTES,
+        "chip_memory_bytes": estimate.CARD_MEMORY_BYTES[chip],
         "fits": all(rank["fits"] for rank in ranks),
         "step_seconds": seconds,
         "tokens_per_second": tokens and tokens / seconds,
@@ -35,6 +35,7 @@ def summarize(stages: list[dict[str, Any]], chip: estimate.Chip) -> dict[str, An
         "estimate": {
             "median_error": estimate.MEDIAN_ERROR,
             "worst_error": estimate.WORST_ERROR,
+            "chip_rates": chip.rates._asdict(),
             "constants": {
                 name: {"value": value, "origin": estimate.ORIGINS[name]}
                 for name, value in estimate.RATES._asdict().items()
@@ -78,7 +79,7 @@ def _stage(stage: dict[str, Any], chip: estimate.Chip) -> dict[str, Any]:
     buffers = stage["communicators"] * buffer_bytes()
     return {
         "rank": stage["rank"],
-        "fits": stage["peak_memory_bytes"] + buffers <= estimate.CARD_MEMORY_BYTES,
+        "fits": stage["peak_memory_bytes"] + buffers <= estimate.CARD_MEMORY_BYTES[chip],
         **{key: stage[key] for key in ("peak_memory_bytes", "memory_bytes", "first_step")},
         "hccl_buffer_bytes": buffers,
         "micro_batch": {

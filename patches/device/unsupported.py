@@ -10,7 +10,8 @@ longer needs it.
 from typing import Any
 
 from npu_adapter.mcore.options.conditions import WITHOUT_TE, absent, given
-from npu_adapter.mcore.options.declarations import Condition, NeedsPatch, Refusal, SpeedOnly
+from npu_adapter.mcore.options.declarations import Adjust, Condition, NeedsPatch, Refusal, SpeedOnly
+from npu_adapter.mcore.options.fp8 import BEFORE_A5, IN_BF16
 from npu_adapter.patching import Patch
 
 
@@ -19,8 +20,13 @@ def _only_in_te(field: str, instead: str, **settings: Any) -> SpeedOnly:
 
 
 def _low_precision(field: str, **settings: Any) -> Refusal:
-    why = "an NPU has none of NVIDIA's FP8 and FP4 recipes; train in bf16"
+    why = "an NPU lacks this format or recipe of NVIDIA's; train in bf16, or on an A5 in FP8"
     return Refusal(field, why, only_if=WITHOUT_TE, **settings)
+
+
+def _fp8(field: str, **settings: Any) -> Refusal:
+    why = f"only an A5 computes in FP8; {IN_BF16}"
+    return Refusal(field, why, only_if=BEFORE_A5 & WITHOUT_TE, **settings)
 
 
 def _weight_shards(field: str, size: str) -> Refusal:
@@ -183,9 +189,9 @@ _QUANTIZES = "it quantizes with NVIDIA's own libraries; train in bf16"
 _RESILIENCY = "it is a feature of NVIDIA's resiliency extension; restart from ordinary checkpoints"
 _WITHOUT_RESILIENCY = absent("nvidia_resiliency_ext", "nvidia-resiliency-ext")
 _REFUSED = [
-    _low_precision("fp8", flag="--fp8-format"),
-    _low_precision("fp8_param", flag="--fp8-param-gather"),
-    _low_precision("fp8_param_gather"),
+    _fp8("fp8", flag="--fp8-format"),
+    _fp8("fp8_param", flag="--fp8-param-gather"),
+    _fp8("fp8_param_gather"),
     _low_precision("fp4", flag="--fp4-format"),
     _low_precision("fp4_param", flag="--fp4-param-gather"),
     _low_precision("fp4_param_gather"),
@@ -244,8 +250,9 @@ _WITHOUT_A_FLAG = [
 
 PATCH = Patch(
     "unsupported",
-    "Runs CUDA graphs and other options for speed on what an NPU has, and refuses FP8 by name.",
+    "Runs CUDA graphs and other options for speed on what an NPU has, and refuses others by name.",
     options=[
+        Adjust("npu_adapter.mcore.options.fp8:use_bf16_if_asked"),
         *_GRAPHS,
         *_COMMUNICATION,
         *_MEMORY,

@@ -1,5 +1,7 @@
 """Reference: torch's GELU, and stock Megatron, on the reference device."""
 
+import os
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -42,6 +44,7 @@ def every_way():
 def on_off_and_on():
     import npu_adapter
 
+    os.environ["NPU_ADAPTER_CHIP"] = "A2"  # An A5 has the exact form without the patch too.
     results = [every_way()]
     for switch in (npu_adapter.undo, npu_adapter.apply):
         switch("gelu")
@@ -82,6 +85,5 @@ def test_training_has_stocks_gradients(name):
     assert ours[0] == pytest.approx(stock[0], rel=1e-5)
     assert distance(ours, stock) < 1e-5
     if name == "dense":
-        assert (
-            distance(on_npu(gradients_of_two_steps, JOBS[name], disable=["gelu"])[0], stock) > 3e-5
-        )
+        off = {"disable": ["gelu"], "env": {"NPU_ADAPTER_CHIP": "A2"}}
+        assert distance(on_npu(gradients_of_two_steps, JOBS[name], **off)[0], stock) > 3e-5

@@ -1,5 +1,6 @@
 """Reference: stock Megatron given the same options."""
 
+import os
 import types
 
 import pytest
@@ -24,6 +25,7 @@ ON_THE_COMMAND_LINE = [
 
 
 def refusal(function, *args, **kwargs):
+    os.environ["NPU_ADAPTER_CHIP"] = "A2"  # An A5 has FP8.
     with pytest.raises(UnsupportedError) as caught:
         function(*args, **kwargs)
     return str(caught.value)
@@ -94,11 +96,16 @@ def train_without_the_patch(job):
     return gpt.train(job)
 
 
+def train_on_an_a2(job):
+    os.environ["NPU_ADAPTER_CHIP"] = "A2"
+    return train_without_the_patch(job) if job.config else gpt.train(job)
+
+
 @pytest.mark.deterministic
 def test_off_fp8_is_ignored_in_silence():
     job = gpt.Job(steps=1, batch=1)
     asked = job.but(config={"fp8": "hybrid"})
-    assert on_npu(train_without_the_patch, asked) == on_npu(gpt.train, job)
+    assert on_npu(train_on_an_a2, asked) == on_npu(train_on_an_a2, job)
 
 
 FOR_SPEED = {

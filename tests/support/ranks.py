@@ -128,7 +128,7 @@ def clean_env(**extra):
     env = {
         name: value
         for name, value in os.environ.items()
-        if not name.startswith("NPU_ADAPTER") or name == "NPU_ADAPTER_CACHE"
+        if not name.startswith("NPU_ADAPTER") or name in ("NPU_ADAPTER_CACHE", "NPU_ADAPTER_CHIP")
     }
     env.pop("PYTHONDONTWRITEBYTECODE", None)
     env.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", MASTER_ADDR="127.0.0.1")

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch.utils.checkpoint import checkpoint
 
 from npu_adapter.patching.catalogue import built_in_patches
-from tests.support import faults
+from tests.support import faults, fp8_faults
 from tests.support.faults import ADD, ATTENTION, CALLS, FAULTS, numbers, planted
 from tests.support.kernels import BF16, F32, distance, needs_emulator
 from tests.support.ranks import on_npu
@@ -77,7 +77,7 @@ def test_a_planted_fault_is_caught_and_that_call_is_replaced(name):
 
 
 def test_every_operator_has_a_planted_fault():
-    assert set(PATCH_OF) <= {name for name, _ in FAULTS} | set(IN_COLLECTIVES)
+    assert set(PATCH_OF) <= {name for name, _ in FAULTS | fp8_faults.FAULTS} | set(IN_COLLECTIVES)
 
 
 def with_one(value):

@@ -121,7 +121,7 @@ def _add(total: Tensor, x1: Tensor, x2: Tensor, scale: Tensor, **options: Any) -
 
 def grouped_shapes(xs: list[Tensor], weights: list[Tensor], **options: Any) -> list[Tensor]:
     """The form of ``npu_grouped_matmul`` that has scales."""
-    lists = xs, weights, options["scale"], options["per_token_scale"] or ()
+    lists: Any = xs, weights, options["scale"], options["per_token_scale"] or ()
     _GROUPED.require(all(len(each) == 1 for each in lists), "each list holds one tensor")
     (x,), (weight,), (scale,), (own,) = lists
     ends, is_inner = options["group_list"], options["group_type"] == 2

@@ -32,7 +32,7 @@ def transformer_engine() -> ModuleType:
         TransformerLayer=_base_class("TransformerLayer"),
         ops=module("transformer_engine.pytorch.ops", Sequential=_base_class("ops.Sequential")),
         optimizers=optimizers,
-        fp8_autocast=_without_fp8,
+        fp8_autocast=_fp8_autocast,
         fp8_model_init=_without_fp8,
     )
     return module("transformer_engine", __version__=str(OFFERED_VERSION), pytorch=pytorch)
@@ -64,5 +64,16 @@ def _base_class(name: str, *layers: type) -> type:
 
 def _without_fp8(enabled: bool = True, **recipe: Any) -> contextlib.nullcontext[None]:
     if enabled:
-        raise UnsupportedError("FP8 needs NVIDIA's TransformerEngine. Train in bf16 or fp16.")
+        raise UnsupportedError(
+            "TransformerEngine's own FP8 contexts need NVIDIA's cards. On an A5, set fp8 and "
+            "fp8_recipe in Megatron's config."
+        )
     return contextlib.nullcontext()
+
+
+def _fp8_autocast(enabled: bool = True, **recipe: Any) -> contextlib.AbstractContextManager[None]:
+    """Frameworks keep single layers out of FP8 with it."""
+    from npu_adapter.mcore.fp8.scope import entered
+
+    _without_fp8(enabled)
+    return entered(None)

@@ -114,6 +114,14 @@ class CheckArguments:
 
 
 @dataclass(frozen=True)
+class Adjust:
+    """Calls ``"module:function"`` with each config and the parsed arguments, before any refusal."""
+
+    path: str
+    hooks: ClassVar = targets.ALL_CHECKS
+
+
+@dataclass(frozen=True)
 class Condition:
     """A test of a config or of the parsed arguments, with the `words` that the manual shows."""
 

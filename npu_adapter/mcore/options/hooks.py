@@ -9,7 +9,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from npu_adapter.mcore.options.config_flags import flag_names
-from npu_adapter.mcore.options.declarations import Accepts, CheckArguments, CheckConfig, Checker
+from npu_adapter.mcore.options.declarations import (
+    Accepts,
+    Adjust,
+    CheckArguments,
+    CheckConfig,
+    Checker,
+)
 from npu_adapter.mcore.options.declared import all_flags, declared
 from npu_adapter.mcore.options.mindspeed_flags import MindSpeedFlags
 from npu_adapter.mcore.options.refusals import refuse_unsupported
@@ -91,6 +97,8 @@ def validate_ddp_config(original: Original, self: Any) -> None:
 
 
 def _classify(settings: Any) -> None:
+    for adjustment in declared(Adjust):
+        pkgutil.resolve_name(adjustment.path)(settings)
     replace_speed_only(settings)
     refuse_unsupported(settings)
 

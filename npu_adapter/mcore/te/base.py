@@ -9,8 +9,10 @@ from megatron.core import parallel_state
 from torch import Tensor, nn
 
 from npu_adapter.errors import UnsupportedError
+from npu_adapter.mcore.fp8 import saved_state
+from npu_adapter.mcore.fp8.scope import now
 from npu_adapter.mcore.layers import delayed_wgrad
-from npu_adapter.mcore.te.extra_state import ExtraState
+from npu_adapter.mcore.te.extra_state import KEY, ExtraState
 from npu_adapter.mcore.te.initialization import KeepsMarks
 
 InitMethod = Callable[[Tensor], Any]
@@ -23,16 +25,21 @@ class LinearBase(KeepsMarks, ExtraState):
     use_bias: bool
     skip_bias_add: bool
 
-    # Those of FP8 and user buffers, which we lack. A delayed weight gradient runs its own hooks.
-    fp8 = fp8_calibration = primary_weights_in_fp8 = False
+    # Weights stay in their precision, and we lack user buffers. A delayed weight gradient runs its
+    # own hooks.
+    fp8_calibration = primary_weights_in_fp8 = False
     ub_overlap_ag_fprop = ub_overlap_ag_dgrad = ub_overlap_rs_fprop = ub_overlap_rs_dgrad = False
     ub_bulk_dgrad = ub_bulk_wgrad = False
     delay_wgrad_compute = save_original_input = False
     symmetric_ar_type = None
-    # These steer a cache of FP8 weights.
+    # These steer TransformerEngine's cache of FP8 weights. Ours lasts as long as a schedule.
     is_first_microbatch = True
     disable_parameter_transpose_cache = False
     ub_name: str | None = None
+
+    @property
+    def fp8(self) -> bool:
+        return now.recipe is not None
 
     @property
     def return_bias(self) -> bool:
@@ -49,7 +56,17 @@ class LinearBase(KeepsMarks, ExtraState):
         return self.config.gradient_accumulation_fusion
 
     def will_execute_quantized(self, is_context_quantized: bool) -> bool:
-        return False
+        return is_context_quantized
+
+    def get_extra_state(self, matmul: int | None = None) -> Tensor | None:
+        scales = saved_state.saved(self, matmul)
+        return super().get_extra_state() if scales is None else scales
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
+        numbers = ["", *map(str, range(1, getattr(self, "num_gemms", 1)))]
+        keys = [key for number in numbers if (key := prefix + KEY + number) in state]
+        saved_state.load(self, [state[key] for key in keys])
+        super()._load_from_state_dict(state, prefix, *args)
 
     def finish_init(self, quantization_config: Any) -> None:
         if quantization_config is not None:

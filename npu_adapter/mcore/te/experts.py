@@ -14,6 +14,8 @@ from torch import Tensor, nn
 
 from npu_adapter.errors import UnsupportedError
 from npu_adapter.mcore.compat import make_sharded_tensors
+from npu_adapter.mcore.fp8 import linear as fp8_linear
+from npu_adapter.mcore.fp8.scope import now as fp8_now
 from npu_adapter.mcore.layers import delayed_wgrad, late_wgrad
 from npu_adapter.mcore.layers.parameter_marks import COLUMN, ROW, mark_sharded
 from npu_adapter.mcore.main_grad import experts_accumulate, placeholders, with_main_grad
@@ -121,7 +123,9 @@ class TEGroupedLinear(LinearBase, nn.Module):
         counts = m_splits.tolist() if isinstance(m_splits, Tensor) else m_splits
         rows = x.reshape(-1, x.shape[-1])
         weights = self._each("weight")
-        if late := late_wgrad.planned.get(id(weights[0])):
+        if fp8_now.recipe:
+            y = fp8_linear.product(self, rows, weights, counts)
+        elif late := late_wgrad.planned.get(id(weights[0])):
             y = grouped_matmul(rows, [weight.detach().mT for weight in weights], counts)
             adds = experts_accumulate(self.config, weights)
             how = functools.partial(self._accumulate if adds else self._gradients, weights)
@@ -218,7 +222,7 @@ class TEGroupedLinear(LinearBase, nn.Module):
                 offsets, key_prefix = sharded_offsets, f"{index}.{prefix}"
             own = {name: getattr(self, f"{name}{local}") for name in names}
             axes = {name: split[key] for name in names if (key := f"{local}.{name}") in split}
-            own[KEY] = self.get_extra_state()
+            own[KEY] = self.get_extra_state(local)
             # Where it reads the global groups, the experts' module has switched those to theirs.
             shards = make_sharded_tensors(own, "", axes, offsets, metadata, self._tp_group)
             replace_prefix_for_sharding(shards, "", key_prefix)

@@ -1,7 +1,7 @@
 """The ``_extra_state`` entry in which each TransformerEngine module keeps its FP8 scales.
 
-It is written empty, as TransformerEngine does without FP8. Whatever a checkpoint holds there is
-ignored, and it may be absent.
+It is written empty, as TransformerEngine does, except by a linear under delayed scaling. All others
+ignore what a checkpoint holds there, and it may be absent.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ class ExtraState:
         return None if self.saves_none else _empty()
 
     def set_extra_state(self, state: Any) -> None:
-        """FP8 scales mean nothing to a layer that runs without FP8."""
+        """A linear has read its scales by now."""
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
         _drop_entries(self, state, prefix)

@@ -20,6 +20,8 @@ from torch import Tensor, nn
 
 from npu_adapter.errors import UnsupportedError
 from npu_adapter.mcore.compat import make_sharded_tensors
+from npu_adapter.mcore.fp8 import linear as fp8_linear
+from npu_adapter.mcore.fp8.scope import now as fp8_now
 from npu_adapter.mcore.layers.parameter_marks import COLUMN, ROW, mark_linear, mark_sharded
 from npu_adapter.mcore.te.base import InitMethod, LinearBase, with_replicas
 from npu_adapter.mcore.te.initialization import initialize_shard, placement, remember_marks
@@ -98,6 +100,8 @@ class TEColumnParallelLinear(_Split, layers.ColumnParallelLinear):
     _mode, _axes = "column", COLUMN
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if fp8_now.recipe:
+            return fp8_linear.column(self, x, *args, **kwargs)
         # The all-gather of sequence parallelism takes no strided view, and MLA passes one.
         return super().forward(x.contiguous(), *args, **kwargs)
 
@@ -111,6 +115,8 @@ class TERowParallelLinear(_Split, layers.RowParallelLinear):
         self.skip_bias_add = self.skip_bias_add or not self.use_bias
 
     def forward(self, x: Tensor) -> Any:
+        if fp8_now.recipe:
+            return fp8_linear.row(self, x)
         return super().forward(x)  # Megatron's has another name for the argument.
 
 
@@ -160,10 +166,13 @@ class TELayerNormColumnParallelLinear(_Split, layers.ColumnParallelLinear):
 
     def forward(self, x: Tensor) -> tuple[Any, ...]:
         norm = self._live_norm()
+        linear: Any = (
+            functools.partial(fp8_linear.column, self) if fp8_now.recipe else super().forward
+        )
         # LoRA asks for the norm's result, and reads it after this returns.
         if self.recompute_norm and not self.return_layernorm_output and released.can_release(x):
             normed = released.recomputable(norm.forward, [x], norm)
-            output, bias = super().forward(normed)
+            output, bias = linear(normed)
             released.release(normed, until=output)
             return output, bias
         normed = norm.forward(x)  # Global hooks are not to see a module of its own.
@@ -174,9 +183,9 @@ class TELayerNormColumnParallelLinear(_Split, layers.ColumnParallelLinear):
                 normed, tensor_parallel_output_grad=True, group=self.tp_group
             )
             with swapped(self, explicit_expert_comm=True):
-                output, bias = super().forward(normed)
+                output, bias = linear(normed)
         else:
-            output, bias = super().forward(normed)
+            output, bias = linear(normed)
         if not self.return_layernorm_output:
             return output, bias
         # The two forms that Megatron's extension returns.
@@ -245,6 +254,8 @@ class TELinear(_Dense, nn.Module, metaclass=_ByParallelMode):
             nn.init.zeros_(self.bias)
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
+        if fp8_now.recipe:
+            return fp8_linear.whole(self, x)
         added, returned = (None, self.bias) if self.skip_bias_add else (self.bias, None)
         if not (self.config.gradient_accumulation_fusion and self.weight.requires_grad):
             return nn.functional.linear(x, self.weight, added), returned

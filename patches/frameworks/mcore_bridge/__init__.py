@@ -36,6 +36,10 @@ PATCH = Patch(
             "Qwen3_5MoeGatedDeltaNet.forward(self, hidden_states, kwargs)",
             around(f"{__name__}.logic:one_document_at_a_time"),
         ),
+        Target(
+            "mcore_bridge.utils.safetensors:SafetensorLazyLoader.get_state_dict(self)",
+            around(f"{__name__}.fp8_weights:dequantized"),
+        ),
         Target("mcore_bridge.tuners.lora:_use_legacy_npu_local_linear()", returning(False)),
         Target(
             "mcore_bridge.tuners.lora:LoraParallelLinear.update_layer(self, adapter_name, ...)",

@@ -68,10 +68,10 @@ def run_command(command, folder, world, timeout=3 * TIMEOUT, **options):
     return Job(folder, output)
 
 
-def run(command, folder, world=1, timeout=TIMEOUT, **options):
+def run(command, folder, world=1, timeout=TIMEOUT, env=(), **options):
     """`command` is what follows ``megatron`` on the command line."""
     arguments = flags({**OFFLINE, "output_dir": folder, **options})
-    env = {"WORLD_SIZE": world, "LOCAL_WORLD_SIZE": world, "MASTER_PORT": free_port()}
+    env = {"WORLD_SIZE": world, "LOCAL_WORLD_SIZE": world, "MASTER_PORT": free_port(), **dict(env)}
     ranks = [
         _context.Process(target=_rank, args=(command, arguments, folder, rank, env))
         for rank in range(world)

@@ -7,6 +7,7 @@ import sys
 import textwrap
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
@@ -42,6 +43,8 @@ def test_a_kernel_has_one_name_in_every_folder():
     checked = {path.stem for path in ROOT.glob("npu_adapter/acceptance/kernels/[a-z]*.py")}
     assert checked == set(kernels()) >= set(operators_by_kernel())
     for name, operators in operators_by_kernel().items():
+        if name == "fp8":  # Its experts obey the switch of the grouped matmul too.
+            operators -= set(kernels()["grouped_matmul"].operators)
         assert operators <= set(kernels()[name].operators), f"patches/{name}.py: operators="
         assert (ROOT / f"npu_adapter/emulator/operators/{name}.py").exists()
 
@@ -61,13 +64,22 @@ def by_name(report):
     return {entry["name"]: entry for entry in report["checks"]}
 
 
+def run_check(name):
+    """On the chip that it needs."""
+    from npu_adapter.acceptance import worker
+
+    chip = {"NPU_ADAPTER_CHIP": "A5"} if worker.CHECKS[name][0].needs_a5 else {}
+    with mock.patch.dict(os.environ, chip):
+        return worker.run(name, "unused")
+
+
 def outcomes(*groups):
     from npu_adapter.acceptance import worker
 
     off = {patch.name for patch in built_in_patches() if not patch.default}
     checks = [check for check in worker.load_checks() if check.patch not in off]
     chosen = [check.name for check in checks if check.name.startswith(groups)]
-    return {name: worker.run(name, "unused") for name in chosen}
+    return {name: run_check(name) for name in chosen}
 
 
 def _run_and_trace_the_operators():
@@ -166,10 +178,14 @@ def _blame_for_wrong_kernels(operators, named):
             result = right[kernel](*args, **kwargs)
             if kernel == "npu_lightning_indexer":  # Its only result is indices.
                 return (result[0] / factor).int(), result[1]
-            spoil = torch.Tensor.mul_ if kernel.endswith("_") else torch.mul
-            return tree_map_only(
-                torch.Tensor, lambda t: spoil(t, factor) if t.is_floating_point() else t, result
-            )
+
+            def spoil(t):
+                if not t.is_floating_point():
+                    return t
+                wrong = (t.float() * factor).to(t.dtype) if t.itemsize == 1 else t * factor
+                return t.copy_(wrong) if kernel.endswith("_") else wrong
+
+            return tree_map_only(torch.Tensor, spoil, result)
 
         setattr(homes[kernel], kernel, call)
 
@@ -177,7 +193,7 @@ def _blame_for_wrong_kernels(operators, named):
         spoil_by(kernel, 1)
     for name in names:
         called.clear()
-        worker.run(name, "unused")
+        run_check(name)
         for kernel in called:
             users.setdefault(kernel, []).append(name)
     for kernel, callers in users.items():
@@ -185,7 +201,7 @@ def _blame_for_wrong_kernels(operators, named):
         own = (c for c in callers if kernel in named.get(worker.CHECKS[c][0].patch, ()))
         name = next(own, callers[0])
         spoil_by(kernel, 1.04)
-        if worker.run(name, "unused")["outcome"] == "wrong":
+        if run_check(name)["outcome"] == "wrong":
             blamed[kernel] = worker.CHECKS[name][0].patch
         spoil_by(kernel, 1)
     return blamed
@@ -346,3 +362,12 @@ def test_the_training_checks_notice_a_wrong_gradient_and_a_lost_generator(tmp_pa
     ((good, bad),) = on_npu(_train_with_faults, tmp_path)
     assert [result["outcome"] for result in good.values()] == ["right"] * 3, good
     assert [result["outcome"] for result in bad.values()] == ["wrong"] * 2, bad
+
+
+@pytest.mark.slow
+def test_the_checks_of_fp8_run_on_an_a5_and_are_skipped_on_other_chips(tmp_path):
+    for chip, status in (("A3", "skipped"), ("A5", "passed")):
+        only = "--only=kernels.fp8_mxfp8", "--report=report.json"
+        npu_adapter("check", "--emulate", *only, cwd=tmp_path, NPU_ADAPTER_CHIP=chip)
+        (entry,) = json.loads((tmp_path / "report.json").read_text())["checks"]
+        assert entry["status"] == status

@@ -97,6 +97,14 @@ def test_a_plan_for_a3_runs_on_that_chip_and_its_nodes(tmp_path):
     assert [row["between_nodes"] for row in result.report["ranks"][0]["collectives"]] == [False]
 
 
+def test_a_plan_for_a5_has_its_memory_and_says_that_its_rates_are_announced(tmp_path):
+    (tmp_path / "job.py").write_text(
+        NODES.replace("910_93", "950").replace('("16", 16)', '("8", 8)')
+    )
+    result = npu_adapter("plan", "--chip=A5", "--ranks=16", "job.py", cwd=tmp_path)
+    assert "fits A5's 144" in result.stdout and "rates are ANNOUNCED" in result.stdout
+
+
 HUGE = """
 import sys, torch
 width = int(sys.argv[sys.argv.index("--width") + 1])

@@ -56,6 +56,11 @@ BRIDGE = {
             def forward(self, hidden_states, **kwargs):
                 return hidden_states.cumsum(0), None
     """,
+    "mcore_bridge/utils/safetensors.py": """
+        class SafetensorLazyLoader:
+            def get_state_dict(self):
+                return dict(self.tensors)
+    """,
     "mcore_bridge/tuners/lora.py": """
         def is_torch_npu_available():
             return True
@@ -206,3 +211,26 @@ def test_expert_adapters_with_idle_experts_no_tokens_or_many_experts(tmp_path):
     cases = [[3, 0, 5], [0, 0], [1, 0] * 65]
     ((found, expected),) = on_npu(expert_adapters, tmp_path, cases)
     torch.testing.assert_close(found, expected, rtol=1e-5, atol=1e-3)
+
+
+def read_fp8_weights(folder):
+    miniature.install_for("mcore_bridge", folder, BRIDGE)
+    loader = importlib.import_module("mcore_bridge.utils.safetensors").SafetensorLazyLoader()
+
+    class Lazy:
+        def __init__(self, loader):
+            self.load = loader
+
+    weight = torch.full((2, 130, 3), 1.5).to(torch.float8_e4m3fn)
+    tensors = {"up": weight, "up_scale_inv": torch.arange(4.0).view(2, 2, 1), "norm": weight}
+    tensors |= {"odd": weight, "odd_scale_inv": torch.ones(2, 5, 1)}
+    loader.hf_model_dir = folder
+    loader.tensors = {name: Lazy(tensor.clone) for name, tensor in tensors.items()}
+    state = loader.get_state_dict()
+    return list(state), state["up"].load(), error_of(state["odd"].load)
+
+
+def test_fp8_weights_are_read_as_their_values_and_scales_that_do_not_fit_are_refused(tmp_path):
+    ((names, values, error),) = on_npu(read_fp8_weights, tmp_path, init=False)
+    assert names == ["up", "norm", "odd"] and "weight_block_size" in error
+    assert values[:, 127:129, 0].tolist() == [[0, 1.5], [3, 4.5]]

@@ -1,0 +1,1 @@
+"""FP8 in the layers of the TransformerEngine spec."""
