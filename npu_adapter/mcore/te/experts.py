@@ -22,6 +22,7 @@ from npu_adapter.mcore.main_grad import experts_accumulate, placeholders, with_m
 from npu_adapter.mcore.te.base import InitMethod, LinearBase
 from npu_adapter.mcore.te.extra_state import KEY
 from npu_adapter.mcore.te.initialization import initialize_shard, placement, remember_marks
+from npu_adapter.ops.expert_bias import add_expert_bias
 from npu_adapter.ops.grad_accumulation import accumulate_grouped
 from npu_adapter.ops.grouped_matmul import grouped_matmul, weight_gradients
 
@@ -142,8 +143,7 @@ class TEGroupedLinear(LinearBase, nn.Module):
             y = grouped_matmul(rows, [weight.mT for weight in weights], counts)
         biases = self._each("bias") if self.use_bias else None
         if biases and not self.skip_bias_add:
-            expert_of_row = torch.repeat_interleave(torch.tensor(counts)).to(y.device)
-            y = y + torch.stack(biases).to(y.dtype).index_select(0, expert_of_row)
+            y = add_expert_bias(y, biases, counts)
         return y.view(*x.shape[:-1], y.shape[-1]), biases if self.skip_bias_add else None
 
     def _accumulate(
