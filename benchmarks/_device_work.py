@@ -42,7 +42,8 @@ class Sites:
         if not self._is_on:
             return
         part, line = _origin()
-        if node := torch._C._current_autograd_node():
+        node: Any = torch._C._current_autograd_node()
+        if node:
             made_in, made_at = node.metadata.get("traceback_", ["ends ?"])[0].split(" ", 1)
             is_layers = id(getattr(node, "variable", None)) in self.layer_parameters
             part = "layers" if is_layers or "layers" in (part, made_in) else "ends"

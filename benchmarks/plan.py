@@ -50,10 +50,10 @@ LARGE = {
     ),
 }
 GRID = {
-    "efficiency": [0.5 + 0.05 * step for step in range(11)],
-    "link_bytes": [1e9 * rate for rate in (4, 5, 6, 8, 10, 12, 15, 18, 22, 28)],
-    "launch_seconds": [5e-6 * step for step in range(21)],
+    "vector_efficiency": [0.01 * step for step in range(28, 51)],
+    "link_bytes": [0.25e9 * step for step in range(24, 49)],
 }
+MOST_MEDIAN, MOST_ERROR = 0.12, 0.35
 
 Job = tuple[list[dict[str, Any]], float]
 
@@ -83,25 +83,29 @@ def fits(jobs: list[Job]) -> list[estimate.Rates]:
     ]
 
 
-def against_cards() -> None:
+def against_cards() -> bool:
     runs = CARDS["runs"]
     jobs = [(stages_of(run["ranks"], run["flags"]), run["step_ms"] / 1000) for run in runs]
     *without, with_all = fits(jobs)
-    rows, errors = [], []
+    rows, errors, excess = [], [], 0.0
     for run, job, rates in zip(runs, jobs, without, strict=True):
-        pairs = [(s["first_step"], run["first_step_mib"][str(s["rank"])]) for s in job[0]]
-        rest = [ours["allocated_bytes"] / MIB / card[0] - 1 for ours, card in pairs]
-        peak = [ours["peak_bytes"] / MIB / card[1] - 1 for ours, card in pairs]
+        recorded = run["first_step_mib"]
+        pairs = [(s["first_step"], recorded.get(str(s["rank"]))) for s in job[0]]
+        rest = [card[0] * MIB / ours["allocated_bytes"] - 1 for ours, card in pairs if card]
+        peak = [card[1] * MIB / ours["peak_bytes"] - 1 for ours, card in pairs if card]
+        excess = max([excess, *peak])
         errors.append(ratio(job, rates) - 1)
-        spans = (f"{min(shares):+.1%} to {max(shares):+.1%}" for shares in (rest, peak))
-        rows.append((run["name"], *spans, f"{run['step_ms']:.0f} ms", f"{errors[-1]:+.0%}"))
-    print_table(rows, ("JOB", "MEMORY AT REST", "PEAK", "CARD'S STEP", "ESTIMATE, LEFT OUT"))
-    sizes = list(map(abs, errors))
-    print(f"\nError of the step: median {statistics.median(sizes):.0%}, worst {max(sizes):.0%}")
-    print("Fitted on all:", {name: getattr(with_all, name) for name in GRID})
+        worst = (f"{max(shares, key=abs):+.1%}" if shares else "" for shares in (rest, peak))
+        rows.append((run["name"], *worst, f"{run['step_ms']:.0f} ms", f"{errors[-1]:+.0%}"))
+    print_table(rows, ("JOB", "CARD AT REST", "CARD'S PEAK", "CARD'S STEP", "ESTIMATE, LEFT OUT"))
+    median, most = (of(list(map(abs, errors))) for of in (statistics.median, max))
+    print(f"\nError of the step: median {median:.1%}, worst {most:.1%}")
+    print(f"A card's peak is at most {excess:.1%} higher, and the margin is {estimate.MARGIN:.0%}.")
+    print("Fitted on all:", {name: round(getattr(with_all, name), 2) for name in GRID})
+    return median <= MOST_MEDIAN and most <= MOST_ERROR and excess <= estimate.MARGIN
 
 
-def large_jobs() -> None:
+def large_jobs() -> bool:
     rows = []
     for name, (ranks, flags) in LARGE.items():
         began, used = time.monotonic(), sum(os.times()[2:4])
@@ -118,6 +122,7 @@ def large_jobs() -> None:
             )
         )
     print_table(rows, ("JOB", "RANKS", "WALL", "CPU", "LARGEST PROCESS SO FAR", "PLANNED PEAK"))
+    return True  # It has no target.
 
 
 if __name__ == "__main__":
@@ -126,5 +131,5 @@ if __name__ == "__main__":
         sys.exit()
     os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
     parts = {"cards": against_cards, "large": large_jobs}
-    for part in sys.argv[1:] or parts:
-        parts[part]()
+    held = [parts[part]() for part in sys.argv[1:] or parts]
+    sys.exit(not all(held))

@@ -157,7 +157,7 @@ def measure(jobs: list[str], release: str, args: Any, mindspeed: str = "") -> di
     env |= {"NPU_ADAPTER": "0"} if mindspeed else {"NPU_ADAPTER_EMULATE": "1"}
     with tempfile.TemporaryDirectory() as folder:
         answer = Path(folder, "answer.json")
-        request = {"jobs": jobs, "mindspeed": mindspeed, "answer": str(answer)}
+        request: Found = {"jobs": jobs, "mindspeed": mindspeed, "answer": str(answer)}
         request |= {"config": dict(args.set), "tokens": args.tokens}
         command = [str(ROOT / "ci/environment"), release, "-W", "ignore", "-m", "benchmarks.step"]
         command += ["--worker", json.dumps(request)]

@@ -8,11 +8,12 @@ import os
 import shlex
 import sys
 from pathlib import Path
+from typing import Any
 
 from npu_adapter.cli import reports
 from npu_adapter.cli.output import add_json_option, print_json
 from npu_adapter.errors import AdapterError
-from npu_adapter.planning import command, estimate, launcher, layouts, summary
+from npu_adapter.planning import advice, command, estimate, launcher, layouts, summary
 from npu_adapter.scanning.shell_scripts import is_shell_script
 
 MOST_RANKS = 16384
@@ -32,6 +33,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="plan each value of one of the script's flags, and rank the layouts; may be repeated",
     )
     parser.add_argument("--plot", metavar="FILE", help="draw memory over a step (matplotlib)")
+    parser.add_argument(
+        "--no-advice", action="store_true", help="if the job does not fit, look for no change"
+    )
     add_json_option(parser)
     parser.add_argument(
         "job",
@@ -52,6 +56,17 @@ def execute(args: argparse.Namespace) -> int:
     if "error" in best and not args.vary:
         print(best.get("details", ""), end="", file=sys.stderr)
         raise AdapterError(best["error"])
+    if best.get("verdict") == summary.TOO_LARGE and not (args.vary or args.no_advice):
+
+        def try_out(ranks: int, arguments: list[str]) -> dict[str, Any]:
+            if ranks > MOST_RANKS:
+                return {"error": "too many ranks"}
+            command.say("the job does not fit, so it is planned again with a change.")
+            (tried,) = launcher.run(script, ranks, chip, [arguments])
+            return summary.summarize(tried["stages"], chip) if "stages" in tried else tried
+
+        job = outcomes[0]["stages"][0].get("job", {})
+        best["smallest_change"] = advice.smallest_change(best, job, arguments, try_out)
     if args.json:
         print_json({**best, "layouts": plans} if args.vary else best)
     elif args.vary:

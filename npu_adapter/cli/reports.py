@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from npu_adapter.cli.output import format_bytes, print_section, print_table
+from npu_adapter.planning.summary import FITS, TIGHT, TOO_LARGE
 
 _PARTS = ("weights", "gradients", "optimizer", "activations", "temporaries")
 
@@ -33,8 +34,15 @@ def print_dry_run(reports: list[dict[str, Any]], failure: str | None) -> None:
 def print_plan(plan: dict[str, Any]) -> None:
     stages = plan["ranks"]
     capacity = f"{plan['chip']}'s {format_bytes(plan['chip_memory_bytes'])}"
-    print(f"The job {'fits' if plan['fits'] else 'DOES NOT FIT'} {capacity}, planned on shapes.")
-    print("Kernels' workspaces, fragmentation and CANN's own memory come on top.\n")
+    verdict = {FITS: "fits", TIGHT: "is TIGHT on", TOO_LARGE: "DOES NOT FIT"}[plan["verdict"]]
+    print(f"The job {verdict} {capacity}, planned on shapes.")
+    print(
+        f"To fit, it leaves {plan['margin']:.0%} of its peak free, for kernels' workspaces, "
+        "fragmentation and CANN. A tight job leaves less, and may run out."
+    )
+    if "smallest_change" in plan:
+        _print_change(plan)
+    print()
     print_table(
         [
             (
@@ -42,11 +50,12 @@ def print_plan(plan: dict[str, Any]) -> None:
                 format_bytes(stage["peak_memory_bytes"]),
                 *(format_bytes(stage["memory_bytes"][part]) for part in _PARTS),
                 format_bytes(stage["hccl_buffer_bytes"]),
-                "yes" if stage["fits"] else "NO",
+                format_bytes(stage["margin_bytes"]),
+                stage["verdict"],
             )
             for stage in stages
         ],
-        ("RANK", "PEAK", *map(str.upper, _PARTS), "+ HCCL", "FITS"),
+        ("RANK", "PEAK", *map(str.upper, _PARTS), "+ HCCL", "+ MARGIN", "VERDICT"),
     )
     work = [
         (stage["rank"], f"{each['matmul_ms']:.1f}", f"{each['roofline_ms']:.1f}", each["launches"])
@@ -85,12 +94,30 @@ def print_ranking(layouts: list[dict[str, Any]]) -> None:
             verdict = f"fails: {layout['error']}"
         else:
             peak = format_bytes(max(stage["peak_memory_bytes"] for stage in layout["ranks"]))
-            verdict = f"{peak}, {_speed(layout)}" if layout["fits"] else f"{peak}: does not fit"
+            verdict = f"{peak}: {layout['verdict']}"
+            verdict += f", {_speed(layout)}" * (layout["verdict"] != TOO_LARGE)
         rows.append((*layout["choices"].values(), verdict))
     print_table(rows, (*layouts[0]["choices"], "PEAK AND ESTIMATED STEP, FASTEST FIRST"))
     if "error" not in layouts[0]:
         print()
         _print_error(layouts[0])
+
+
+def _print_change(plan: dict[str, Any]) -> None:
+    if change := plan["smallest_change"]:
+        ranks = f"on {change['ranks']} ranks" * change["has_more_ranks"]
+        print(f"\nThe smallest change found: {' '.join(filter(None, [change['flags'], ranks]))}")
+        peak = format_bytes(change["peak_memory_bytes"])
+        print(f"Planned with it: {peak}, {change['verdict']}; a step of {_speed(change)}.")
+        return
+    stage = max(plan["ranks"], key=lambda stage: stage["peak_memory_bytes"])
+    excess = format_bytes(stage["peak_memory_bytes"] - plan["largest_peak_that_fits"])
+    largest = max(_PARTS, key=stage["memory_bytes"].get)
+    print(
+        f"\nNo change of Megatron's flags was found that makes it fit. Rank {stage['rank']} must "
+        f"hold {excess} less, and its largest part is the {largest}."
+        " Compare layouts with --vary and --ranks."
+    )
 
 
 def _print_kernels(ranks: list[dict[str, Any]], scope: str) -> None:
@@ -115,8 +142,8 @@ def _speed(plan: dict[str, Any]) -> str:
 def _print_error(plan: dict[str, Any]) -> None:
     estimate = plan["estimate"]
     print(
-        f"Times are estimates. On six one-node jobs that A2 cards recorded, their median error is "
+        f"Times are estimates. On 19 jobs that A2 cards recorded, their median error is "
         f"{estimate['median_error']:.0%} and the worst {estimate['worst_error']:.0%}.\n"
-        "It has not been measured across nodes, or on A3 or A5.\n"
+        "It has not been measured on A3 or A5.\n"
         f"The chip's rates are {estimate['chip_rates']['origin']}."
     )

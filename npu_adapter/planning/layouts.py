@@ -35,27 +35,29 @@ def expand(arguments: list[str], varied: list[str]) -> list[Layout]:
     if (count := math.prod(map(len, axes.values()))) > MOST_LAYOUTS:
         raise AdapterError(f"--vary makes {count} layouts. Give at most {MOST_LAYOUTS}.")
     kept = _without(arguments, set(axes))
-    # ms-swift spells its flags with underscores.
-    names = "".join(word.partition("=")[0][2:] for word in arguments if word.startswith("--"))
-    joint = "_" if names.count("_") > names.count("-") else "-"
     layouts = []
     for chosen in itertools.product(*axes.values()):
         choices_by_flag = dict(zip(axes, chosen, strict=True))
-        spelled = [
-            ("--" + f[2:].replace("-", joint), value) for f, value in choices_by_flag.items()
-        ]
-        added = [word for item in spelled for word in _words(*item)]
-        layouts.append(Layout(choices_by_flag, [*kept, *added]))
+        words = added(arguments, choices_by_flag)
+        brought = {word.partition("=")[0].replace("_", "-") for word in words if word[:2] == "--"}
+        layouts.append(Layout(choices_by_flag, [*_without(kept, brought), *words]))
     return layouts
 
 
+def added(arguments: list[str], choices: dict[str, str]) -> list[str]:
+    """The words for these choices, spelled like the `arguments`: ms-swift uses underscores."""
+    names = "".join(word.partition("=")[0][2:] for word in arguments if word.startswith("--"))
+    joint = "_" if names.count("_") > names.count("-") else "-"
+    spelled = [("--" + flag[2:].replace("-", joint), value) for flag, value in choices.items()]
+    return [word for item in spelled for word in _words(*item)]
+
+
 def _words(flag: str, value: str) -> list[str]:
-    if value in ("on", "off"):
-        return [flag] * (value == "on")
     try:
-        return [flag, *shlex.split(value)]
+        first, *further = shlex.split(value)
     except ValueError as error:
         raise AdapterError(f"--vary cannot read {value!r}: {error}. Close its quotes.") from None
+    return [*{"on": [flag], "off": []}.get(first, [flag, first]), *further]
 
 
 def _without(arguments: list[str], flags: set[str]) -> list[str]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from npu_adapter.errors import AdapterError
 from npu_adapter.patching.activation import activate
 from npu_adapter.patching.in_call import Original
 from npu_adapter.patching.patch import Patch, Target
+from npu_adapter.planning.advice import Settings
 from npu_adapter.planning.steps import MOST_STEPS, Steps
 
 _MOST_LAYERS = 1024
@@ -61,6 +63,13 @@ _REDUCERS = (
     "core.distributed.distributed_data_parallel:DistributedDataParallel.scale_gradients",
     "core.distributed.param_and_grad_buffer:_ParamAndGradBucketGroup.start_grad_sync",
 )
+_UNEVEN = (
+    "pipeline_model_parallel_layout",
+    "num_layers_in_first_pipeline_stage",
+    "num_layers_in_last_pipeline_stage",
+    "account_for_embedding_in_pipeline_split",
+    "account_for_loss_in_pipeline_split",
+)
 _STEPPERS = ("ChainedOptimizer", "MixedPrecisionOptimizer", "FP32Optimizer")
 
 
@@ -73,7 +82,7 @@ def install(steps: Steps, scratch: str) -> None:
 
     schedule, step = functools.partial(_schedule, steps), functools.partial(_step, steps)
     targets = [
-        target("training.arguments:validate_args", functools.partial(_arguments, scratch)),
+        target("training.arguments:validate_args", functools.partial(_arguments, steps, scratch)),
         target("core.transformer.moe.router:TopKRouter.routing", route_evenly),
         target("core.dist_checkpointing.serialization:save", lambda *args, **kwargs: None),
         target("core.dist_checkpointing.serialization:load", _load_nothing),
@@ -88,7 +97,14 @@ def install(steps: Steps, scratch: str) -> None:
     activate().register(Patch("plan", "Runs the job on shapes alone.", targets))
 
 
-def _arguments(scratch: str, original: Original, args: Any, *more: Any, **kwargs: Any) -> Any:
+def _arguments(
+    steps: Steps, scratch: str, original: Original, args: Any, *more: Any, **kwargs: Any
+) -> Any:
+    steps.layout["arguments"] = {
+        "flags": "megatron",
+        "expert_tensor": getattr(args, "expert_tensor_parallel_size", None),
+        "optimizer_on_host": any(map(vars(args).get, ("swap_optimizer", "optimizer_cpu_offload"))),
+    }
     vars(args).update({name: value for name, value in _FOR_A_PLAN.items() if hasattr(args, name)})
     # Rank 0 builds the dataset's indices there, and the later stages read them.
     args.data_cache_path = scratch
@@ -139,8 +155,51 @@ def _schedule(steps: Steps, original: Original, **call: Any) -> Any:
             getattr(getattr(chunks[0], "ddp_config", None), "overlap_grad_reduce", False)
         ),
     )
+    steps.layout["job"] = _describe(chunks, call, steps.layout.get("arguments", {}))
     with steps.in_schedule(min(asked, enough), unit) as count:
         return original(**{**call, "num_microbatches": count})
+
+
+def _describe(chunks: list[Any], call: dict[str, Any], arguments: dict[str, Any]) -> dict[str, Any]:
+    """What the estimate and `advice` need to know of the model and its layout."""
+    from megatron.core.utils import get_model_config
+
+    config = get_model_config(chunks[0])
+    recomputed = float(config.recompute_granularity == "full")
+    if recomputed and config.recompute_method == "block":
+        parts = config.pipeline_model_parallel_size * len(chunks)
+        recomputed = min(1.0, config.recompute_num_layers * parts / config.num_layers)
+    distribution = getattr(chunks[0], "ddp_config", None)
+    settings = Settings(
+        ranks=torch.distributed.get_world_size(),
+        micro_batch=call["micro_batch_size"],
+        tensor=config.tensor_model_parallel_size,
+        pipeline=config.pipeline_model_parallel_size,
+        context=config.context_parallel_size,
+        expert=config.expert_model_parallel_size,
+        sequence_parallel=config.sequence_parallel,
+        distributed_optimizer=getattr(distribution, "use_distributed_optimizer", False),
+        optimizer_on_host=arguments.get("optimizer_on_host", False),
+        recomputed=recomputed,
+    )
+    named = [item for chunk in chunks for item in chunk.named_parameters()]
+    of_experts = sum(parameter.numel() for name, parameter in named if ".experts." in name)
+    is_swift = "swift.megatron" in sys.modules
+    return {
+        "settings": settings._asdict(),
+        # Whose command line sets all this. A script with its own has none.
+        "flags": "ms-swift" if is_swift else arguments.get("flags"),
+        "batch": round(call["num_microbatches"] * settings.micro_batch * settings.replicas),
+        "tokens": call["seq_length"],
+        "layers": config.num_layers,
+        "key_heads": config.num_query_groups,
+        "experts": config.num_moe_experts,
+        "expert_share": of_experts / max(1, sum(parameter.numel() for _, parameter in named)),
+        # None if it follows the other layers'.
+        "expert_tensor": arguments.get("expert_tensor", config.expert_tensor_parallel_size),
+        "virtual_stages": len(chunks),
+        "even_stages": len(chunks) == 1 and not any(getattr(config, n, None) for n in _UNEVEN),
+    }
 
 
 def route_evenly(original: Original, router: Any, *args: Any, **kwargs: Any) -> Any:

@@ -22,6 +22,7 @@ class Memory:
         self._course: list[int] = []
         self._before_backward = 0
         self._in_backward = False
+        self._last_in_backward = 0
         self._record: dict[str, Any] = {}
 
     def sample(self) -> None:
@@ -29,6 +30,8 @@ class Memory:
         if in_backward and not self._in_backward and self._course:
             self._before_backward = max(self._before_backward, held_bytes())
         self._in_backward = in_backward
+        if in_backward:
+            self._last_in_backward = len(self._course)
         self._course.append(held_bytes())
 
     def after_first_step(self) -> None:
@@ -51,12 +54,19 @@ class Memory:
             "gradients": _bytes((getattr(p, "main_grad", p.grad) for p in parameters), seen),
             "optimizer": _bytes(state, seen),
         }
+        # What the step's last operators still hold is not at rest.
+        at_rest = min(at_rest, max(sum(parts.values()), min(self._course, default=0)))
         room = peak - sum(parts.values())
         parts["activations"] = max(0, min(room, self._before_backward - at_rest))
         parts["temporaries"] = peak - sum(parts.values())
         stride = -(-len(self._course) // _POINTS) or 1
         course = [max(self._course[i : i + stride]) for i in range(0, len(self._course), stride)]
         self._record.update(peak_memory_bytes=peak, memory_bytes=parts, memory_over_step=course)
+        self._record["activations_over_step"] = [
+            max(0, min(held - at_rest, parts["activations"]))
+            * (point * stride <= self._last_in_backward)
+            for point, held in enumerate(course)
+        ]
 
     def record(self) -> dict[str, Any]:
         return self._record

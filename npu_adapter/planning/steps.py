@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 from npu_adapter import emulator
-from npu_adapter.emulator.shapes import Collective, Work
+from npu_adapter.emulator.shapes import WITH_COLLECTIVE, Collective, Work
 from npu_adapter.errors import AdapterError
 from npu_adapter.ops.fallback import fallbacks
 from npu_adapter.planning.memory import Memory
@@ -18,11 +18,14 @@ from npu_adapter.planning.memory import Memory
 #: The first step, a steady one, and one with fewer micro-batches.
 MOST_STEPS = 3
 _MOST_REPEATS = 16
-_WORK = ("launches", "flops", "matmul_seconds", "seconds")
+# Attention's softmax costs as much for a narrower head as for one of this size.
+_FULL_HEAD = 128
+_GROUPED = "npu_grouped_matmul"
 _ONCE_A_STEP = ("data parallel", "embedding")
 
-# By ("work", field), ("kernel", name), ("fallback", operator, reason), or
-# ("calls" or "bytes", kind, group, ranks).
+# By ("work", field), ("kernel", name), ("fallback", operator, reason), or (figure, kind, group,
+# ranks). Those figures are "calls" and "bytes"; "covered", the bytes that travel under matmuls; and
+# "cover", the seconds of those matmuls.
 Counts = Counter[tuple[Any, ...]]
 
 
@@ -36,10 +39,12 @@ class Steps:
         self.memory = Memory()
         self._progress = progress
         self._depth = 0
-        self._work = dict.fromkeys(_WORK, 0.0)
-        self._once: Counts = Counter()
+        self._work: dict[str, float] = defaultdict(float)
+        #: The collectives under way, each with the bytes that no matmul has covered yet.
+        self._flights: dict[object, tuple[tuple[Any, ...], int]] = {}
+        self._once: dict[Any, float] = defaultdict(float)
         self._is_in_once = False
-        self._traffic: Counts = Counter()
+        self._traffic: dict[Any, float] = defaultdict(int)
         self._ends: list[Counts] = []
         self._in_schedule: Counts = Counter()
         self._micro_batches: list[int] = []
@@ -48,16 +53,36 @@ class Steps:
         self._repeats = 0
 
     def launch(self, work: Work) -> None:
-        for name in _WORK:
-            self._work[name] += getattr(work, name)
-            self._once["work", name] += getattr(work, name) * self._is_in_once
+        for name, amount in _amounts(work).items():
+            self._work[name] += amount
+            if self._is_in_once:
+                self._once["work", name] += amount
+        if work.flops and self._flights:
+            self._cover(work)
         if len(self._ends) == 1:
             self.memory.sample()
 
-    def collective(self, collective: Collective) -> None:
+    def collective(self, collective: Collective) -> Callable[[], None]:
         kind, group, ranks, size = collective
         self._traffic["calls", kind, group, ranks] += 1
         self._traffic["bytes", kind, group, ranks] += size
+        flight = object()
+        if not _is_once(("bytes", kind, group)):
+            self._flights[flight] = (kind, group, ranks), size
+
+        def ended() -> None:
+            self._flights.pop(flight, None)
+
+        return ended
+
+    def _cover(self, matmul: Work) -> None:
+        for key in {key for key, _ in self._flights.values()}:
+            self._traffic[("cover", *key)] += matmul.seconds
+        for flight, (key, size) in self._flights.items():
+            self._traffic[("covered", *key)] += size
+            self._flights[flight] = key, 0
+        if matmul.operator in WITH_COLLECTIVE:  # The last one was its own.
+            self._flights.popitem()
 
     @contextlib.contextmanager
     def in_schedule(self, enough: int, unit: int) -> Iterator[int]:
@@ -67,7 +92,7 @@ class Steps:
         before = self._totals()
         self._once.clear()
         yield self._micro_batches[-1]
-        self._in_schedule = self._totals() - before - self._once
+        self._in_schedule = self._totals() - before - Counter(self._once)
 
     def once_a_step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """The schedule reduces the gradients too, which is no micro-batch's work."""
@@ -136,10 +161,23 @@ class Steps:
     def _totals(self) -> Counts:
         totals = Counter(self._traffic)
         totals.update({("work", name): n for name, n in self._work.items()})
-        launches = emulator.usage().launches.items()
+        usage = emulator.usage()
+        totals["work", "waits"] = usage.syncs.total()
+        launches = usage.launches.items()
         totals.update({("kernel", name): n for name, n in launches if name.startswith("npu_")})
         totals.update({("fallback", *key): calls for key, calls in fallbacks.items()})
         return totals
+
+
+def _amounts(work: Work) -> dict[str, float]:
+    amounts = {name: getattr(work, name) for name in ("launches", "matmul_seconds", "seconds")}
+    if work.head_size:
+        amounts["vector_seconds"] = work.seconds * max(1, _FULL_HEAD / work.head_size)
+    elif not work.flops:
+        amounts["vector_seconds"] = work.seconds
+    else:
+        amounts["expert_seconds" if work.operator == _GROUPED else "cube_seconds"] = work.seconds
+    return amounts
 
 
 def _is_once(key: tuple[Any, ...]) -> bool:

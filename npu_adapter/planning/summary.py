@@ -11,6 +11,7 @@ from npu_adapter.planning import estimate
 from npu_adapter.planning.layouts import Layout
 
 _DEFAULT_BUFFER_MB = 200
+FITS, TIGHT, TOO_LARGE = _VERDICTS = "fits", "tight", "does not fit"
 
 
 def ranked(layouts: list[Layout], outcomes: list[Any], chip: estimate.Chip) -> list[dict[str, Any]]:
@@ -24,11 +25,15 @@ def ranked(layouts: list[Layout], outcomes: list[Any], chip: estimate.Chip) -> l
 
 def summarize(stages: list[dict[str, Any]], chip: estimate.Chip) -> dict[str, Any]:
     ranks = [_stage(stage, chip) for stage in stages]
+    room = estimate.CARD_MEMORY_BYTES[chip] - max(rank["hccl_buffer_bytes"] for rank in ranks)
     seconds, tokens = estimate.step_seconds(stages, chip), stages[0].get("tokens")
     return {
         "chip": chip.family,
         "chip_memory_bytes": estimate.CARD_MEMORY_BYTES[chip],
         "fits": all(rank["fits"] for rank in ranks),
+        "verdict": max((rank["verdict"] for rank in ranks), key=_VERDICTS.index),
+        "margin": estimate.MARGIN,
+        "largest_peak_that_fits": int(room / (1 + estimate.MARGIN)),
         "step_seconds": seconds,
         "tokens_per_second": tokens and tokens / seconds,
         "micro_batches": stages[0].get("micro_batches", 1),
@@ -47,11 +52,14 @@ def summarize(stages: list[dict[str, Any]], chip: estimate.Chip) -> dict[str, An
 
 def _merit(plan: dict[str, Any]) -> tuple[int, float]:
     if "error" in plan:
-        return 2, 0
-    if not plan["fits"]:
-        return 1, max(stage["peak_memory_bytes"] for stage in plan["ranks"])
+        return len(_VERDICTS), 0
+    if plan["verdict"] == TOO_LARGE:
+        return _VERDICTS.index(TOO_LARGE), max(
+            stage["peak_memory_bytes"] for stage in plan["ranks"]
+        )
     # The batch may be among the varied flags.
-    return 0, -(plan["tokens_per_second"] or 1 / plan["step_seconds"])
+    speed = plan["tokens_per_second"] or 1 / plan["step_seconds"]
+    return _VERDICTS.index(plan["verdict"]), -speed
 
 
 def buffer_bytes() -> int:
@@ -77,9 +85,13 @@ def _stage(stage: dict[str, Any], chip: estimate.Chip) -> dict[str, Any]:
         elif kind == "fallback":
             fallbacks.append({"operator": key[0], "reason": key[1], "calls": total})
     buffers = stage["communicators"] * buffer_bytes()
+    free = estimate.CARD_MEMORY_BYTES[chip] - stage["peak_memory_bytes"] - buffers
+    margin = round(estimate.MARGIN * stage["peak_memory_bytes"])
     return {
         "rank": stage["rank"],
-        "fits": stage["peak_memory_bytes"] + buffers <= estimate.CARD_MEMORY_BYTES[chip],
+        "fits": free >= margin,
+        "verdict": FITS if free >= margin else TIGHT if free >= 0 else TOO_LARGE,
+        "margin_bytes": margin,
         **{key: stage[key] for key in ("peak_memory_bytes", "memory_bytes", "first_step")},
         "hccl_buffer_bytes": buffers,
         "micro_batch": {
@@ -99,5 +111,5 @@ def _stage(stage: dict[str, Any], chip: estimate.Chip) -> dict[str, Any]:
         ],
         "fused_kernels": dict(sorted(kernels.items())),
         "fallbacks": fallbacks,
-        "memory_over_step": stage["memory_over_step"],
+        **{key: stage[key] for key in ("memory_over_step", "activations_over_step")},
     }

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Sequence
+from datetime import timedelta
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -32,11 +33,14 @@ class Collective(NamedTuple):
     bytes: int
 
 
+#: Hears of a collective as it starts. What it returns is called once someone waits for that.
+Observer = Callable[[Collective], Callable[[], None]]
+
 #: The flags and sizes that rank 0 told others, by message. Later stages hear the same.
 Tape = dict[str, list[list[Any]]]
 
 
-def install(rank: int, ranks: int, tape: Tape, observe: Callable[[Collective], None]) -> None:
+def install(rank: int, ranks: int, tape: Tape, observe: Observer) -> None:
     import torch.testing._internal.distributed.fake_pg  # noqa: F401
 
     _Group.world, _Group.tape, _Group.observe = ranks, tape, observe
@@ -68,6 +72,15 @@ def _without_gloo(backend: str | None) -> str | None:
     return "cpu:fake" if backend.lower() == "gloo" else backend.replace("gloo", "fake")
 
 
+class _ObservedWork(Work):
+    ended: Callable[[], None] | None = None
+
+    def _finish(self, timeout: timedelta) -> None:
+        if self.ended:
+            self.ended()
+        super()._finish(timeout)
+
+
 class _Group(real.Group):
     """The emulator's group keeps its checks and its counts. Only the data takes another way."""
 
@@ -85,6 +98,7 @@ class _Group(real.Group):
         name = self.description or whole
         self._name = name.lower().replace("_group", "").replace("_", " ")
         self._peer = 0
+        self._ended: Callable[[], None] | None = None
         self._heard: dict[str, int] = {}
 
     @real._collective
@@ -144,7 +158,7 @@ class _Group(real.Group):
             ends = self._ranks[self.rank], self._ranks[self._peer]
             ranks = ends if kind in ("send", "recv") else self._ranks
             size = max(sum(tensor.nbytes for tensor in side) for side in (outputs, inputs))
-            type(self).observe(Collective(kind, self._name, ranks, size))
+            self._ended = type(self).observe(Collective(kind, self._name, ranks, size))
 
     def _reduce(self, outputs: Tensors, inputs: Tensors, op: Any, start: int = 0) -> Work:
         count = sum(output.numel() for output in outputs)
@@ -162,7 +176,9 @@ class _Group(real.Group):
 
     def _done(self, outputs: Tensors, inputs: Tensors = (), ordered: bool = True) -> Work:
         """Like a real one, it keeps its tensors' memory until it is waited for."""
-        return Work(Posted(None, []), outputs, inputs, group=self, ordered=ordered)
+        work = _ObservedWork(Posted(None, []), outputs, inputs, group=self, ordered=ordered)
+        work.ended = self._ended
+        return work
 
     def _fill(self, outputs: Tensors, inputs: Tensors, make: Callable[[Tensor], Tensor]) -> None:
         sizes = [output.numel() for output in outputs]

@@ -31,6 +31,8 @@ class Work(NamedTuple):
     matmul_seconds: float
     seconds: float
     launches: int = 1
+    #: Of attention, and otherwise 0.
+    head_size: int = 0
 
 
 def of_bytes(name: str, moved: int, rates: ChipRates) -> Work:
@@ -60,7 +62,7 @@ def of_operator(
             moved = _bytes(written)
         copied = hidden.in_matmul(read)
         seconds = max(arithmetic, moved / rates.memory_bytes) + copied / rates.memory_bytes
-        return Work(name, flops, copied, arithmetic, seconds)
+        return Work(name, flops, copied, arithmetic, seconds, head_size=_head_size(name, arguments))
     if name in _READS_ROWS:
         moved = 2 * _bytes(written)
     elif name in _WRITES_ROWS:
@@ -73,6 +75,14 @@ def of_operator(
         moved -= _bytes([arguments["input"], *made[1:]])
     moved += hidden.in_operator(operator, arguments, read, changed, made)
     return of_bytes(name, moved, rates)
+
+
+def _head_size(name: str, arguments: Mapping[str, Any]) -> int:
+    if "attention" not in name:
+        return 0
+    heads = arguments.get("head_num") or arguments.get("num_heads") or 1
+    are_joined = arguments.get("input_layout") in ("SBH", "BSH")
+    return next(iter(arguments.values())).shape[-1] // (heads if are_joined else 1)
 
 
 def _dtype_of_products(read: Sequence[Tensor]) -> str:

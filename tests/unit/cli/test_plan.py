@@ -161,13 +161,15 @@ def test_a_varied_flag_replaces_the_scripts_own():
         ["--a", "4", "--b"],
         ["--a", "4", "--b", "full", "--d", "x y"],
     ]
+    off, on = layouts.expand(given, ["e=off,on --a 4"])
+    assert (off.arguments, on.arguments) == (given, ["--b=2", "--c", "-3", "--e", "--a", "4"])
 
 
 def test_the_slowest_stage_sets_the_pace_and_virtual_stages_shrink_the_bubble():
-    rates = estimate.Rates(efficiency=1)
+    rates = estimate.RATES
 
     def seconds(**layout):
-        stages = [{"counts": [[["work", "seconds"], each, 1]], **layout} for each in (2, 3)]
+        stages = [{"counts": [[["work", "cube_seconds"], each, 1]], **layout} for each in (2, 3)]
         return estimate.step_seconds(stages, estimate.CHIPS["A2"], rates)
 
     assert seconds(micro_batches=10) == 10 * 3 + 2 + 1
