@@ -82,6 +82,9 @@ def _follow(command: list[str], environ: dict[str, str], folder: str) -> tuple[J
         job, start = _follow(words, {**start.environ, "LOCAL_RANK": "0"}, start.folder)
     else:
         job = _job_of(["-m"] * ("module" in options) + words)
+        launcher = start.words[-len(given) - 1]
+        if launcher.endswith((".launch", "/launch.py")) and "use-env" not in options:
+            job.arguments.insert(0, "--local-rank=0")
     counts = [
         next((v for k, v in options.items() if name.startswith(k)), None)
         or start.environ.get(f"PET_{name.upper().replace('-', '_')}", "1")

@@ -148,7 +148,7 @@ def _rule_on_mindspeeds(flag: _Given, options: list[Any]) -> Ruling | None:
     }
     mapped = {o.use: o.means for o in options if isinstance(o, declarations.MindSpeedFlag)}
     for use in flag.words, flag.written:
-        if use in mapped:
+        if use in mapped and use not in advice:
             return "handled", f"read as {mapped[use]}"
         for pattern, what_to_do in advice.items():
             if (" " in pattern) == (" " in use) and fnmatchcase(use, pattern):

@@ -165,6 +165,9 @@ def _study(
     for formal, value in zip(schema.arguments, arguments, strict=True):
         first = len(twins)
         twin = on_meta(value)
+        if "bitwise" in schema.name and str(formal.type) == "Tensor" and isinstance(twin, int):
+            # A wrapped number arrives as Python's, which only arithmetic takes back.
+            twin = torch.tensor(twin, device="meta")
         if formal.kwarg_only:
             keywords[formal.name] = twin
         else:

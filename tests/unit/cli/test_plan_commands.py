@@ -62,6 +62,8 @@ def test_a_rank_without_a_launcher_a_module_and_unfilled_paths(enter):
     job = enter("python job.py --train-iters 5 --load your model ckpt path --bf16")
     assert job.arguments == ["--train-iters", "5", "--load", "your_model_ckpt_path", "--bf16"]
     os.chdir("..")
+    assert enter("python -m torch.distributed.launch job.py").arguments == ["--local-rank=0"]
+    os.chdir("..")
     assert enter("torchrun --nproc-per-node gpu -m my.job -m")[:4] == ("my.job", ["-m"], True, 0)
 
 
