@@ -17,6 +17,7 @@ FP8_AS_BF16 = "NPU_ADAPTER_FP8_AS_BF16"
 TRANSLATE = "NPU_ADAPTER_TRANSLATE"
 #: Not a setting: ``npu-adapter record`` tells its job in it what to record.
 RECORD = "NPU_ADAPTER_RECORD"
+TE_STAND_IN = "NPU_ADAPTER_TE_STAND_IN"
 #: What the adapter is built on, and so cannot translate.
 NEVER_TRANSLATED = ("torch", "torch_npu", "npu_adapter")
 # Users' own patches are registered after the variables are read, so only this prefix marks them.
@@ -31,6 +32,7 @@ VARIABLES = (
     DISABLE,
     ENABLE,
     FP8_AS_BF16,
+    TE_STAND_IN,
     TRANSLATE,
 )
 
@@ -58,6 +60,7 @@ class Settings:
     disable: frozenset[str] = frozenset()
     log_level: int = logging.INFO
     translate: tuple[str, ...] = ()
+    te_stand_in: tuple[str, ...] = ()
 
     def why_off(self, name: str, default: bool) -> str | None:
         """Say which setting keeps a patch off, or None if it is on."""
@@ -92,12 +95,14 @@ def read_settings(environ: Mapping[str, str], patch_names: Collection[str]) -> S
         disable=disable,
         log_level=_read_level(environ),
         translate=read_packages(environ),
+        te_stand_in=read_packages(environ, TE_STAND_IN),
     )
-    if settings.translate and (why := settings.why_off("megatron_source", default=True)):
-        raise SettingsError(
-            f"{TRANSLATE} needs the patch megatron_source, which is off ({why}). Turn it on, or "
-            f"unset {TRANSLATE}."
-        )
+    for variable, patch in (TRANSLATE, "megatron_source"), (TE_STAND_IN, "te_spec"):
+        if read_packages(environ, variable) and (why := settings.why_off(patch, default=True)):
+            raise SettingsError(
+                f"{variable} needs the patch {patch}, which is off ({why}). Turn it on, or "
+                f"unset {variable}."
+            )
     return settings
 
 
@@ -172,15 +177,15 @@ def _read_names(
     return frozenset(names - {""})
 
 
-def read_packages(environ: Mapping[str, str]) -> tuple[str, ...]:
+def read_packages(environ: Mapping[str, str], variable: str = TRANSLATE) -> tuple[str, ...]:
     # Case is kept: unlike patch names, these are import names.
-    text = environ.get(TRANSLATE, "").replace("-", "_")
+    text = environ.get(variable, "").replace("-", "_")
     packages = tuple(dict.fromkeys(re.findall(r"[^\s,;\uff0c'\"]+", text)))
     for package in packages:
         parts = package.split(".")
         if not all(part.isidentifier() for part in parts) or parts[0] in NEVER_TRANSLATED:
             raise SettingsError(
-                f"{TRANSLATE} names {package!r}. Give packages by their import names, such as "
+                f"{variable} names {package!r}. Give packages by their import names, such as "
                 f"mbridge, and none of {', '.join(NEVER_TRANSLATED)}."
             )
     return packages

@@ -21,6 +21,7 @@ from npu_adapter.patching.activation import activate
 from npu_adapter.patching.catalogue import settings_in
 from npu_adapter.settings import NEVER_TRANSLATED, TRANSLATE
 from npu_adapter.translation.loading import translated_code
+from npu_adapter.translation.stand_in_imports import needed_by
 
 _MAIN_PATH, _MAIN_NAME = "init_main_from_path", "init_main_from_name"
 
@@ -99,7 +100,8 @@ def _translate(names: list[str]) -> None:
 def _compile(path: str) -> CodeType:
     source = Path(path).read_bytes()
     if activate().translates("megatron"):
-        return translated_code(source, path, "__main__")
+        offered = activate().stand_ins("__main__", is_translated=True)
+        return translated_code(source, path, "__main__", needed_by(source, offered))
     return compile(source, path, "exec", dont_inherit=True)
 
 

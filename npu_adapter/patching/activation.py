@@ -17,7 +17,7 @@ from npu_adapter.patching import import_hook, neighbours
 from npu_adapter.patching.catalogue import built_in_patches, settings_in
 from npu_adapter.patching.host import why_no_npu
 from npu_adapter.patching.registry import Registry
-from npu_adapter.settings import TRANSLATE, Settings
+from npu_adapter.settings import TE_STAND_IN, TRANSLATE, Settings
 from npu_adapter.version import __version__
 
 #: What the command's own child processes run, by ``python -c``.
@@ -85,7 +85,12 @@ def _build() -> Registry:
 
 
 def _refuse_if_late(settings: Settings) -> None:
-    for module in ("megatron.core", "megatron.training", *settings.translate):
+    for module in (
+        "megatron.core",
+        "megatron.training",
+        *settings.translate,
+        *settings.te_stand_in,
+    ):
         if module in sys.modules:
             raise AdapterError(
                 f"npu_adapter was imported after {module}, which is too late to adapt it. Move "
@@ -123,6 +128,7 @@ def _announce(registry: Registry, settings: Settings) -> None:
     if off:
         summary += f", {len(off)} off" + (f" ({', '.join(off)})" if len(off) <= 5 else "")
     log.logger.info("%s", summary)
-    for package in settings.translate:
-        if importlib.util.find_spec(package.partition(".")[0]) is None:
-            log.warn_once(f"{TRANSLATE} names {package}, which is not on the path. Check the name.")
+    for variable, named in (TRANSLATE, settings.translate), (TE_STAND_IN, settings.te_stand_in):
+        for name in named:
+            if importlib.util.find_spec(name.partition(".")[0]) is None:
+                log.warn_once(f"{variable} names {name}, which is not on the path. Check the name.")

@@ -87,7 +87,7 @@ class _Loader:
 
     def _translated_code(self) -> CodeType | None:
         devices = self._asks_about_cuda or self._registry.translates(self._name)
-        stand_ins = self._registry.stand_ins(self._name)
+        stand_ins = self._registry.stand_ins(self._name, is_translated=devices)
         if isinstance(self._inner, ExtensionFileLoader) or not (devices or stand_ins):
             return None
         from npu_adapter.translation.loading import load_translated

@@ -7,7 +7,7 @@ import pkgutil
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 from npu_adapter.patching.frameworks import Framework
 from npu_adapter.patching.moved import places
@@ -123,12 +123,14 @@ class StandIn:
         package: The absent package's import name.
         provider: ``"module:function"`` that returns the stand-in. See `translation.stand_ins`.
         seen_by: The packages or modules that get it, whether or not they are translated.
+        also: Who else does: all translated code, or the packages that the user names for it.
     """
 
     package: str
     provider: str
     _: KW_ONLY
-    seen_by: Sequence[str]
+    seen_by: Sequence[str] = ()
+    also: Literal["translated", "named"] | None = None
 
 
 @dataclass(frozen=True)

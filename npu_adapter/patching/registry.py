@@ -165,13 +165,15 @@ class Registry:
             packages += self.settings.translate
         return any(is_within(module, package) for package in packages)
 
-    def stand_ins(self, module: str) -> dict[str, str]:
+    def stand_ins(self, module: str, is_translated: bool = False) -> dict[str, str]:
         """The providers of the stand-ins that a module sees, by package."""
+        named: dict[Any, Any] = {"named": self.settings.te_stand_in}
         return {
             stand_in.package: stand_in.provider
             for entry in self._entries.on()
             for stand_in in entry.patch.stand_ins
-            if any(is_within(module, package) for package in stand_in.seen_by)
+            if (is_translated and stand_in.also == "translated")
+            or any(is_within(module, p) for p in (*stand_in.seen_by, *named.get(stand_in.also, ())))
         }
 
     def before_module(self, module: str) -> None:

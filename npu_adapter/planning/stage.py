@@ -15,7 +15,7 @@ from npu_adapter.emulator.chips import current_chip
 from npu_adapter.errors import AdapterError
 from npu_adapter.launch import environment, script
 from npu_adapter.ops import guard
-from npu_adapter.planning import files, megatron_job, swift_job
+from npu_adapter.planning import files, megatron_job, missing_inputs, swift_job
 from npu_adapter.planning.steps import Finished, Steps
 
 
@@ -35,6 +35,7 @@ def run(
         shapes.start(rank, ranks, tape, steps.launch, steps.collective)
         guard.run_without_values()
         megatron_job.install(steps, scratch)
+        missing_inputs.install(progress)
         swift_job.install(scratch, progress)
         register_optimizer_step_post_hook(steps.after_torch_step)
         vars(torch)["save"] = lambda *args, **kwargs: None

@@ -104,7 +104,11 @@ def _load_the_largest(
         tell(f"the job's largest micro-batch has {count:,} tokens")
         # The schedule is told it, and the plan's tokens a second follow from that.
         args.seq_length = -(-count // args.micro_batch_size)
-    return original(trainer, dataset, itertools.repeat(trainer.largest_batch))
+    # What is built once meets the job's own first micro-batch. Simulated stages need one shape.
+    first = [next(iter(sampler))] if args.pipeline_model_parallel_size == 1 else []
+    return original(
+        trainer, dataset, itertools.chain(first, itertools.repeat(trainer.largest_batch))
+    )
 
 
 def _lengths(dataset: Any) -> list[int] | None:

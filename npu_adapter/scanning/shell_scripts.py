@@ -64,7 +64,8 @@ def find_uses(content: bytes) -> list[Use]:
     text = content.decode("utf-8-sig", errors="replace").replace("\r\n", "\n")
     text = re.sub(r"(?m)^[ \t]*#.*", "", text)
     text = _COMMENT.sub(lambda found: found[1] or "", text)
-    uses, words = [], []
+    uses: list[Use] = []
+    words: list[tuple[int, str]] = []
     variables: dict[str, str] = {}
     for number, line in enumerate(text.split("\n"), 1):
         if not line.lstrip().startswith("unset "):
@@ -131,7 +132,7 @@ def _rule_on_megatrons(flag: _Given, options: list[Any], settings: dict[str, Any
                 continue
             if applies and isinstance(option, declarations.Refusal):
                 return "not handled", f"refused, since {option.why}"
-            if applies:
+            if applies and isinstance(option, declarations.SpeedOnly):
                 return "handled", f"changes only speed; {option.instead}"
     return None
 

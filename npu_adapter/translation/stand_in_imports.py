@@ -11,15 +11,23 @@ from npu_adapter.translation.exemptions import NVIDIA_PACKAGES
 from npu_adapter.translation.packages import is_usable
 
 _RUNTIME = "__npu_adapter_stand_ins__"
-_LOOKUPS = frozenset({"import_module", "find_spec", "version"})
+_LOOKUPS = frozenset({"import_module", "find_spec", "version", "__import__"})
+# Only for code that imports their adaptor. Any other that looks for them wants their real parts.
+_ADAPTORS = ("mindspeed", "mindspeed_llm", "megatron_adaptor")
 
 
 def needed_by(source: bytes, offered: Mapping[str, str]) -> dict[str, str]:
     """Of the providers by package, those that this source may ask for and this host lacks."""
+
+    def is_asked_for(package: str) -> bool:
+        if package in _ADAPTORS:
+            return b"megatron_adaptor" in source
+        return package.encode() in source or b"importlib" in source
+
     return {
         package: provider
         for package, provider in sorted(offered.items())
-        if (package.encode() in source or b"importlib" in source) and is_absent(package)
+        if is_asked_for(package) and is_absent(package)
     }
 
 

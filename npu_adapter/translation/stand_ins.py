@@ -63,6 +63,8 @@ def seeing(function: Callable[..., Any], providers: Mapping[str, str]) -> Callab
     """Return `function`, or if it is one of importlib's, a version that knows the stand-ins."""
     if function is importlib.import_module:
         answer: Callable[[str, str], Any] = import_module
+    elif function is __import__:
+        answer = import_package
     elif function is importlib.util.find_spec:
         answer = _find_spec
     elif function is metadata.version:
@@ -77,6 +79,8 @@ def seeing(function: Callable[..., Any], providers: Mapping[str, str]) -> Callab
             package = re.sub(r"[-_.]+", "_", str(name)).lower()
         if package not in providers:
             return function(*args, **kwargs)
+        if answer is import_package and (kwargs.get("fromlist") or any(args[3:4])):
+            return import_module(providers[package], str(name))
         return answer(providers[package], str(name))
 
     return call

@@ -38,19 +38,7 @@ PATCH = Patch(
     ],
     framework=Framework(_MEGATRON, "ms-swift", oldest="4.6", newest="4.6"),
     translates=[_MEGATRON],
-    stand_ins=[
-        StandIn(
-            "mindspeed",
-            "npu_adapter.mcore.frameworks.mindspeed_stand_in:mindspeed",
-            seen_by=[_MEGATRON],
-        ),
-        StandIn(
-            "megatron_adaptor",
-            "npu_adapter.mcore.frameworks.mindspeed_stand_in:megatron_adaptor",
-            seen_by=[_MEGATRON],
-        ),
-        StandIn("apex", f"{__name__}:apex", seen_by=[_ARGUMENTS]),
-    ],
+    stand_ins=[StandIn("apex", f"{__name__}:apex", seen_by=[_ARGUMENTS])],
     needs=["megatron_source", "te_spec"],
     decline=decline_beside_mindspeed,
 )

@@ -99,7 +99,7 @@ def test_every_equivalent_is_a_field_of_megatrons():
 
 
 FAULTS = {
-    "--noop-layers 1,2": "--noop-layers: lay out uneven stages with --pipeline-model-parallel",
+    "--fix-router": "--fix-router: use --moe-router-force-load-balancing",
     "--moe-zero-memory-num-layers=2": "--moe-zero-memory-num-layers: use --recompute-granularity",
     "--position-embedding-type alibi": "--position-embedding-type alibi: this feature has no",
     "--sparse-mode 4": "--sparse-mode 4: remove it; ask for a window with --window-size",
@@ -178,7 +178,7 @@ def unread_options():
         TransformerBlock(config, None)
 
     return [
-        error_of(ignoring, "--mine 1 --noop-layers 3"),
+        error_of(ignoring, "--mine 1 --fix-router"),
         error_of(validate_args, arguments.parse(), {"sliding_window": 8}),
         error_of(built, routed_scaling_factor=2.5, seq_aux=True, use_flash_attn=True, mine=1),
         error_of(ignoring, "--mine 1"),
@@ -188,7 +188,7 @@ def unread_options():
 
 def test_options_that_nothing_would_read_are_refused_however_they_come():
     ignored, default, attribute, *harmless = on_npu(unread_options, init=False, training=True)[0]
-    assert "--noop-layers: lay out" in ignored and "--mine" not in ignored
+    assert "--fix-router: use" in ignored and "unless the script defines it" in ignored
     assert "sliding_window=8: use --window-size" in default
     assert re.findall(r"(?m)^  (\w+)=", attribute) == ["routed_scaling_factor", "seq_aux"]
     assert harmless == [None, None]

@@ -21,7 +21,8 @@ _RAY_USAGE = {"ray._common.usage.usage_lib", "ray._private.usage.usage_lib"}
 
 
 def _is_adapted(name: str) -> bool:
-    translated = os.environ.get("NPU_ADAPTER_TRANSLATE", "").replace("-", "_")
+    variables = "NPU_ADAPTER_TRANSLATE", "NPU_ADAPTER_TE_STAND_IN"
+    translated = " ".join(os.environ.get(variable, "") for variable in variables).replace("-", "_")
     for separator in ",;\uff0c'\"":
         translated = translated.replace(separator, " ")
     return name in ADAPTED or name in translated.split()

@@ -23,6 +23,13 @@ _ALSO_OTHERS = {
 _parsed: set[str] = set()
 
 
+class OverridingFlag(MindSpeedFlag):
+    """Its fields replace what other flags gave, and may be those of the config alone.
+
+    In its `value`, ``*`` stands for any text.
+    """
+
+
 class MindSpeedFlags:
     """The work on one command line: `add_to` its parser, and then `translate` the result."""
 
@@ -30,6 +37,8 @@ class MindSpeedFlags:
         self._accepted: list[MindSpeedFlag] = []
         self._refused_values: list[tuple[str, str, str]] = []
         self._unknown: list[str] = []
+        self._stray: list[str] = []
+        self._ignored: list[str] = []
 
     def add_to(self, parser: ArgumentParser) -> None:
         self._parser = parser
@@ -40,7 +49,9 @@ class MindSpeedFlags:
                     self._accepted.append(flag)
             elif flag.option not in actions_of(parser):
                 settings = {"help": f"Read as: {flag.means}.", **flag.settings}
-                group.add_argument(flag.option, dest=_dest(flag), default=SUPPRESS, **settings)
+                group.add_argument(
+                    flag.option, dest=_dest(flag.option), default=SUPPRESS, **settings
+                )
                 self._accepted.append(flag)
         for replacement in declared(Replacement):
             for option, _, value in (use.partition(" ") for use in replacement.uses):
@@ -54,63 +65,88 @@ class MindSpeedFlags:
     def translate(self, args: Namespace) -> None:
         """Change the arguments in place, or name every fault at once."""
         faults = [(option, _advice(option) or _UNKNOWN) for option in self._unknown]
-        faults += [
+        refused = [
             (f"{option} {value}", advice)
             for option, value, advice in self._refused_values
             if self._is_chosen(args, option, value)
         ]
-        for flag, value in list(self._given(args)):
+        flags = list(self._given(args))
+        # In a line that has nothing of MindSpeed's, they are mere typos.
+        is_mindspeeds = flags or refused or any(map(_advice, self._unknown))
+        if self._stray and not (self._unknown and is_mindspeeds):
+            self._parser.error(f"unrecognized arguments: {' '.join(self._stray)}")
+        faults += refused
+        for flag, value in flags:
             try:
-                self._set(args, flag, value)
+                if not any(use.startswith(f"{flag.option} ") for use, _ in refused):
+                    self._set(args, flag, value)
             except ValueError as fault:
                 faults.append((flag.use, str(fault)))
-            else:
-                warn_on_rank_zero(f"MindSpeed's {flag.use} is read as: {flag.means}.")
+        if faults and self._ignored:
+            # pretrain_gpt.py parses this way first, and the error should be complete.
+            faults.append((", ".join(self._ignored), f"{_UNKNOWN}, unless the script defines it"))
         _refuse(faults)
+        for flag, _ in flags:
+            # Taken out, so that a checkpoint's arguments are those of stock Megatron.
+            vars(args).pop(_dest(flag.option), None)
+            warn_on_rank_zero(f"MindSpeed's {flag.use} is read as: {flag.means}.")
         _parsed.update(vars(args))
 
     def _allow(self, option: str, value: str) -> bool:
         """Let a value past the parser. Tell whether it is ours to read."""
         action = actions_of(self._parser).get(option)
         if action is None or action.choices is None or value in action.choices:
-            return False
+            return action is not None and "*" in value
         action.choices = [*action.choices, value]
         return True
 
     def _parse_keeping_unknown_flags(self, *args: Any, **kwargs: Any) -> Any:
-        parsed, rest = self._parse_known(*args, **kwargs)
-        options = _options_in(rest)
-        if rest and not any(map(_advice, options)):
-            self._parser.error(f"unrecognized arguments: {' '.join(rest)}")
-        self._unknown = options
+        parsed, self._stray = self._parse_known(*args, **kwargs)
+        self._unknown = _options_in(self._stray)
         return parsed
 
     def _parse_ignoring(self, *args: Any, **kwargs: Any) -> Any:
         """For ``ignore_unknown_args``, which must not hide a flag of MindSpeed's."""
         parsed, rest = self._parse_known(*args, **kwargs)
         self._unknown = list(filter(_advice, _options_in(rest)))
+        self._ignored = [option for option in _options_in(rest) if not _advice(option)]
         return parsed, rest
 
     def _is_chosen(self, args: Namespace, option: str, value: str) -> bool:
         chosen = getattr(args, actions_of(self._parser)[option].dest, None)
-        return value in chosen if isinstance(chosen, list) else chosen == value
+        words = chosen if isinstance(chosen, list) else [chosen]
+        return any(fnmatchcase(str(word), value) for word in words)
 
     def _given(self, args: Namespace) -> Iterator[tuple[MindSpeedFlag, Any]]:
         for flag in self._accepted:
             if flag.value and self._is_chosen(args, flag.option, flag.value):
-                yield flag, flag.value
-            elif not flag.value and hasattr(args, _dest(flag)):
-                # Taken out, so that a checkpoint's arguments are those of stock Megatron.
-                yield flag, vars(args).pop(_dest(flag))
+                yield flag, getattr(args, actions_of(self._parser)[flag.option].dest)
+            elif not flag.value and hasattr(args, _dest(flag.option)):
+                yield flag, given(args, flag.option)
 
     def _set(self, args: Namespace, flag: MindSpeedFlag, value: Any) -> None:
-        for field, new in _fields(args, flag, value).items():
+        fields = _fields(args, flag, value)
+        if flag.value or isinstance(flag, OverridingFlag):
+            vars(args).update(fields)
+            return
+        for field, new in fields.items():
             if not hasattr(args, field):
                 raise ValueError(f"this release of Megatron has no {field}; use a later one")
             old = getattr(args, field)
-            if not flag.value and old not in (None, new, self._parser.get_default(field)):
+            if old not in (None, new, self._parser.get_default(field)):
                 raise ValueError(f"it means {field}={new!r}, but that is {old!r}; give only one")
             setattr(args, field, new)
+
+
+def given(args: Namespace, option: str, default: Any = None) -> Any:
+    """The value of another of MindSpeed's flags, for the logic that reads one."""
+    return getattr(args, _dest(option), default)
+
+
+def check_options(options: Mapping[str, Any]) -> None:
+    """Of options that are handed to MindSpeed itself, refuse those that have no equivalent."""
+    names = {name for name in options if _advice("--" + name.replace("_", "-"))}
+    _check_attributes(Namespace(**options), names - _ALSO_OTHERS)
 
 
 def check_arguments(args: Namespace) -> None:
@@ -140,6 +176,8 @@ def _check_attributes(settings: Any, names: set[str]) -> None:
 
 
 def _holds(settings: Any, flag: MindSpeedFlag, value: Any) -> bool:
+    if isinstance(flag, OverridingFlag):  # It would change other options.
+        return False
     try:
         fields = _fields(settings, flag, value)
     except (AttributeError, ValueError):
@@ -163,8 +201,8 @@ def _fields(args: Namespace, flag: MindSpeedFlag, value: Any) -> Mapping[str, An
     return pkgutil.resolve_name(flag.sets)(args, value) if ":" in flag.sets else {flag.sets: value}
 
 
-def _dest(flag: MindSpeedFlag) -> str:
-    return "mindspeed" + flag.option[1:].replace("-", "_")
+def _dest(option: str) -> str:
+    return "mindspeed" + option[1:].replace("-", "_")
 
 
 def _advice(option: str) -> str | None:

@@ -14,6 +14,7 @@ from npu_adapter.mcore.options.declarations import (
     MindSpeedFlag,
     Replacement,
 )
+from npu_adapter.mcore.options.mindspeed_flags import OverridingFlag
 from npu_adapter.patching import Patch
 
 
@@ -25,6 +26,10 @@ def _without_effect(options: str, why: str, **settings: Any) -> list[MindSpeedFl
     return [
         MindSpeedFlag(option, f"nothing, since {why}", **settings) for option in options.split()
     ]
+
+
+def _part_of(main: str, options: str, **settings: Any) -> list[MindSpeedFlag]:
+    return [MindSpeedFlag(option, f"a setting of {main}", **settings) for option in options.split()]
 
 
 def _instead(options: str, advice: str) -> Replacement:
@@ -86,12 +91,6 @@ _MAPPED = [
         f"{__name__}.logic:shared_experts",
         type=int,
     ),
-    MindSpeedFlag(
-        "--first-k-dense-replace",
-        "--moe-layer-freq, with that many dense layers first",
-        f"{__name__}.logic:dense_layers_first",
-        type=int,
-    ),
     _renamed("--multi-head-latent-attention", "--multi-latent-attention"),
     _renamed("--qk-rope-head-dim", "--qk-pos-emb-head-dim", type=int),
     _renamed("--qk-nope-head-dim", "--qk-head-dim", type=int),
@@ -109,7 +108,8 @@ _MAPPED = [
     ),
     MindSpeedFlag(
         "--swap-attention",
-        "--fine-grained-activation-offloading, by default of qkv_linear, core_attn and attn_proj",
+        "--fine-grained-activation-offloading, by default of qkv_linear, core_attn and attn_proj; "
+        "nothing in a pipeline with full recomputation",
         f"{__name__}.logic:offloaded_attention",
     ),
     MindSpeedFlag(
@@ -117,6 +117,11 @@ _MAPPED = [
         "--use-precision-aware-optimizer, for Adam in bf16 with --use-distributed-optimizer; "
         "otherwise nothing",
         f"{__name__}.logic:remainders",
+    ),
+    MindSpeedFlag(
+        "--o2-optimizer",
+        "--use-precision-aware-optimizer, with both moments in bf16",
+        f"{__name__}.logic:half_precision_moments",
     ),
     _renamed("--use-ascend-mc2", "--tp-comm-overlap"),
     _renamed("--use-ascend-coc", "--tp-comm-overlap"),
@@ -128,11 +133,96 @@ _MAPPED = [
     ),
     MindSpeedFlag(
         "--disable-gloo-group",
-        "--disable-gloo-process-groups",
+        "--disable-gloo-process-groups, unless --ckpt-format torch needs those groups",
         f"{__name__}.logic:without_gloo",
     ),
     _renamed("--npu-deterministic", "--deterministic-mode"),
     _renamed("--op-cal-tflops", "--log-throughput"),
+]
+
+_BALANCING = "--moe-router-load-balancing-type"
+_CONVERTS = "nothing in a plan; a real run stops, and prints the command that converts the weights"
+# After the others, whose fields they read.
+_OF_THE_MODEL = [
+    OverridingFlag(
+        "--spec",
+        "Megatron's own layers, for the specs qwen3, qwen2_moe, bailing, deepseek and plm",
+        f"{__name__}.models:spec",
+        value="mindspeed_llm.*",
+    ),
+    OverridingFlag(
+        "--rope-scaling-type",
+        "--rope-type yarn with its settings, or rope for plm, under --multi-latent-attention",
+        f"{__name__}.models:rope_scaling",
+        choices=["yarn", "plm"],
+    ),
+    *_part_of("--rope-scaling-type", "--beta-fast --beta-slow", type=float),
+    *_part_of(
+        "--rope-scaling-type", "--rope-scaling-mscale --rope-scaling-mscale-all-dim", type=float
+    ),
+    *_part_of("--rope-scaling-type", "--rope-scaling-original-max-position-embeddings", type=int),
+    OverridingFlag(
+        "--norm-topk-prob",
+        "with aux_loss, no --moe-router-pre-softmax and no scaling; with none or seq_aux_loss, "
+        "nothing, as in MindSpeed-LLM",
+        f"{__name__}.models:normalized_scores",
+    ),
+    OverridingFlag(
+        "--seq-aux",
+        f"{_BALANCING} seq_aux_loss in place of none; otherwise nothing, as in MindSpeed-LLM",
+        f"{__name__}.models:sequence_loss",
+    ),
+    OverridingFlag(
+        _BALANCING,
+        "none, without groups, and with --moe-router-pre-softmax unless --norm-topk-prob is given",
+        f"{__name__}.models:softmax_topk",
+        value="softmax_topk",
+    ),
+    OverridingFlag(
+        _BALANCING,
+        "aux_loss with --moe-router-pre-softmax, without groups or scaling",
+        f"{__name__}.models:pai_loss",
+        value="pai_megatron_aux_loss",
+    ),
+    OverridingFlag(
+        "--moe-tp-extend-ep",
+        "--expert-tensor-parallel-size 1, and the expert-parallel size times the tensor-parallel",
+        f"{__name__}.models:experts_over_tensor_ranks",
+    ),
+    OverridingFlag(
+        "--first-k-dense-replace",
+        "--moe-layer-freq, with that many dense layers first",
+        f"{__name__}.models:dense_layers_first",
+        type=int,
+    ),
+    OverridingFlag(
+        "--noop-layers",
+        "--num-layers without them, and the --pipeline-model-parallel-layout that they leave",
+        f"{__name__}.models:without_layers",
+        metavar="NUMBERS",
+    ),
+    OverridingFlag(
+        "--num-layer-list",
+        "--pipeline-model-parallel-layout",
+        f"{__name__}.models:layers_by_stage",
+        metavar="COUNTS",
+    ),
+]
+_PREPARING = [
+    OverridingFlag(
+        "--handler-name",
+        "nothing on prepared data, and mock data in a plan; otherwise the job stops, and prints "
+        "the commands that prepare it",
+        f"{__name__}.preparation:data",
+        metavar="NAME",
+    ),
+    *_part_of("--handler-name", "--workers --n-subs", type=int),
+    *_part_of("--handler-name", "--output-prefix", metavar="PATH"),
+    *_part_of("--handler-name", "--json-keys", nargs="+"),
+    *_part_of("--handler-name", "--append-eod"),
+    OverridingFlag("--enable-hf2mg-convert", _CONVERTS, f"{__name__}.preparation:imported_weights"),
+    OverridingFlag("--enable-mg2hf-convert", _CONVERTS, f"{__name__}.preparation:exported_weights"),
+    *_part_of("the conversion", "--model-type-hf --hf-cfg-dir --hf-save-dir", metavar="NAME"),
 ]
 
 _LAYOUT = "the kernel's mode and layout follow from the layer's mask and the packing"
@@ -140,7 +230,7 @@ _TUNES = "it tunes MindSpeed's own implementation"
 _WITHOUT_EFFECT = [
     *_without_effect("--use-fused-moe-token-permute-and-unpermute", "the kernel is on by default"),
     *_without_effect(
-        "--moe-permutation-async-comm --moe-allgather-overlap-comm",
+        "--moe-permutation-async-comm --moe-allgather-overlap-comm --moe-fb-overlap",
         "it changes only speed; --moe-alltoall-overlap-comm hides the all-to-alls",
     ),
     *_without_effect(
@@ -151,7 +241,9 @@ _WITHOUT_EFFECT = [
     *_without_effect("--shape-order", _LAYOUT, metavar="ORDER"),
     *_without_effect("--sparse-mode", _LAYOUT, choices=["0", "2"]),
     *_without_effect("--attention-mask-type", _LAYOUT, choices=["causal"]),
-    *_without_effect("--coc-fused-kernel", _TUNES),
+    *_without_effect("--coc-fused-kernel --mla-mm-split --mtp-mem-efficient-logits", _TUNES),
+    *_without_effect("--o2-gradient", "MindSpeed-LLM does not read it either"),
+    *_without_effect("--use-mcore-models", "Megatron Core's models are the default"),
     *_without_effect("--coc-mode", _TUNES, type=int),
     *_without_effect(
         "--optimization-level", "patches are switched with NPU_ADAPTER_DISABLE", type=int
@@ -160,6 +252,7 @@ _WITHOUT_EFFECT = [
 
 _SELECTIVE = "use --recompute-granularity selective --recompute-modules"
 _LACKING = "this feature has no equivalent; train without it, or stay on MindSpeed"
+_OWN_MODELS = "deepseek4 gemma2 grok hunyuan longcat mamba minicpm minimax phi35_moe qwen3_next"
 _REPLACED = [
     Replacement(
         ["--sparse-mode " + mode for mode in "1345678"] + ["--attention-mask-type general"],
@@ -168,38 +261,38 @@ _REPLACED = [
     ),
     _instead("--pre-tockens --next-tockens --sliding-window", "use --window-size LEFT,RIGHT"),
     _instead("--interleave-sliding-window", "use --window-size with --window-attn-skip-freq"),
+    Replacement(
+        ["--rope-scaling-type llama3", "--low-freq-factor", "--high-freq-factor"],
+        "use --use-rope-scaling and --rope-scaling-factor",
+    ),
+    _instead("--rope-scaling-beta-*", "use --beta-fast and --beta-slow"),
+    Replacement(
+        [f"--spec mindspeed_llm.*.{name}_spec" for name in _OWN_MODELS.split()],
+        "this model is MindSpeed-LLM's own; describe it with Megatron's flags, or use ms-swift",
+    ),
     _instead(
-        "--rope-scaling-* --beta-fast --beta-slow --low-freq-factor --high-freq-factor",
-        "for YaRN in MLA use --rope-type yarn, --rotary-scaling-factor, --mscale and "
-        "--mscale-all-dim; for Llama 3 use --use-rope-scaling and --rope-scaling-factor",
+        "--enable-hf2mg-convert --enable-mg2hf-convert",
+        "for a real run, convert with npu-adapter import or export",
     ),
     _instead("--partial-rotary-factor", "use --rotary-percent"),
     _instead("--add-rmsnorm-offset", "use --apply-layernorm-1p"),
     _instead(
-        "--norm-topk-prob",
-        "remove it and --moe-router-pre-softmax: Megatron then normalizes the chosen scores",
+        "--enable-dsa-indexer --index-n-heads --index-head-dim --index-topk --indexer-loss-coeff",
+        "use --experimental-attention-variant dsa, and Megatron's --dsa-indexer-* flags",
     ),
-    _instead("--seq-aux", "use --moe-router-load-balancing-type seq_aux_loss"),
+    _instead(
+        "--full-attention-interval --mamba-d-conv --mamba-expand --mamba-chunk-size "
+        "--no-enable-linear-qkv",
+        "use --experimental-attention-variant gated_delta_net, with --linear-attention-freq, "
+        "--linear-conv-kernel-dim and --attention-output-gate",
+    ),
     _instead("--use-global-aux-loss", "use --moe-router-load-balancing-type global_aux_loss"),
     Replacement(
-        [
-            f"--moe-router-load-balancing-type {name}"
-            for name in (
-                "group_limited_greedy",
-                "softmax_topk",
-                "pai_megatron_aux_loss",
-                "sparsemixer_topk",
-            )
-        ],
+        [f"{_BALANCING} group_limited_greedy", f"{_BALANCING} sparsemixer_topk"],
         "choose aux_loss, with --moe-router-pre-softmax or --moe-router-num-groups as needed",
     ),
     _instead("--fix-router", "use --moe-router-force-load-balancing"),
-    _instead(
-        "--moe-tp-extend-ep",
-        "use --expert-tensor-parallel-size 1, and multiply --expert-model-parallel-size by the "
-        "tensor-parallel size",
-    ),
-    _instead("--moe-fb-overlap --moe-unperm2-*", "use --overlap-moe-expert-parallel-comm"),
+    _instead("--moe-unperm2-*", "use --overlap-moe-expert-parallel-comm"),
     _instead("--moe-zero-memory*", f"{_SELECTIVE} moe_act for grouped experts, or mlp"),
     _instead("--recompute-mla-up-proj --mla-zero-memory", f"{_SELECTIVE} mla_up_proj"),
     _instead(
@@ -209,7 +302,7 @@ _REPLACED = [
         "save memory with --recompute-granularity",
     ),
     _instead(
-        "--noop-layers --num-layer-list --pipeline-num-transformer-layers",
+        "--pipeline-num-transformer-layers",
         "lay out uneven stages with --pipeline-model-parallel-layout",
     ),
     _instead(
@@ -231,40 +324,46 @@ _REPLACED = [
         "use --swap-optimizer",
     ),
     _instead("--optimizer-selection", "remove it; --optimizer adam is the fused AdamW"),
-    _instead("--o2-gradient", "use --grad-reduce-in-bf16"),
     _instead(
         "--profile-export-type --profile-data-simplification",
         "remove it; --profile writes what torch_npu writes by default",
-    ),
-    _instead("--no-shared-storage", "give --data-cache-path a folder that every node reads"),
-    _instead(
-        "--enable-hf2mg-convert --enable-mg2hf-convert --model-type-hf",
-        "convert weights with Megatron-Bridge",
     ),
     _instead(
         "--nnodes --nproc-per-node --node-rank --master-addr --master-port",
         "give it to torchrun, before the script's name",
     ),
-    _instead("--handler-name", "prepare the data with Megatron's tools/preprocess_data.py"),
     _instead(
         "--enable-overlap-* --use-nd-matmul --unaligned-linear --cp-window-size --adaptive-cp-* "
         "--attention-mask-on-cpu --use-fused-ring-attention-update "
         "--context-parallel-*cache-* --use-ulysses-allgather-kv --kv-head-repeat-* "
         "--moe-alltoall-mc2 --moe-bmm-mc2 --balanced-moe-* --trans-hot-expert-group-num "
-        "--*expert-placement* --print-expert-load --mla-mm-split --mla-fa-divide-qk "
-        "--mla-up-proj-tp-overlap --mla-swap-core-attn-out --mtp-mem-efficient-logits "
+        "--*expert-placement* --print-expert-load --mla-fa-divide-qk "
+        "--mla-up-proj-tp-overlap --mla-swap-core-attn-out "
         "--use-dsa-absorb --use-fused-lightning-indexer* --use-fused-sparse-flash-attention "
         "--use-naive-l2norm --use-triton-* --auto-settings* --automated-pipeline* --jit-compile "
         "--aiqos* --param-and-grad-buffer-pad --async-log-allreduce --hccl-slice-size "
-        "--reset-bucket-group-order --target-nnodes --prof-file",
+        "--reset-bucket-group-order --target-nnodes --prof-file --use-sparse-flash-attn "
+        "--enable-mla-absorb --use-fused-mhc --loss-compute-mode --loss-chunk-size",
         "remove it; this way to gain speed or memory has no equivalent",
     ),
     Replacement(["--tokenizer-type MagistralTokenizer"], "choose HuggingFaceTokenizer"),
     Replacement(["--moe-router-score-function sqrtsoftplus"], "use Megatron 0.18 or later"),
-    Replacement(["--position-embedding-type alibi", "--fp8-format hif8"], _LACKING),
+    Replacement(
+        [
+            *("--position-embedding-type alibi", "--position-embedding-type deepseek4"),
+            *("--fp8-format hif8", "--rope-scaling-type longrope"),
+        ],
+        _LACKING,
+    ),
+    _instead(
+        "--long-factor --short-factor --long-mscale --short-mscale --longrope-* --post-norm "
+        "--gelu-tanh --query-pre-attn-scalar --*-logit-softcapping --input-embeds-norm "
+        "--num-zero-experts --enable-mla-scale-* --enable-mhc --kv-compress --n-hash-layers",
+        _LACKING,
+    ),
     _instead(
         "--alibi-* --square-alibi-mask --fill-neg-inf --ema-decay --quant-states --quant-grads "
-        "--o2-optimizer --qat-* --qad-* --no-use-gmm-fp8 --te-comparison-* --dist-train "
+        "--qat-* --qad-* --no-use-gmm-fp8 --te-comparison-* --dist-train "
         "--use-multiparameter-* --use-*batch-invariant* --apply-rope-in-complex --ttp-* "
         "--enable-high-availability --npu-datadump --ai-framework",
         _LACKING,
@@ -277,9 +376,12 @@ PATCH = Patch(
     options=[
         *_FLAGS,
         *_MAPPED,
+        *_OF_THE_MODEL,
+        *_PREPARING,
         *_WITHOUT_EFFECT,
         *_REPLACED,
         CheckArguments("npu_adapter.mcore.options.mindspeed_flags:check_arguments"),
+        CheckArguments(f"{__name__}.preparation:check_load", first=True),
         CheckConfig("npu_adapter.mcore.options.mindspeed_flags:check_config"),
     ],
 )

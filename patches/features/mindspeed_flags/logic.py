@@ -38,6 +38,8 @@ def slow_tokenizer(args: Namespace, given: bool) -> Fields:
 
 
 def without_gloo(args: Namespace, given: bool) -> Fields:
+    if args.use_distributed_optimizer and args.ckpt_format == "torch":
+        return {}  # Megatron gathers such a checkpoint over Gloo.
     return _first_present(args, use_gloo_process_groups=False, enable_gloo_process_groups=False)
 
 
@@ -53,6 +55,8 @@ def offloaded_modules(args: Namespace, names: str) -> Fields:
 
 
 def offloaded_attention(args: Namespace, given: bool) -> Fields:
+    if args.recompute_granularity == "full" and args.pipeline_model_parallel_size > 1:
+        return {}  # Megatron's offloading loses track of a micro-batch that is recomputed.
     modules = getattr(args, "offload_modules", None) or _OFFLOADED["self_attention"]
     return {"fine_grained_activation_offloading": True, "offload_modules": list(modules)}
 
@@ -66,15 +70,11 @@ def shared_experts(args: Namespace, count: int) -> Fields:
     return {"moe_shared_expert_intermediate_size": count * width}
 
 
-def dense_layers_first(args: Namespace, count: int) -> Fields:
-    if not count or not args.num_experts:
-        return {}
-    if args.moe_layer_freq != 1 or not 0 < count < (args.num_layers or 0):
-        raise ValueError(
-            "it must be below --num-layers, with experts in every later layer; otherwise give "
-            "the pattern of all layers with --moe-layer-freq"
-        )
-    return {"moe_layer_freq": [0] * count + [1] * (args.num_layers - count)}
+def half_precision_moments(args: Namespace, given: bool) -> Fields:
+    if not args.use_distributed_optimizer:
+        raise ValueError("add --use-distributed-optimizer, with which Megatron has such moments")
+    moments = {"exp_avg_dtype": "bf16", "exp_avg_sq_dtype": "bf16"}
+    return {"use_precision_aware_optimizer": True, **moments}
 
 
 def ulysses_within_ring(args: Namespace, degree: int) -> Fields:

@@ -11,7 +11,16 @@ from npu_adapter.mcore.te.installed import (
     OFFERED_VERSION,
     decline_beside_transformer_engine,
 )
-from npu_adapter.patching import Patch, Target, around, constant, deferred, instead, returning
+from npu_adapter.patching import (
+    Patch,
+    StandIn,
+    Target,
+    around,
+    constant,
+    deferred,
+    instead,
+    returning,
+)
 
 _CORE = "megatron.core"
 _EXTENSION = f"{_CORE}.extensions.transformer_engine"
@@ -116,6 +125,18 @@ PATCH = Patch(
             f"{_CORE}.transformer.transformer_config:is_te_min_version",
             ANY_VERSION,
             since="0.20",
+        ),
+    ],
+    stand_ins=[
+        StandIn(
+            "transformer_engine",
+            "npu_adapter.mcore.frameworks.te_stand_in:transformer_engine",
+            also="named",
+        ),
+        StandIn(
+            "transformer_engine_torch",
+            "npu_adapter.mcore.frameworks.te_stand_in:transformer_engine_torch",
+            also="named",
         ),
     ],
     since="0.13",

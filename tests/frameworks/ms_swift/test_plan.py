@@ -27,12 +27,16 @@ JOBS = {
 )
 def test_the_plan_has_the_real_jobs_peak(home, training, train, tmp_path, name):
     kind, options = JOBS[name]
-    # One long sample makes the peak, in a later step than those that a plan runs.
-    rows = [inputs.conversation("ring", "rank " * (5 if row != 17 else 90)) for row in range(48)]
+    # Long samples make the peak, in a later step than those that a plan runs.
+    rows = [
+        inputs.conversation("ring", "rank " * (90 if row // 8 == 4 else 5)) for row in range(48)
+    ]
     inputs.write_rows(rows, home / "uneven.jsonl")
     order = {"dataset_shuffle": False, "train_dataloader_shuffle": False}
     options = {**options, **order, "dataset": home / "uneven.jsonl", "max_length": 512}
-    options.update(train_iters=6, micro_batch_size=1 if "packed" in name else 2)
+    options.update(
+        train_iters=6, global_batch_size=8, micro_batch_size=1 if "packed" in name else 4
+    )
     real = train(kind, world=2, **options)
     given = {**training(kind), **options, "use_hf": True, "output_dir": tmp_path / "out"}
     weights = shutil.ignore_patterns("*.safetensors")
