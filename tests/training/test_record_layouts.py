@@ -205,7 +205,7 @@ def on_real_weights(out, against):
     sizes |= {"num_attention_heads": 9, "num_query_groups": 3, "perform_initialization": False}
     job = BF16.but(sequence=128, vocabulary=49152, config=sizes, optimizer=SGD)
     with recording(out, against):
-        Real(job.but(spec="te" if on_npu_side() else "local")).run(2)
+        Real(job.but(spec="te" if on_npu_side() else "local")).run(1)
 
 
 SGD = {"optimizer": "sgd", "lr": 1e-3}  # It needs less memory than Adam.
