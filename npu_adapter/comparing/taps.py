@@ -88,8 +88,8 @@ class Taps:
         return args, {**kwargs, name: tensor}
 
     def _after(self, block: str, place: Place, module: Any, args: Any, output: Any) -> None:
-        results: Any = output if isinstance(output, tuple) else (output,)
-        tensor, bias = (*results, None)[:2]
+        results: Any = (*output, None) if isinstance(output, tuple) else (output, None)
+        tensor, bias = results[:2]
         if (tape := self._tape()) and (numbers := self._locate(tape, place, tensor)) is not None:
             # One layer adds its bias, and another leaves that to its caller.
             has_bias = isinstance(bias, Tensor) and bias.shape == tensor.shape[-1:]
