@@ -165,6 +165,8 @@ def _describe(chunks: list[Any], call: dict[str, Any], arguments: dict[str, Any]
     from megatron.core.utils import get_model_config
 
     config = get_model_config(chunks[0])
+    if not hasattr(config, "num_layers"):  # A script's own model may be no transformer.
+        return {}
     recomputed = float(config.recompute_granularity == "full")
     if recomputed and config.recompute_method == "block":
         parts = config.pipeline_model_parallel_size * len(chunks)
