@@ -180,6 +180,9 @@ def _activation(case, dice, release):
     both = case["both"]
     if case["model"] != "moe" or release < (0, 15) or dice.chance(0.5):
         return
+    is_grouped_locally = case["spec"] == "local" and case["ours"]["moe_grouped_gemm"]
+    if is_grouped_locally and release <= (0, 16) and case["dtype"] != torch.float32:
+        return  # Megatron's GroupedMLP refuses it.
     both |= {"activation_func": "quick_gelu", "glu_linear_offset": 1.0}
     if case["dtype"] == torch.float32:  # Otherwise rounding clamps other numbers.
         both["activation_func_clamp_value"] = 0.5
