@@ -12,8 +12,6 @@ from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
-from benchmarks._jobs import QWEN
-
 MOST_BYTES, MOST_SHARE = 256e6, 0.1
 
 
@@ -72,12 +70,15 @@ def main() -> int:
     from megatron.core import parallel_state
     from megatron.core.transformer.moe.router import TopKRouter
 
+    from benchmarks._jobs import QWEN
     from benchmarks._step import Step
+    from npu_adapter import undo
     from npu_adapter.ops import guard
     from npu_adapter.planning.megatron_job import route_evenly
 
     meter = Meter()
     shapes.start(on_launch=meter.launch)
+    undo("step_audit")  # It judges values, and these are only shapes.
     routing = functools.partial(route_evenly, TopKRouter.routing)
     TopKRouter.routing = functools.partialmethod(routing)
     torch.get_device_module("npu").set_device(0)
