@@ -134,23 +134,15 @@ def speed(recipes: list[str]) -> bool:
 
 
 def convergence(recipes: list[str]) -> bool:
-    """A spike of the loss comes at another step after any change of rounding, so the target is for
-    the mean of ten steps. Single steps are shown beside it."""
     curves, holds = each(losses, recipes), True
-    heads = f"Last {WINDOW} | Worst {WINDOW}, at most 1% | Worst step | Steps over 1%"
-    print(f"\n| {STEPS} steps | First loss | {heads} |\n" + "|---" * 6 + "|")
+    print(f"\n| {STEPS} steps | First loss | Last {WINDOW} | Worst step, at most 1% | Mean |")
+    print("|---" * 5 + "|")
     for recipe, curve in curves.items():
-        steps, windows = (gaps(curve, curves["bf16"], length) for length in (1, WINDOW))
-        over = sum(gap > LOSS_TARGET for gap in steps)
+        gaps = [abs(loss / plain - 1) for loss, plain in zip(curve, curves["bf16"], strict=True)]
         ends = f"{curve[0]:.3f} | {fmean(curve[-WINDOW:]):.3f}"
-        print(f"| {recipe} | {ends} | {max(windows):.2%} | {max(steps):.2%} | {over} |")
-        holds &= all(gap <= LOSS_TARGET for gap in windows)
+        print(f"| {recipe} | {ends} | {max(gaps):.2%} | {fmean(gaps):.2%} |")
+        holds &= all(gap <= LOSS_TARGET for gap in gaps)
     return holds
-
-
-def gaps(curve: list[float], plain: list[float], length: int) -> list[float]:
-    parts = (slice(start, start + length) for start in range(0, STEPS, length))
-    return [abs(fmean(curve[part]) / fmean(plain[part]) - 1) for part in parts]
 
 
 def main() -> int:

@@ -20,7 +20,7 @@ def matmuls(job):
 @pytest.mark.parametrize(
     ("kind", "options"),
     [
-        ("qwen3", {"fp8_recipe": "delayed", "tuner_type": "lora"}),
+        ("qwen3", {"fp8_recipe": "mxfp8", "tuner_type": "lora"}),
         ("qwen3_moe", {"fp8_recipe": "blockwise", "tuner_type": "full", "fp8_param_gather": True}),
     ],
 )
