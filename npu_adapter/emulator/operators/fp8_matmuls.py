@@ -194,7 +194,7 @@ define(
     flops=_flops,
 )
 define(
-    "npu_add_quant_matmul_(Tensor(a!) self, Tensor x1, Tensor x2, Tensor x2_scale, *, "
+    "npu_add_quant_matmul_(Tensor(a!) input, Tensor x1, Tensor x2, Tensor x2_scale, *, "
     "Tensor? x1_scale=None, int[]? group_sizes=None, int? x1_dtype=None, int? x2_dtype=None, "
     "int? x1_scale_dtype=None, int? x2_scale_dtype=None) -> Tensor(a!)",
     only_on_a5(_ADD, _add),
