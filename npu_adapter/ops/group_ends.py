@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import weakref
 from itertools import accumulate
 from typing import Any
@@ -10,6 +9,8 @@ from typing import Any
 import torch
 import torch_npu
 from torch import Tensor
+
+from npu_adapter.ops.device_cache import device_cache
 
 # A backward pass finds here what its forward pass still holds.
 _in_use: weakref.WeakValueDictionary[Any, Tensor] = weakref.WeakValueDictionary()
@@ -24,13 +25,13 @@ def group_ends(counts: tuple[int, ...], device: torch.device) -> Tensor:
     return _ends(counts, device, stream)
 
 
-@functools.lru_cache(maxsize=8)
+@device_cache(maxsize=8)
 def _one_end(rows: int, device: torch.device, stream: int) -> Tensor:
     with torch.inference_mode(False):
         return torch.full([1], rows, dtype=torch.int64, device=device)
 
 
-@functools.lru_cache(maxsize=2)
+@device_cache(maxsize=2)
 def _ends(counts: tuple[int, ...], device: torch.device, stream: int) -> Tensor:
     ends = _in_use.get((counts, device, stream))
     if ends is None:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import functools
-
 import torch
 from torch import Tensor
+
+from npu_adapter.ops.device_cache import device_cache
 
 
 def hadamard_transform(x: Tensor, scale: float = 1.0) -> Tensor:
@@ -15,7 +15,7 @@ def hadamard_transform(x: Tensor, scale: float = 1.0) -> Tensor:
         return (x.to(wide) @ _matrix(x.shape[-1], wide, x.device) * scale).to(x.dtype)
 
 
-@functools.lru_cache(maxsize=8)
+@device_cache(maxsize=8)
 def _matrix(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     with torch.inference_mode(False):
         matrix = torch.ones(1, 1, dtype=dtype, device="cpu")

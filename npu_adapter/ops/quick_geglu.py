@@ -6,13 +6,13 @@ above and b from both sides. That is the SwiGLU of ``[1.702 a, b + offset]``, ov
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from npu_adapter.ops.device_cache import device_cache
 from npu_adapter.ops.swiglu import swiglu
 
 
@@ -25,7 +25,7 @@ def quick_geglu(x: Tensor, weights: Tensor, offset: float, limit: float | None) 
     return y.view(*x.shape[:-1], y.shape[-1])
 
 
-@functools.lru_cache(maxsize=16)
+@device_cache(maxsize=16)
 def _constants(
     half: int, offset: float, limit: float | None, dtype: torch.dtype, device: torch.device
 ) -> tuple[float, Sequence[Tensor]]:

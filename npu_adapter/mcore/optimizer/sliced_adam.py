@@ -84,6 +84,11 @@ class SlicedAdam(torch.optim.AdamW):
                 elif not state[name].is_cpu:
                     state[name] = _pinned_like(param, state[name].dtype).copy_(state[name])
 
+    def offload_scales(self) -> None:
+        """Each returns to the NPU when it is next used."""
+        for state in self.state.values():
+            state.update({key: state[key].cpu() for key in state if key.endswith("_scales")})
+
     def _step_part(
         self,
         param: Tensor,
@@ -200,8 +205,12 @@ class SlicedAdam(torch.optim.AdamW):
             yield {**pieces, **copies}
 
     def _scales(self, param: Tensor, name: str, part: slice) -> Tensor | None:
-        scales, size = self.state[param].get(f"{name}_scales"), half_state.BLOCK
-        return None if scales is None else scales[part.start // size : part.stop // size]
+        state, key, size = self.state[param], f"{name}_scales", half_state.BLOCK
+        if key not in state:
+            return None
+        if state[key].is_cpu:
+            state[key] = state[key].to("npu")
+        return state[key][part.start // size : part.stop // size]
 
     def _widen(self, param: Tensor, name: str, part: slice, stored: Tensor) -> Tensor:
         if stored.dtype == torch.int16:

@@ -29,6 +29,7 @@ from npu_adapter.ops.attention.options import (
     outside_band,
     raise_largest_logits,
 )
+from npu_adapter.ops.device_cache import device_cache
 from npu_adapter.ops.fallback import falls_back, why_not_kernel_input
 from npu_adapter.ops.memo import derived
 from npu_adapter.settings import disabled_operators
@@ -324,7 +325,7 @@ def _compressed_mask(query: Tensor) -> Tensor:
     return (_triangle if type(query) is Tensor else _triangle.__wrapped__)(query.device)
 
 
-@functools.cache
+@device_cache(maxsize=None)
 def _triangle(device: torch.device) -> Tensor:
     with torch.inference_mode(False):
         return torch.ones(2048, 2048, dtype=torch.bool, device=device).triu(1)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import operator
 from collections.abc import Hashable
 from dataclasses import replace
@@ -16,6 +15,7 @@ from npu_adapter.ops import guard
 from npu_adapter.ops.attention import plain
 from npu_adapter.ops.attention.options import Options
 from npu_adapter.ops.derivatives import first_order_only
+from npu_adapter.ops.device_cache import device_cache
 from npu_adapter.ops.guard import attention as checks
 
 # Values of sparse_mode.
@@ -198,7 +198,7 @@ class Attention(torch.autograd.Function):
         return *grads, for_sink if "sink" in arguments else None, None
 
 
-@functools.lru_cache(maxsize=16)
+@device_cache(maxsize=16)
 def _statistic_order(lengths: tuple[int, ...], heads: int, device: torch.device) -> Tensor:
     """Indices from the kernel's order of packed statistics to ``[t, n]``, and back again.
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Hashable, Iterator, Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -13,6 +12,7 @@ from torch import Tensor
 
 from npu_adapter.ops import guard
 from npu_adapter.ops.attention.kernel import Call, fold
+from npu_adapter.ops.device_cache import device_cache
 from npu_adapter.ops.guard import samples
 from npu_adapter.ops.guard.limits import Comparison, tolerance
 from npu_adapter.ops.recent import launch
@@ -65,7 +65,7 @@ def _kernel(*args: Any) -> tuple[Tensor, ...]:
     return output.view(shape), *statistics
 
 
-@functools.lru_cache(maxsize=16)
+@device_cache(maxsize=16)
 def _bounds(lengths: tuple[int, ...], device: torch.device) -> Tensor:
     with torch.inference_mode(False):
         return torch.tensor([0, *accumulate(lengths)], device="cpu").to(device)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from npu_adapter.ops.device_cache import device_cache
 from npu_adapter.ops.rows import Rows
 
 #: Those of the sparse loss, which are the narrowest. They also bound the copies for a launch.
@@ -72,7 +73,7 @@ class Piece:
 
 
 # All layers and both passes share them, so their lengths go to the device once.
-@functools.lru_cache(maxsize=128)
+@device_cache(maxsize=128)
 def cut(
     runs: Runs, device: torch.device, most_rows: int = MOST_ROWS, most_runs: int = MOST_RUNS
 ) -> list[Piece]:

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+from npu_adapter.ops.device_cache import device_cache
 from npu_adapter.ops.ssm import switches
 
 CHUNK = 128
@@ -120,7 +121,7 @@ class Decays:
         return total.addcmul_(for_whole.view(-1, 1), self.from_start[:, -1:])
 
 
-@functools.cache
+@device_cache(maxsize=None)
 def _terms_of_exponents(steps: int, device: torch.device, dtype: torch.dtype) -> Sequence[Tensor]:
     """Row k of each table marks the exponents that have step k's term."""
     with torch.inference_mode(False):

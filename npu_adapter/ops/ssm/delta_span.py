@@ -12,13 +12,13 @@ So a chunk is an affine map of the state, and the loop is one launch for each, i
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor, baddbmm, bmm
 from torch.nn import functional
 
+from npu_adapter.ops.device_cache import device_cache
 from npu_adapter.ops.ssm.chunks import Decays, dense, passed_on, to_heads
 
 EPS = 1e-6
@@ -150,7 +150,7 @@ def _unit_lower_inverse(matrix: Tensor) -> Tensor:
     return inverse
 
 
-@functools.cache
+@device_cache(maxsize=None)
 def _block_masks(
     size: int, device: torch.device, dtype: torch.dtype, count: int
 ) -> Sequence[Tensor]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor
 
 from npu_adapter.errors import UnsupportedError
+from npu_adapter.ops.device_cache import device_cache
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,7 +34,7 @@ def zigzag_positions(ends: Sequence[int], ranks: int) -> Tensor:
 
 
 # Every layer asks for the same order, and so does the backward pass of a micro-batch in flight.
-@functools.lru_cache(maxsize=32)
+@device_cache(maxsize=32)
 def zigzag(ends: tuple[int, ...], ranks: int, device: torch.device) -> Order:
     """Megatron's order, for documents that end at `ends`. One sequence is ``(length,)``."""
     # A tensor first made during inference could not be used in training later.

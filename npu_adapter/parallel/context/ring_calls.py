@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise, repeat
@@ -13,6 +12,7 @@ from torch import Tensor
 
 from npu_adapter.errors import UnsupportedError
 from npu_adapter.ops.attention import Options, Packing
+from npu_adapter.ops.device_cache import device_cache
 from npu_adapter.ops.rows import Rows
 from npu_adapter.parallel.context.order import zigzag
 from npu_adapter.parallel.context.ring_plan import Document, Window, plan_step
@@ -83,7 +83,7 @@ def _documents(
 
 
 # All layers and both passes share a plan, so its indices go to the device once.
-@functools.lru_cache(maxsize=512)
+@device_cache(maxsize=512)
 def _planned(
     rank: int,
     source: int,

@@ -1,6 +1,7 @@
 """On an NPU verl counts on MindSpeed: to make ``torch.compile`` a no-op for its entropy, and to
 take its packed lengths, without which it warns at every micro-batch. Its fused log-probabilities
-are a Triton kernel for NVIDIA cards. And Ray, on which it runs, finds no emulated NPU.
+are a Triton kernel for NVIDIA cards. Its offloads do not know of the adapter's masks and tables.
+And Ray, on which it runs, finds no emulated NPU.
 
 Retire it when verl runs on an NPU with whichever adapter is installed.
 """
@@ -26,6 +27,14 @@ PATCH = Patch(
         Target(
             "verl.models.mcore.model_forward_fused:patch_fused_forward(model)",
             around(f"{__name__}.fused_forward:with_summed_gradient"),
+        ),
+        Target(
+            "verl.utils.megatron_utils:offload_megatron_model_to_cpu(models, ...)",
+            around(f"{__name__}.offload:without_tables"),
+        ),
+        Target(
+            "verl.utils.megatron_utils:offload_megatron_optimizer(optimizers, ...)",
+            around(f"{__name__}.offload:without_scales"),
         ),
         Target(
             f"{_RAY}.get_current_node_num_accelerators()", around(f"{__name__}.emulated_ray:count")

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from npu_adapter.ops.device_cache import device_cache
 from npu_adapter.ops.fallback import falls_back
 from npu_adapter.ops.masked_softmax import masked_softmax
 from npu_adapter.patching import Original
@@ -40,7 +40,7 @@ def _has_extras(module: Any, softmax_offset: Tensor | None) -> bool:
     return falls_back("npu_scaled_masked_softmax", None if plain else "there is a window or a sink")
 
 
-@functools.lru_cache(maxsize=2)
+@device_cache(maxsize=2)
 def _future(length: int, device: torch.device) -> Tensor:
     with torch.inference_mode(False):
         return torch.ones(1, 1, length, length, dtype=torch.bool, device=device).triu(1)

@@ -3,6 +3,7 @@
 Compared with float64 torch on the whole logits, and the model's own output layer.
 """
 
+import gc
 import importlib
 
 import pytest
@@ -33,6 +34,12 @@ VERL = {
         def plain(x):
             return x
         is_compiled = torch.compile(dynamic=True)(plain) is not plain
+    """,
+    "verl/utils/megatron_utils.py": """
+        def offload_megatron_model_to_cpu(models):
+            pass
+        def offload_megatron_optimizer(optimizers):
+            pass
     """,
     "verl/utils/device.py": """
         import torch
@@ -145,3 +152,27 @@ def gradients_with_and_without_logits(folder):
 def test_without_sequence_parallelism_the_decoder_gets_every_ranks_gradient(tmp_path):
     for found, expected in on_npu(gradients_with_and_without_logits, tmp_path, world=2):
         torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5)
+
+
+def held_by_tables(folder):
+    start(folder)
+    from verl.utils.megatron_utils import offload_megatron_model_to_cpu
+
+    from npu_adapter.acceptance.job import Job, Trainer
+
+    trainer = Trainer(Job(spec="te", dtype=torch.bfloat16))
+    held = []
+    for step in (
+        gc.collect,
+        trainer.passes,
+        lambda: offload_megatron_model_to_cpu([trainer.model]),
+    ):
+        step()
+        gc.collect()
+        held.append(torch.npu.memory_allocated())
+    return held
+
+
+def test_an_offload_frees_the_mask_and_the_rotary_tables(tmp_path):
+    [(before, trained, offloaded)] = on_npu(held_by_tables, tmp_path)
+    assert offloaded == before < trained
