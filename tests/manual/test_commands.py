@@ -28,6 +28,7 @@ NOT_RUN = {
     r"npu-adapter (import|export) .*|mapfile .*|.* --save run --save-interval 3 .*": (
         "it needs mcore-bridge and a download; test_hugging_face.py does the same on tiny models"
     ),
+    r"npu-adapter exec llamafactory-cli .*": "it needs LlamaFactory and ROLL, from their sources",
     r"npu-adapter exec python -m verl\..*": "it needs verl",
     r"npu-adapter (record .* \.\.\.|compare gpu/ npu/)": "tests/unit/cli/test_record.py runs them",
     r".*npu.adapter check": "it needs a card; tests/unit/cli/test_check.py emulates the whole run",

@@ -15,7 +15,10 @@ if TYPE_CHECKING:
     from typing import Any
 
 #: These, and every package whose source a patch rewrites. A test checks the catalogue.
-ADAPTED = {"torch", "torch_npu", "megatron", "emerging_optimizers", "mcore_bridge", "swift", "verl"}
+ADAPTED = {
+    *("torch", "torch_npu", "megatron", "emerging_optimizers"),
+    *("mcore_adapter", "mcore_bridge", "swift", "verl"),
+}
 #: Where newer and older releases of Ray keep their usage statistics.
 _RAY_USAGE = {"ray._common.usage.usage_lib", "ray._private.usage.usage_lib"}
 
