@@ -14,6 +14,8 @@ from tests.support.releases import installed_version, release_of
 OF_OTHERS = {
     "model_type",  # Hugging Face's
     "model_config",  # Of the copy that tp_2d gives to Megatron's layers
+    "rlhf_type",  # ms-swift's
+    "is_planned",  # The planner sets it.
 }
 
 

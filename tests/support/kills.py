@@ -13,6 +13,8 @@ import torch
 import torch.distributed as dist
 
 _CHANGES = {"os.rename", "os.remove", "os.rmdir", "os.mkdir", "os.truncate", "os.link"}
+# Another rank may rename its own file in the middle of a copy.
+_OTHERS_UNFINISHED = shutil.ignore_patterns("*.rank[1-9]*")
 
 
 class _Camera:
@@ -33,7 +35,8 @@ class _Camera:
 
     def _copy(self):
         # A forked writer has the camera too.
-        return shutil.copytree(self.folder, self.album / f"{os.getpid()}-{next(self._numbers)}")
+        copy = self.album / f"{os.getpid()}-{next(self._numbers)}"
+        return shutil.copytree(self.folder, copy, ignore=_OTHERS_UNFINISHED)
 
     def audit(self, event, arguments):
         if event in _CHANGES:
@@ -47,7 +50,7 @@ class _Camera:
 def killed_at_each_operation(folder, album):
     """Yield a list. After the block it holds each distinct state of `folder`, as a copy.
 
-    The first rank takes them, since it alone renames and removes.
+    The first rank takes them, since it alone makes a save take effect.
     """
     states, camera, save = [], _Camera(folder, album), torch.save
 

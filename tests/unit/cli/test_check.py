@@ -99,8 +99,9 @@ def _run_and_trace_the_operators():
 def test_the_checks_pass_and_reach_every_module_of_ops():
     ((results, modules, checks),) = on_npu(_run_and_trace_the_operators)
     assert {name: r for name, r in results.items() if r["outcome"] != "right"} == {}
-    # A module of constants alone has nothing to enter.
-    assert modules >= {kernel_of(path) for path in OPS.rglob("*.py") if "def " in path.read_text()}
+    # A module of constants alone has nothing to enter, and device_cache only decorates at import.
+    with_code = {kernel_of(path) for path in OPS.rglob("*.py") if "def " in path.read_text()}
+    assert modules >= with_code - {"device_cache"}
     patches = {check.patch for check in checks} - {None}
     assert set(kernels()) <= patches <= {patch.name for patch in built_in_patches()}
     timed = {check.patch for check in checks if check.name.startswith("timings.")}
