@@ -27,6 +27,8 @@ from tests.support.runs import assert_same_run
 
 KERNEL = "npu::npu_fusion_attention"
 S, B = 8, 2
+SKIPPING = {"window_size": (2, 0), "window_attn_skip_freq": 3}
+CAPPED = {"attn_logit_softcapping": 2.0, "apply_query_key_layer_scaling": True}
 
 CASES = {
     "causal": {},
@@ -40,17 +42,10 @@ CASES = {
     "layer scaling": {"config": {"apply_query_key_layer_scaling": True}},
     "narrow values": {"value_width": 4},
     "window": {"config": {"window_size": (2, 0)}, "since": "0.15"},
-    "layer that skips the window": {
-        "config": {"window_size": (2, 0), "window_attn_skip_freq": 3},
-        "since": "0.15",
-    },
+    "layer that skips the window": {"config": SKIPPING, "since": "0.15"},
     "off by one": {"config": {"softmax_type": "off-by-one"}, "since": "0.15"},
     "learnt sink": {"config": {"softmax_type": "learnable"}, "since": "0.15"},
-    "softcap": {
-        "config": {"attn_logit_softcapping": 2.0, "apply_query_key_layer_scaling": True},
-        "since": "0.21",
-        "fused": False,
-    },
+    "softcap": {"config": CAPPED, "since": "0.21", "fused": False},
     "unfused backend": {"backend": "unfused", "fused": False},
     "local backend": {"backend": "local", "fused": False},
     "flash backend": {"backend": "flash"},
