@@ -62,7 +62,9 @@ _NEVER: Architecture = {"softmax_type": "vanilla", "rope_scaling_factor": 8.0} |
     softmax_scale attn_logit_softcapping final_logit_softcapping noop_layers rope_scaling_type
     """.split()  # noqa: SIM905
 )
-_DEFAULTS = _ALWAYS | _PLAIN_ATTENTION | _LATENT_ATTENTION | _EXPERTS | _NEVER
+#: Most releases have no flags for these, but MindSpeed-LLM's set them.
+_YARN = {"original_max_position_embeddings": 4096, "beta_fast": 32, "beta_slow": 1}
+_DEFAULTS = _ALWAYS | _PLAIN_ATTENTION | _LATENT_ATTENTION | _YARN | _EXPERTS | _NEVER
 _FLAGS = {"layernorm_epsilon": "--norm-epsilon", "add_bias_linear": "--disable-bias-linear"}
 #: ``pretrain_gpt.py`` takes --rope-scaling-factor, and does not give it to the model.
 _LLAMA3 = {
@@ -71,7 +73,6 @@ _LLAMA3 = {
     "high_freq_factor": 4,
     "original_max_position_embeddings": 8192,
 }
-_YARN = {"original_max_position_embeddings": 4096, "beta_fast": 32, "beta_slow": 1}
 
 
 def of_arguments(arguments: dict[str, Any]) -> Architecture:
@@ -89,6 +90,8 @@ def of_arguments(arguments: dict[str, Any]) -> Architecture:
     unused += ["rope_scaling_factor"] * (not found["use_rope_scaling"])
     if found["multi_latent_attention"]:
         found["rope_type"] = found["rope_type"] or "yarn"
+    if not found["multi_latent_attention"] or found["rope_type"] != "yarn":
+        unused += _YARN
     if not found["num_experts"]:
         unused += _EXPERTS
     elif found["moe_layer_freq"] == 1:
@@ -118,7 +121,7 @@ def _rope(rope: dict[str, Any], is_latent: bool) -> Architecture:
     scales = {name: rope.get(name) for name in ("mscale", "mscale_all_dim")}
     is_plain = (_YARN | rope).items() >= _YARN.items() and not rope.get("attention_factor")
     if kind == "yarn" and is_latent and is_plain and all(scales.values()):
-        return {"rope_type": "yarn", "rotary_scaling_factor": rope["factor"], **scales}
+        return {"rope_type": "yarn", "rotary_scaling_factor": rope["factor"], **scales, **_YARN}
     raise UnsupportedError(
         f"pretrain_gpt.py has no flags for the rotary embedding {rope}. Train this model with "
         "ms-swift, or remove the scaling from config.json."

@@ -3,7 +3,7 @@
 import pytest
 
 from npu_adapter.cli.main import main
-from npu_adapter.converting import folders
+from npu_adapter.converting import architecture, folders
 from npu_adapter.errors import AdapterError
 
 
@@ -35,6 +35,16 @@ def test_bad_input_is_named_and_nothing_is_written(tmp_path, capsys, command, fi
     write(tmp_path / "in", files)
     assert main([*command.split(), str(tmp_path / "in"), str(tmp_path / "out")]) == 2
     assert cause in capsys.readouterr().err and not (tmp_path / "out").exists()
+
+
+def test_a_job_with_other_settings_of_yarn_is_another_model():
+    def misfits(kind):
+        usual = {"multi_latent_attention": True, "rope_type": kind}
+        jobs = usual | {"beta_fast": 1}, usual
+        return architecture.differences(*map(architecture.of_arguments, jobs))
+
+    assert misfits("yarn") == ["beta_fast is 1 in the checkpoint and 32 in the config"]
+    assert misfits("rope") == []
 
 
 @pytest.mark.parametrize("mine", ["out", "out/notes.txt", "out/.hidden"])
