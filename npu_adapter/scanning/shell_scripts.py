@@ -61,7 +61,9 @@ def is_shell_script(path: str | Path) -> bool:
 
 
 def find_uses(content: bytes) -> list[Use]:
-    text = content.decode("utf-8-sig", errors="replace").replace("\r\n", "\n")
+    text = re.sub(r"\r\n?", "\n", content.decode("utf-8-sig", errors="replace"))
+    if "\0" in text:
+        raise ValueError("it holds null bytes, as UTF-16 does; save it as UTF-8")
     text = re.sub(r"(?m)^[ \t]*#.*", "", text)
     text = _COMMENT.sub(lambda found: found[1] or "", text)
     uses: list[Use] = []

@@ -145,3 +145,11 @@ def test_a_shell_script_is_read_for_variables_and_flags(tmp_path):
         (9, "--n-group 8", "handled"),
         (9, "--smart-swap", "not handled"),
     ]
+
+
+def test_no_shell_script_passes_for_being_unreadable(tmp_path):
+    (tmp_path / "mac.sh").write_bytes(b"#!/bin/sh\rnvidia-smi\r")
+    (tmp_path / "wide.sh").write_text("nvidia-smi", encoding="utf-16")
+    report = npu_adapter("scan", "--json", tmp_path).report
+    assert [(row["line"], row["what"]) for row in report["findings"]] == [(2, "nvidia-smi")]
+    assert ["save it as UTF-8" in row["error"] for row in report["unreadable"]] == [True]
