@@ -65,7 +65,7 @@ def _of_logs(args: argparse.Namespace) -> dict[str, Any]:
     problem = None if importlib.util.find_spec("matplotlib") else _NO_PLOT
     try:
         if not problem:
-            logs.draw(report, [args.first, args.second], Path(picture))
+            logs.draw(report, [printable(args.first), printable(args.second)], Path(picture))
             report["plot"] = picture
     except OSError as error:
         problem = f"plot cannot be written to {picture}: {error.strerror}."

@@ -74,7 +74,9 @@ class _Comparison:
 
     def stages(self) -> Iterator[Iterator[Finding]]:
         first, second = self._records
-        if not self._is_against:
+        if first.about["job"] == second.about["job"]:
+            self.tally.note("Both folders hold the same record, so this shows nothing.")
+        elif not self._is_against:
             self.tally.note(
                 "The second job was not recorded --against the first, so errors accumulate from "
                 "layer to layer, and the limits are wider."

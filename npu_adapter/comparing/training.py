@@ -103,16 +103,21 @@ def drift(first: Step, second: Step, tally: Tally) -> float:
 def gradients(first: Step, second: Step, limits: Limits, tally: Tally) -> Iterator[Finding]:
     """In the order of the backward pass."""
     theirs, ours = assembled(first, "gradients"), assembled(second, "gradients")
+    for name in sorted(theirs.keys() ^ ours.keys(), key=_position, reverse=True):
+        detail = f"only the {'first' if name in theirs else 'second'} job's optimizer has {name}"
+        advice = "Give both optimizers the same parameters."
+        yield Finding("gradients", _module_of(name), detail, (), advice, name)
     both = list(_common(theirs, ours, tally))
-    largest = max((wanted.typical for _, wanted, _ in both), default=0)
+    largest = max(filter(math.isfinite, (wanted.typical for _, wanted, _ in both)), default=0)
     for name, wanted, got in reversed(both):
         # What is zero in theory, such as the gradient of a bias of the keys, is only rounding.
         beside = theirs.get(re.sub(r"bias$", "weight", name), wanted)
         floor = max(largest / 100, beside.typical if beside.copies else 0) * limits.angle
-        if max(wanted.typical, got.typical) <= floor:
+        size = math.prod(wanted.shape)
+        copies = wanted.copies[0], *got.copies
+        if all(sketches.norm(copy) / math.sqrt(size) <= floor < math.inf for copy in copies):
             continue
         # The few sums in a short vector can cancel by chance.
-        size = math.prod(wanted.shape)
         chance = 1 + 8 / math.sqrt(size) + (16 / size) ** 2
         for copy in got.copies:
             own = Limits(limits.angle * chance, limits.size * chance)

@@ -4,12 +4,13 @@ import json
 import pickle
 import shutil
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from npu_adapter.cli.main import main
-from npu_adapter.comparing import files
+from npu_adapter.comparing import files, findings, training
 from tests.support.command import npu_adapter
 from tests.support.gpt import Job, Trainer
 from tests.support.ranks import ROOT, has_npu, on_reference
@@ -59,6 +60,29 @@ def test_two_records_of_one_job_agree(records, capsys):
     report = json.loads(capsys.readouterr().out)
     assert (report["agree"], report["first"], report["steps"]) == (True, None, 2)
     assert len(report["stages"]) == 7 and "--against" in report["notes"][0]
+
+
+def test_a_record_against_its_copy_is_told(records, copy, capsys):
+    main(["compare", str(records[0] / "one"), str(copy)])
+    assert "the same record" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [([0], [np.nan]), ([0], [0, 1]), ([np.inf], [np.inf]), ([1], []), ([], [1])],
+    ids=["NaN for zero", "a later copy", "inf", "not stepped", "only stepped here"],
+)
+def test_no_gradient_escapes_as_too_small_or_absent(first, second):
+    def step(copies):
+        rows = [("head.weight", 0, 1), *(("norm.weight", *each) for each in enumerate(copies))]
+        pieces = [[name, [4096], str(copy), "", 4096] for name, copy, _ in rows]
+        sketches = np.array([[value, value**2] for *_, value in rows], float)
+        field = files.Field(np.arange(len(rows)), sketches)
+        return SimpleNamespace(facts=[{"gradients": pieces}], field=lambda name: field)
+
+    limits = findings.LIMITS["bfloat16"]
+    found = training.gradients(step(first), step(second), limits, findings.Tally())
+    assert [finding.parameter for finding in found] == ["norm.weight"]
 
 
 def flip_a_bit(path):
