@@ -41,6 +41,9 @@ _KERNELS = {
     "--use-fused-rmsnorm": "RMSNorm",
     "--use-fused-swiglu": "SwiGLU",
     "--use-fused-rotary-pos-emb": "RoPE",
+    "--use-fused-ring-attention-update": "merging of ring attention",
+    "--use-fused-lightning-indexer": "indexing",
+    "--use-fused-sparse-flash-attention": "sparse attention",
 }
 _FLAGS = [
     Flag(
@@ -333,13 +336,16 @@ _REPLACED = [
         "give it to torchrun, before the script's name",
     ),
     _instead(
+        "--use-fused-lightning-indexer-*",
+        "remove it; the loss is fused by default, and sparse with --dsa-indexer-use-sparse-loss",
+    ),
+    _instead(
         "--enable-overlap-* --use-nd-matmul --unaligned-linear --cp-window-size --adaptive-cp-* "
-        "--attention-mask-on-cpu --use-fused-ring-attention-update "
+        "--attention-mask-on-cpu "
         "--context-parallel-*cache-* --use-ulysses-allgather-kv --kv-head-repeat-* "
         "--moe-alltoall-mc2 --moe-bmm-mc2 --balanced-moe-* --trans-hot-expert-group-num "
         "--*expert-placement* --print-expert-load --mla-fa-divide-qk "
-        "--mla-up-proj-tp-overlap --mla-swap-core-attn-out "
-        "--use-dsa-absorb --use-fused-lightning-indexer* --use-fused-sparse-flash-attention "
+        "--mla-up-proj-tp-overlap --mla-swap-core-attn-out --use-dsa-absorb "
         "--use-naive-l2norm --use-triton-* --auto-settings* --automated-pipeline* --jit-compile "
         "--aiqos* --param-and-grad-buffer-pad --async-log-allreduce --hccl-slice-size "
         "--reset-bucket-group-order --target-nnodes --prof-file --use-sparse-flash-attn "
