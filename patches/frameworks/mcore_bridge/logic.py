@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from npu_adapter.mcore.fp8 import scope as fp8
 from npu_adapter.mcore.te.installed import has_transformer_engine
 from npu_adapter.ops.grouped_matmul import grouped_matmul
 from npu_adapter.ops.ssm.convolution import causal_conv1d
@@ -100,7 +101,13 @@ def _has_our_kernels() -> bool:
 
 def with_the_layers_norm_output(original: Original, *args: Any, **kwargs: Any) -> Any:
     """Take the branch for TransformerEngine. The one for MindSpeed computes each norm twice."""
-    return _seeing(original, is_torch_npu_available=_false)(*args, **kwargs)
+    forward = _seeing(original, is_torch_npu_available=_false, nullcontext=_outside_fp8)
+    return forward(*args, **kwargs)
+
+
+def _outside_fp8() -> contextlib.AbstractContextManager[None]:
+    """The adapters' context. It keeps them out of FP8 only with `fp8_param`, which we turn off."""
+    return fp8.entered(None) if fp8.now.recipe else contextlib.nullcontext()
 
 
 def with_adapters_like_the_layer(
