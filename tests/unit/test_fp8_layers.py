@@ -140,6 +140,46 @@ def test_every_kind_of_layer_has_the_references_three_products(recipes):
     assert not wrong
 
 
+def scales_after_two_steps():
+    """Of a reference model, of a layer that first runs without gradients, and of frozen layers."""
+    from megatron.core.extensions.transformer_engine import te_checkpoint
+    from megatron.core.fp8_utils import get_fp8_context
+
+    from npu_adapter.mcore.fp8 import saved_state
+    from npu_adapter.patches.kernels.fp8.logic import keeping_weights
+
+    gpt.start_megatron()
+    reference, policy, *frozen = layers = [build("row", "delayed", tp=1) for _ in range(4)]
+    policy.weight.main_grad = torch.zeros_like(policy.weight, dtype=torch.float32)
+    for layer in (reference, *frozen):
+        layer.requires_grad_(False)
+
+    def schedule(value):
+        x = torch.full((64, 1, WIDTH), value, dtype=BF16, device="npu", requires_grad=True)
+        for layer in (reference, policy):
+            layer.weight.data.fill_(value)
+            with torch.no_grad(), get_fp8_context(layer.config):
+                layer(x * 2)
+        with get_fp8_context(policy.config):
+            y = policy(x)[0]
+            for layer in frozen:
+                x = te_checkpoint(lambda x, f=layer: f(x * 1)[0], False, None, None, x)
+        (x + y).sum().backward()
+
+    found = []
+    for value in (1.0, 4.0):
+        keeping_weights(schedule, value)
+        found.append([saved_state._columns(layer).state() for layer in layers])
+    return found
+
+
+def test_delayed_scales_follow_layers_that_run_without_gradients():
+    ((first, (reference, policy, *_)),) = on_npu(scales_after_two_steps)
+    assert reference["scale_fwd"][:2].tolist() == [224 / 8, 224 / 4]
+    assert policy["scale_fwd"][:2].tolist() == [224 / 4, 224 / 4]
+    assert all(frozen["scale_bwd"][0] > 1 for frozen in first[2:])
+
+
 class Trap:
     """A recipe whose unpickling would make a folder."""
 

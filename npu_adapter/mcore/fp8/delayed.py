@@ -109,6 +109,7 @@ class Columns:
         self.rule, self.matmuls = rule, matmuls
         self._places: dict[str, tuple[Table, slice]] = {}
         self._loaded: State | None = None
+        self._has_trained = False
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy of a layer takes columns of its own."""
@@ -132,6 +133,15 @@ class Columns:
         start = own.start + ROLES[direction].index(role) * self.matmuls
         return table, slice(start, start + self.matmuls)
 
+    def record(self, role: str, amax: Tensor, trains: bool) -> None:
+        """A pass without gradients starts no update, so its maxima stay on one rank, and a
+        checkpoint would lack them. It leaves out the inputs of a layer that trains. A reference
+        model has no other passes, and a weight is rounded only by the first pass that meets it."""
+        self._has_trained |= trains
+        if trains or role == "weight" or not self._has_trained:
+            table, own = self.of(role)
+            table.record(own, amax)
+
     def state(self) -> State | None:
         if not self._places:
             return self._loaded
@@ -143,7 +153,7 @@ class Columns:
 
     def load(self, state: State | None) -> None:
         """None starts anew. A history of another length is cut or filled up at its end."""
-        self._loaded = None if self._places else state
+        self._loaded, self._has_trained = None if self._places else state, bool(state)
         for direction, (table, own) in self._places.items():
             scale = torch.ones(own.stop - own.start, dtype=torch.float32, device="cpu")
             history = scale.new_zeros(self.rule.length, len(scale))

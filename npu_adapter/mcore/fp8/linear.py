@@ -96,12 +96,13 @@ class _Call(NamedTuple):
             is_tiled = role == "weight" and recipe.name == "blockwise"
             quantizer = recipes.blockwise_weight if is_tiled else _STATELESS[recipe.name]
             return quantizer(dtype, x, wanted)
-        table, own = delayed.columns_of(self.layer, recipe.history).of(role)
+        columns = delayed.columns_of(self.layer, recipe.history)
+        table, own = columns.of(role)
         replayed = None if is_gradient else now.replayed
         scale, inverse = (replayed or {}).get(table, table.scales)
         quantized, amax = recipes.with_scale(dtype, x, wanted, scale[own], inverse[own])
-        if self.outermost.trains and replayed is None:
-            table.record(own, amax)
+        if replayed is None:
+            columns.record(role, amax, self.outermost.trains)
         return quantized
 
 
@@ -123,9 +124,8 @@ def product(
         )
     now.has_run = True
     trains_weights = any(weight.requires_grad for weight in weights)
-    if outermost.first is None and (x.requires_grad or trains_weights):
-        outermost.first = layer
     if recipe.history:
+        outermost.note(layer, has_backward=x.requires_grad or trains_weights)
         outermost.tables[delayed.columns_of(layer, recipe.history).take()] = None
     call = _Call(
         layer,

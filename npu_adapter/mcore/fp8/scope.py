@@ -36,12 +36,20 @@ class Pass:
     Attributes:
         trains: Gradients were enabled at its start, and so a backward pass is to come.
         tables: The tables of delayed scaling that it has used.
+        places: The order in which its layers first ran.
         first: The first layer that will have a backward pass, and so the last to have it.
     """
 
     trains: bool
     tables: dict[delayed.Tables, None] = field(default_factory=dict)
+    places: dict[Any, int] = field(default_factory=dict)
     first: Any = None
+
+    def note(self, layer: Any, has_backward: bool) -> None:
+        """A frozen layer shows that it has one only when it is recomputed, after later layers."""
+        place = self.places.setdefault(layer, len(self.places))
+        if has_backward and (self.first is None or place < self.places[self.first]):
+            self.first = layer
 
 
 class _Now:

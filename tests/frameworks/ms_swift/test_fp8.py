@@ -20,7 +20,7 @@ def matmuls(job):
 @pytest.mark.parametrize(
     ("kind", "options"),
     [
-        ("qwen3", {"fp8_recipe": "mxfp8", "tuner_type": "lora"}),
+        ("qwen3", {"fp8_recipe": "delayed", "tuner_type": "lora"}),
         ("qwen3_moe", {"fp8_recipe": "blockwise", "tuner_type": "full", "fp8_param_gather": True}),
     ],
 )
@@ -34,6 +34,13 @@ def test_an_a5_trains_in_fp8_and_an_a2_in_bf16_if_asked(train, kind, options):
     assert on_a2.logged("loss") == pytest.approx(plain.logged("loss"), rel=2e-3)
     for config in on_a5.folder.glob("checkpoint-*/config.json"):
         assert "quantization_config" not in json.loads(config.read_text())
+
+
+@pytest.mark.long
+def test_a_reference_model_gets_the_delayed_scales_of_a_policy_that_equals_it(train):
+    options = {"rlhf_type": "dpo", "tuner_type": "full", "lr": 1e-12, "fp8_format": "e4m3"}
+    job = train("qwen3", "rlhf", env=(("NPU_ADAPTER_CHIP", "A5"),), **options)
+    assert matmuls(job) and job.logged("rewards/chosen") == [0, 0, 0]
 
 
 def quantize(source, folder, restored):
