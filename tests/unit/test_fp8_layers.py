@@ -162,9 +162,11 @@ def scales_after_two_steps():
                 layer(x * 2)
         with get_fp8_context(policy.config):
             y = policy(x)[0]
+        y.sum().backward()
+        with get_fp8_context(policy.config):
             for layer in frozen:
                 x = te_checkpoint(lambda x, f=layer: f(x * 1)[0], False, None, None, x)
-        (x + y).sum().backward()
+        x.sum().backward()
 
     found = []
     for value in (1.0, 4.0):
