@@ -57,7 +57,7 @@ class Recorder:
         self._chunks: WeakKeyDictionary[nn.Module, Chunk] = WeakKeyDictionary()
         #: A model that holds a language model, as one with a vision encoder does.
         self._owners: WeakKeyDictionary[nn.Module, nn.Module] = WeakKeyDictionary()
-        self._wrapped: list[tuple[type, str, Any]] = []
+        self._wrapped: list[tuple[Any, str, Any]] = []
         self._writer: Writer | None = None
         self._about: dict[str, Any] = {}
         self._step = self._skipped = 0
@@ -102,7 +102,7 @@ class Recorder:
             for model in filter(self._chunks.__contains__, child.modules()):
                 self._entries(model)
 
-    def _wrap(self, owner: type, name: str, logic: Callable[..., Any]) -> None:
+    def _wrap(self, owner: Any, name: str, logic: Callable[..., Any]) -> None:
         original = getattr(owner, name)
         if getattr(original, "recorder", None) is self:
             return
@@ -139,6 +139,8 @@ class Recorder:
         if self._chunks[model].taps is None:
             self._chunks[model].taps = Taps(model, self)
             self._wrap_optimizers()
+            if training := sys.modules.get("megatron.training.training"):
+                self._wrap(training, "save_checkpoint", _leave_the_save_out)
             if _turn_dropout_off(self._owners.get(model, model)):
                 _say("dropout is off, since no two kinds of device draw the same masks")
         batch = None
@@ -282,6 +284,11 @@ class Recorder:
 def _is_a(module: nn.Module, name: str) -> bool:
     """By name, since Megatron is only half imported when the recorder starts."""
     return any(c.__name__ == name and "megatron" in c.__module__ for c in type(module).__mro__)
+
+
+def _leave_the_save_out(*_: Any, **__: Any) -> None:
+    """The real job would resume from steps without dropout, or with another job's inputs."""
+    _say("no checkpoint is saved while a job is recorded")
 
 
 def _say(text: str) -> None:

@@ -176,7 +176,9 @@ def test_pretrain_with_dropout_agrees_and_is_stopped(tmp_path):
     on_reference(pretrain_recorded, stock, None, f"{flags} {pretrain.PLAIN}", **options)
     flags += " --context-parallel-size 2 --use-distributed-optimizer --overlap-grad-reduce"
     flags += " --overlap-param-gather --micro-batch-size 2"
+    flags += f" --save {tmp_path}/saved --save-interval 1"
     ranks = on_npu(pretrain_recorded, ours, stock, flags, world=2, **options)
+    assert not list(tmp_path.glob("saved/iter_*"))
     assert [(rank["iterations"], rank["exit"]) for rank in ranks] == [([1, 2, 3], 0)] * 2
     report = compared(stock, ours)
     assert (report["first"], report["steps"], report["notes"]) == (None, 3, [])
