@@ -31,6 +31,7 @@ NOT_RUN = {
     r"npu-adapter exec llamafactory-cli .*": "it needs LlamaFactory and ROLL, from their sources",
     r"npu-adapter exec python -m verl\..*": "it needs verl",
     r"npu-adapter (record .* \.\.\.|compare gpu/ npu/)": "tests/unit/cli/test_record.py runs them",
+    r"npu-adapter plan .* bash train.sh": "tests/unit/cli/test_plan_commands.py plans such scripts",
     r".*npu.adapter check": "it needs a card; tests/unit/cli/test_check.py emulates the whole run",
     r".* examples/finetune_smollm2.py": "it downloads a model, as test_smollm2.py does",
 }

@@ -314,7 +314,9 @@ def test_everything_runs_under_torchrun_and_one_bad_card_is_named(tmp_path):
     assert (status, report["ranks"], report["emulated"], report["not_run"]) == (1, 2, True, [])
     expected = "passed", "yes", "no", "untimed"
     asked = [entry for entry in report["checks"] if entry["patch"] not in report["patches_off"]]
-    (bad,) = [entry for entry in asked if entry["status"] not in expected]
+    for_an_a5 = [entry for entry in asked if entry["patch"] == "fp8"]
+    assert {entry["status"] for entry in for_an_a5} == {"skipped"}
+    (bad,) = [e for e in asked if e["status"] not in expected and e not in for_an_a5]
     assert (bad["name"], bad["ranks"]) == ("kernels.token_permute", [1])
     assert by_name(report)["training.resume"]["status"] == "passed"
     # A probe that says no must have been refused by the device, and not have a slip of its own.
