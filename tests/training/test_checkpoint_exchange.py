@@ -19,9 +19,10 @@ from tests.support.checkpoints import (
 from tests.support.gpt import Job, train
 from tests.support.ranks import compared_with, on_npu, on_reference
 
+pytestmark = pytest.mark.slow
+
 REPLICATED = Job(batch=2)
 SHARDED = REPLICATED.but(distributed_optimizer=True)
-slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 
 def tensors_of(state):
@@ -48,12 +49,12 @@ def resume_in_stock(*args):
 # Without Apex, stock Megatron resumes only the replicated optimizers.
 EXCHANGES = [
     pytest.param(2, SHARDED, BY_MODEL, OnGpuCluster, id="sharded by model"),
-    slow(2, SHARDED, BY_BUCKET, OnGpuCluster, id="sharded by bucket"),
+    pytest.param(2, SHARDED, BY_BUCKET, OnGpuCluster, id="sharded by bucket"),
     pytest.param(1, SHARDED, "torch", OnGpuCluster, id="sharded torch"),
     pytest.param(1, REPLICATED, None, Resumable, id="replicated"),
-    slow(1, REPLICATED, "torch", Resumable, id="replicated torch"),
+    pytest.param(1, REPLICATED, "torch", Resumable, id="replicated torch"),
 ]
-FROM_FUSED_ADAM = slow(1, REPLICATED, None, OnGpuCluster, id="replicated FusedAdam")
+FROM_FUSED_ADAM = pytest.param(1, REPLICATED, None, OnGpuCluster, id="replicated FusedAdam")
 
 
 @pytest.mark.parametrize(("world", "job", "sharding", "stock"), [*EXCHANGES, FROM_FUSED_ADAM])
@@ -94,10 +95,10 @@ def layout(world, job=SHARDED, **sizes):
 
 RESHARDINGS = [
     pytest.param(layout(2, tp=2), layout(2, pp=2), BY_MODEL, id="tp2 to pp2"),
-    slow(layout(4, tp=2, pp=2), layout(2), BY_MODEL, id="tp2 pp2 to dp2"),
-    slow(layout(1), layout(4, tp=2), BY_MODEL, id="one rank to tp2 dp2"),
-    slow(layout(2, REPLICATED, pp=2), layout(2, REPLICATED, tp=2), None, id="replicated"),
-    slow(layout(2), layout(1), "dp_zero_gather_scatter", id="gathered dp2 to dp1"),
+    pytest.param(layout(4, tp=2, pp=2), layout(2), BY_MODEL, id="tp2 pp2 to dp2"),
+    pytest.param(layout(1), layout(4, tp=2), BY_MODEL, id="one rank to tp2 dp2"),
+    pytest.param(layout(2, REPLICATED, pp=2), layout(2, REPLICATED, tp=2), None, id="replicated"),
+    pytest.param(layout(2), layout(1), "dp_zero_gather_scatter", id="gathered dp2 to dp1"),
 ]
 
 

@@ -18,7 +18,7 @@ from tests.support.errors import error_of
 from tests.support.fault_tolerance import QUIET, join, needs_torchft, start_lighthouse
 from tests.support.ranks import ROOT, clean_env, compared_with, npu_env, on_npu
 
-pytestmark = needs_torchft
+pytestmark = [needs_torchft, pytest.mark.slow]
 
 # The example: a real torchft_lighthouse, and a replica that is killed in mid-step.
 
@@ -240,7 +240,6 @@ def stall_once(folder):
     return commits, to_cpu(model.weight)
 
 
-@pytest.mark.slow
 def test_a_timeout_costs_one_step_and_the_same_replicas_go_on(tmp_path):
     first, second = on_npu(stall_once, tmp_path, world=2, init=False, env=QUIET)
     assert first[0] == second[0] == [True, False, True]
@@ -254,7 +253,6 @@ def join_nobody():
         return error_of(join, address, timeout=timedelta(seconds=2))
 
 
-@pytest.mark.slow
 def test_a_lighthouse_that_is_not_running_is_named():
     (error,) = on_npu(join_nobody, env=QUIET)
     assert error.startswith("AdapterError") and "Check that torchft_lighthouse is running" in error

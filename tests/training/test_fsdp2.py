@@ -21,6 +21,8 @@ from tests.support.fsdp import (
 )
 from tests.support.ranks import on_npu
 
+pytestmark = pytest.mark.slow
+
 
 def resharded_blocks(model):
     """After a forward pass, which blocks have given their whole parameters up again."""
@@ -338,7 +340,6 @@ def compiled_blocks():
     return full, selective, len(graphs)
 
 
-@pytest.mark.slow
 def test_compiled_blocks_share_one_graph_and_train_alike():
     assert on_npu(compiled_blocks, world=2) == [(unsharded(), unsharded(), 1)] * 2
 
@@ -353,7 +354,6 @@ def compiled_backward():
     return figures, counts
 
 
-@pytest.mark.slow
 def test_compiled_autograd_trains_alike_and_is_not_compiled_anew_each_step():
     for figures, counts in on_npu(compiled_backward, world=2):
         assert figures == unsharded(layers=0)
