@@ -5,6 +5,7 @@ import types
 import pytest
 import torch
 
+from tests.support.differential import Case, faults
 from tests.support.kernels import BF16, distance, leaf, sample, with_gradients
 from tests.support.moe import operators_of
 from tests.support.rank import device, on_npu_side
@@ -43,6 +44,14 @@ def with_each_patch_off():
 
 
 @pytest.mark.feature("Clamped quick GEGLU")
+def test_sequential_experts_train_as_with_the_unfused_activation():
+    both = {"activation_func": "quick_gelu", "activation_func_clamp_value": 0.5}
+    both |= {"glu_linear_offset": 1.0, "add_bias_linear": True}
+    both |= {"moe_shared_expert_intermediate_size": None}
+    ours = {"bias_activation_fusion": True, "moe_grouped_gemm": False}
+    assert not any(faults([Case(model="moe", both=both, ours=ours)]))
+
+
 def test_the_fused_activation_equals_the_unfused():
     (ours, operators), (plain, others), stock_fused = on_npu(with_each_patch_off)[0]
     clamped, unclamped = on_reference(activations, False)[0]

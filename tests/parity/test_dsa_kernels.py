@@ -9,11 +9,13 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from tests.parity.test_sparse_attention import DENSE, sparse, train
 from tests.support import gpt, sparse_attention
 from tests.support.kernels import BF16, F32, needs_emulator
 from tests.support.rank import device, megatron_release, on_npu_side
 from tests.support.ranks import on_npu, on_reference
 from tests.support.releases import installed_version, release_of
+from tests.support.runs import assert_same_run
 
 pytestmark = [pytest.mark.megatron(since="0.16"), needs_emulator]
 
@@ -183,3 +185,17 @@ def test_outputs_losses_and_gradients_match_stock():
                 assert any("loss" in each for each in fallbacks) != on_kernels, (name, fallbacks)
                 assert any("flash" in each for each in fallbacks) != is_absorbed, (name, fallbacks)
     assert not wrong
+
+
+def train_and_count(job):
+    from npu_adapter import emulator
+
+    return train(job)[0], emulator.usage().launches.get("npu_lightning_indexer", 0)
+
+
+@pytest.mark.feature("Sparse attention")
+def test_with_every_key_a_model_trains_on_the_indexers_kernel_as_with_dense_attention():
+    job = sparse(dsa_indexer_n_heads=16, dsa_indexer_head_dim=128, dsa_indexer_topk=1024)
+    ((run, launches),) = on_npu(train_and_count, job)
+    assert launches
+    assert_same_run(run, on_reference(train, DENSE)[0][0], 1e-2, relative=True)

@@ -21,7 +21,7 @@ def train_and_count():
     npu_adapter.apply("keep_scans")
     trainer = DeltaNet(SHORT)
     run, launches = trainer.run(SHORT.steps), []
-    for switch in npu_adapter.apply, npu_adapter.undo:
+    for switch in npu_adapter.undo, npu_adapter.apply:
         switch("keep_scans")
         emulator.reset_usage()
         trainer.run(1)
@@ -31,6 +31,6 @@ def train_and_count():
 
 @pytest.mark.feature("Gated delta net")
 def test_it_trains_as_stock_in_fewer_launches():
-    ((run, (kept, recomputed)),) = on_npu(train_and_count)
+    ((run, (recomputed, kept)),) = on_npu(train_and_count)
     assert_same_run(run, on_reference(hybrids.train, DeltaNet, SHORT)[0])
     assert kept < recomputed

@@ -76,6 +76,7 @@ def _train_and_pack(folder, patch):
     fla.calls.clear()
     npu_adapter.undo(patch)
     alone = torch.cat([layer(part, None)[0] for part in x.split([2, 7, 11])])
+    npu_adapter.apply(patch)  # The matrix counts the patches that are on at the end.
     return run, [*used, sorted(fla.calls)], distance([packed], [alone])
 
 
