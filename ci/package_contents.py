@@ -30,8 +30,8 @@ def main(source: Path) -> None:
     assert (site / record / "licenses/LICENSE").is_file()
 
     extras = set(project.metadata.get_all("Provides-Extra", []))
-    documented = {"dev", "emulator", "fault-tolerance", "notebooks", "plot", "torch-npu"}
-    assert extras == documented, extras
+    documented = "dev emulator fault-tolerance hugging-face notebooks plot torch-npu"
+    assert extras == set(documented.split()), extras
     (plugin,) = project.entry_points.select(group="verl.plugins")
     assert Path(plugin.load().__file__).parent == site
     print(f"{len(installed)} files are installed, and nothing beside them.")

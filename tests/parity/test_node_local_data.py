@@ -5,8 +5,9 @@ from argparse import Namespace
 import pytest
 import torch.distributed as dist
 
-from tests.support.pretrain import write_corpus
+from tests.support.pretrain import PLAIN, pretrain, write_corpus
 from tests.support.ranks import on_npu, on_reference
+from tests.support.runs import assert_same_run
 
 
 class Tokenizer:
@@ -51,8 +52,13 @@ def on_two_nodes(folder):
     return [samples(folder / name, rank != 1) for name in (f"node{node}", "shared")]
 
 
-@pytest.mark.feature("`--no-shared-storage`")
 def test_each_node_builds_the_indices_that_rank_0_would(tmp_path):
     (stock,) = on_reference(on_one_folder, tmp_path)
     first, middle, last = on_npu(on_two_nodes, tmp_path, world=3)
     assert first == last == [stock, stock] and middle == [None, None]
+
+
+@pytest.mark.feature("`--no-shared-storage`")
+def test_pretrain_with_the_flag_trains_as_stock_megatron(tmp_path):
+    (ours,) = pretrain(tmp_path, f"{PLAIN} --no-shared-storage")
+    assert_same_run(ours, pretrain(tmp_path, PLAIN, side=on_reference)[0])
