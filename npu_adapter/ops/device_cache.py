@@ -13,10 +13,10 @@ _caches: list[Any] = []
 
 def device_cache(
     maxsize: int | None,
-) -> Callable[[Callable[..., T]], functools._lru_cache_wrapper[T]]:
+) -> Callable[[Callable[..., T]], Callable[..., T]]:
     """As ``functools.lru_cache``, for a function whose results hold device memory."""
 
-    def decorate(function: Callable[..., T]) -> functools._lru_cache_wrapper[T]:
+    def decorate(function: Callable[..., T]) -> Callable[..., T]:
         cached = functools.lru_cache(maxsize)(function)
         _caches.append(cached)
         return cached

@@ -46,7 +46,7 @@ PATCH = Patch(
 
 
 def forward(original: Original, self: Any, *args: Any, **kwargs: Any) -> Any:
-    from npu_adapter.ops.embedding_rows import NotedLookups
+    from npu_adapter.ops.embedding import NotedLookups
 
     if not self.weight.is_npu:
         return original(self, *args, **kwargs)
@@ -55,7 +55,7 @@ def forward(original: Original, self: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def make_hook(original: Original, self: Any, param: Any, *args: Any, **kwargs: Any) -> Any:
-    from npu_adapter.ops.embedding_rows import add_rows
+    from npu_adapter.ops.embedding import add_rows
     from npu_adapter.torch_compat import has_gradient_hooks
 
     stock = original(self, param, *args, **kwargs)

@@ -322,10 +322,12 @@ def _full_mask(mask: Tensor, query: Tensor, keys: int, options: Options) -> Tens
 def _compressed_mask(query: Tensor) -> Tensor:
     """What the kernel wants for causal and banded attention, whatever the sequence length."""
     # A mask made while tracing with fake tensors must not outlive the trace.
-    return (_triangle if type(query) is Tensor else _triangle.__wrapped__)(query.device)
+    return (_kept_triangle if type(query) is Tensor else _triangle)(query.device)
 
 
-@device_cache(maxsize=None)
 def _triangle(device: torch.device) -> Tensor:
     with torch.inference_mode(False):
         return torch.ones(2048, 2048, dtype=torch.bool, device=device).triu(1)
+
+
+_kept_triangle = device_cache(maxsize=None)(_triangle)
