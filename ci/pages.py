@@ -32,6 +32,12 @@ KINDS = {
 FIXES = """## Fixes of errors and hangs
 
 These occur on any device. [Fixes that change results](differences.md) have their own page."""
+# Parts of the options' messages that the page's introduction, or the row's condition, has.
+SAID_ONCE = re.compile(
+    r"(, )?on a host without TransformerEngine"
+    r"|; or set NPU_ADAPTER_FP8_AS_BF16=1 .*"
+    r"|2D tensor parallelism \(tp_2d\) does not work with it: "
+)
 
 
 def table(heads, rows):
@@ -88,22 +94,29 @@ def declared(patch, kind):
 
 def use_of(option):
     text = f"`{option.option}`"
+    if option.option.startswith("--no-"):
+        return text
     if option.values:
         return f"{text} {code(option.values, ' or ')}"
     return f"{text} other than {code(option.allowed, ' or ')}" if option.allowed else text
 
 
 def condition_of(option):
-    return getattr(option.only_if, "words", "in some jobs") if option.only_if else "always"
+    words = getattr(option.only_if, "words", "in some jobs") if option.only_if else ""
+    return SAID_ONCE.sub("", words) or "always"
 
 
 def class_table(patches, kind, head, text_of):
     uses = defaultdict(list)
     # The others' entries concern only those who use their feature.
     for patch in sorted(patches, key=lambda patch: patch.name != "unsupported"):
-        for option in declared(patch, kind):
-            uses[condition_of(option), flags_as_code(text_of(option))].append(use_of(option))
-    rows = [(", ".join(dict.fromkeys(found)), *words) for words, found in uses.items()]
+        for option in declared(patch, kind) if patch.default else ():
+            text = flags_as_code(SAID_ONCE.sub("", text_of(option)))
+            uses[condition_of(option), text].append(use_of(option))
+    conditions = defaultdict(list)
+    for (condition, text), found in uses.items():
+        conditions[", ".join(dict.fromkeys(found)), text].append(condition)
+    rows = [(names, "; or ".join(when), text) for (names, text), when in conditions.items()]
     return table(("Option", "When", head), rows)
 
 
