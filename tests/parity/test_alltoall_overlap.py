@@ -1,10 +1,17 @@
 """Reference: stock Megatron in fp32, and for what it cannot run, the same job without the flag."""
 
+import functools
+
 import pytest
 import torch
 import torch.distributed as dist
+from torch.nn.utils import prune
+from torch.utils.checkpoint import checkpoint
 
-from tests.support import arguments, overlap, specs
+from tests.support import arguments, fp8_jobs, overlap, specs
+from tests.support.differential import forget_the_last_model
+from tests.support.interleaved import Interleaved
+from tests.support.kernels import needs_emulator
 from tests.support.overlap import assert_same, share, train_each
 from tests.support.ranks import on_npu, on_reference
 from tests.support.releases import installed_version, release_of
@@ -23,6 +30,9 @@ PLAIN = PLAIN.but(ddp={"overlap_grad_reduce": True, "bucket_size": 1000})
 HALF = PLAIN.but(dtype=torch.bfloat16)
 # Any other order of rows within a sum changes a bf16 gradient by a rounding or two.
 TOLERANCE = {torch.float32: 1e-5, torch.bfloat16: 2**-7}
+STEPS = "token_dispatch", "dispatch_postprocess", "combine_preprocess", "token_combine"
+SEQUENTIAL = specs.configured(PLAIN.but(spec="local"), moe_grouped_gemm=False)
+FULL = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
 
 
 def overlapped(job, **settings):
@@ -35,11 +45,10 @@ def assert_hidden(run, least=0.5):
 
 @pytest.mark.feature("The experts' all-to-alls under their matmuls")
 def test_every_gradient_is_stock_megatrons_and_half_of_the_bytes_are_hidden():
-    sequential = specs.configured(PLAIN.but(spec="local"), moe_grouped_gemm=False)
     stock = specs.configured(
-        sequential, gradient_accumulation_fusion=False, moe_token_dispatcher_type="allgather"
+        SEQUENTIAL, gradient_accumulation_fusion=False, moe_token_dispatcher_type="allgather"
     )
-    jobs = [overlapped(sequential), overlapped(PLAIN)]
+    jobs = [overlapped(SEQUENTIAL), overlapped(PLAIN)]
     references = on_reference(train_each, [stock], world=2)
     for runs, (wanted,) in zip(on_npu(train_each, jobs, world=2), references, strict=True):
         assert_same(runs[0], wanted, 1e-5)
@@ -69,12 +78,41 @@ class Watched(overlap.Trainer):
         self.seen += [tensor.detach().cpu().clone() for tensor in tensors]
 
 
-def what_users_see(jobs):
+class Wrapped(Watched):
+    """Rank 0 reads and changes what each step returns, and prunes, which replaces a weight."""
+
+    def build_gpt(self):
+        self.seen = []
+        return overlap.Trainer.build_gpt(self)
+
+    def place(self, gpt):
+        first, second, third = (layer.mlp for layer in super().place(gpt).decoder.layers)
+        if dist.get_rank() == 0:
+            for step in STEPS:
+                self.wrap(first.token_dispatcher, step)
+            self.wrap(second, "dispatch")
+            prune.identity(third.experts.linear_fc2, "weight1")
+        return gpt
+
+    def wrap(self, owner, name):
+        method = getattr(owner, name)
+
+        @functools.wraps(method)
+        def wrapper(*args):
+            made = method(*args)
+            first, *rest = [made] if torch.is_tensor(made) else made
+            self.note(first, *(tensor.float() for tensor in rest))
+            return (first * 0.75, *rest) if rest else first * 0.75
+
+        setattr(owner, name, wrapper)
+
+
+def what_users_see(jobs, kind=Watched):
     from megatron.core import parallel_state
 
     found = []
     for job in jobs:
-        trainer = Watched(specs.configured(job, gradient_accumulation_fusion=False))
+        trainer = kind(specs.configured(job, gradient_accumulation_fusion=False))
         trainer.train_step()
         inputs = trainer.model_inputs(trainer.micro_batches()[0])
         loss = trainer.gpt(**inputs | {"labels": None}).square().mean()
@@ -90,6 +128,18 @@ def what_users_see(jobs):
 def test_hooks_on_one_rank_frozen_weights_and_autograd_grad_see_no_difference():
     for plain, ours in on_npu(what_users_see, [PLAIN, overlapped(PLAIN)], world=2):
         torch.testing.assert_close(ours, plain, rtol=1e-4, atol=1e-7)
+
+
+@pytest.mark.parametrize(
+    "tp", [1, pytest.param(2, marks=[pytest.mark.slow, pytest.mark.long])], ids="tp{}".format
+)
+def test_nor_do_wrappers_of_the_layer_or_the_dispatcher(tp):
+    job = specs.configured(PLAIN.but(tp=tp), sequence_parallel=tp > 1, num_layers=3)
+    ranks = on_npu(what_users_see, [job, overlapped(job)], Wrapped, world=2 * tp)
+    for plain, ours in ranks:
+        for wanted, found in zip(plain, ours, strict=True):
+            assert (found - wanted).norm() <= TOLERANCE[job.dtype] * wanted.norm()
+    assert "hides little, because MoELayer.dispatch is replaced" in ranks.output
 
 
 def compared(jobs, world=2, trainer=overlap.Trainer):
@@ -133,8 +183,7 @@ class Skewed(overlap.Trainer):
 @pytest.mark.slow
 @pytest.mark.long
 def test_a_rank_without_tokens():
-    sequential = specs.configured(PLAIN.but(spec="local"), moe_grouped_gemm=False)
-    assert len(list(compared([HALF, HALF.but(spec="local"), sequential], trainer=Skewed))) == 6
+    assert len(list(compared([HALF, HALF.but(spec="local"), SEQUENTIAL], trainer=Skewed))) == 6
 
 
 @pytest.mark.slow
@@ -146,6 +195,93 @@ def test_experts_that_are_split_over_tensor_parallel_ranks():
         assert_hidden(run)
     for plain, ours in on_npu(what_users_see, [split, overlapped(split)], world=4):
         torch.testing.assert_close(ours, plain, rtol=1e-4, atol=1e-7)
+
+
+class Staged(overlap.Trainer):
+    def start(self):
+        forget_the_last_model()
+        super().start()
+
+
+class VirtualStages(Interleaved, Staged):
+    pass
+
+
+@pytest.mark.slow
+@pytest.mark.long
+@pytest.mark.parametrize(("trainer", "chunks"), [(Staged, None), (VirtualStages, 2)])
+def test_pipelines(trainer, chunks):
+    settings = {"num_layers": 4, "virtual_pipeline_model_parallel_size": chunks}
+    jobs = [PLAIN, specs.configured(PLAIN, **FULL), SEQUENTIAL]
+    jobs = [specs.configured(job.but(pp=2, batch=8), **settings) for job in jobs]
+    for run in compared(jobs, world=4, trainer=trainer):
+        assert_hidden(run)
+
+
+class LowRank(torch.nn.Module):
+    def __init__(self, base):
+        super().__init__()
+        self.base, like = base.requires_grad_(False), base.weight0
+        self.down = torch.nn.Parameter(like[:2].detach().clone())
+        self.up = torch.nn.Parameter(like[:, :2].detach().clone())
+        self.down.allreduce = self.up.allreduce = False
+
+    def forward(self, x, counts):
+        y, bias = self.base(x, counts)
+        return y + x @ self.down.T @ self.up.T, bias
+
+
+class Tuned(overlap.Trainer):
+    """Each layer is trained in another way, and passes of other kinds come between the steps."""
+
+    def place(self, gpt):
+        first, second, third, fourth = (layer.mlp for layer in super().place(gpt).decoder.layers)
+        for module in gpt.embedding, gpt.decoder.layers[0], second.experts, third.router:
+            module.requires_grad_(False)
+        first.experts.requires_grad_(True)  # Neither its tokens nor their weights have a gradient.
+        if self.config.moe_grouped_gemm:
+            fourth.experts.linear_fc1 = LowRank(fourth.experts.linear_fc1)
+        if not self.config.gradient_accumulation_fusion:  # Megatron's would get a weight's alias.
+            layer = gpt.decoder.layers[2]
+            layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
+        return gpt
+
+    def train_step(self):
+        inputs = self.model_inputs(self.micro_batches()[0])
+        with torch.no_grad():
+            evaluated, trained = (self.gpt.train(mode)(**inputs) for mode in (False, True))
+        torch.testing.assert_close(evaluated, trained)
+        return super().train_step()
+
+
+@pytest.mark.slow
+@pytest.mark.long
+def test_frozen_parts_lora_evaluation_dropped_tokens_and_torchs_checkpoint():
+    gathered = PLAIN.ddp | {"overlap_param_gather": True}
+    jobs = [
+        PLAIN.but(distributed_optimizer=True, ddp=gathered),
+        specs.configured(PLAIN, moe_expert_capacity_factor=0.6, recompute_activation_function=True),
+        *(specs.configured(job, gradient_accumulation_fusion=False) for job in (PLAIN, SEQUENTIAL)),
+    ]
+    jobs = [specs.configured(job, num_layers=4) for job in jobs]
+    assert len(list(compared(jobs, trainer=Tuned))) == 8
+
+
+def in_fp8_with_and_without(recipe):
+    job = specs.configured(fp8_jobs.MOE, expert_model_parallel_size=2)
+    return [fp8_jobs.train(fp8_jobs.in_fp8(each, recipe)) for each in (job, overlapped(job))]
+
+
+@needs_emulator
+@pytest.mark.slow
+@pytest.mark.long
+@pytest.mark.deterministic
+@pytest.mark.megatron(since="0.16")
+def test_in_fp8_the_flag_changes_no_bit():
+    ranks = on_npu(in_fp8_with_and_without, "tensorwise", world=2)
+    assert "get their scales, all at once" in ranks.output
+    for plain, ours in ranks:
+        assert ours["losses"] == plain["losses"] and fp8_jobs.apart(ours, plain) == 0
 
 
 def parsed():

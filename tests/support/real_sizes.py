@@ -47,6 +47,8 @@ class Findings:
     expert_rows: int
     #: What the kernel guard cost.
     guard: Meter
+    #: All that the emulator counted.
+    usage: object
 
 
 def step(model, run, changes):
@@ -83,7 +85,7 @@ def step(model, run, changes):
         trainer.train_step()
     usage = emulator.usage()
     return Findings(
-        usage.launches, usage.ai_cpu, set(fallbacks), max(expert_rows, default=0), meter
+        usage.launches, usage.ai_cpu, set(fallbacks), max(expert_rows, default=0), meter, usage
     )
 
 

@@ -10,6 +10,7 @@ import pytest
 
 from benchmarks.guard import MOST_BYTES
 from tests.support.kernels import needs_emulator
+from tests.support.overlap import share
 from tests.support.pretrain import BASE
 from tests.support.published_models import MODELS
 from tests.support.ranks import RankFailure, on_npu
@@ -48,7 +49,9 @@ def check(name, run, take_step=step, **changes):
     assert found.guard.seconds <= found.guard.other_seconds / 4
     # Routes that lost their values would leave the experts without tokens.
     tokens = run.tokens // run.tp // changes.get("context_parallel_size", 1)
-    assert found.expert_rows >= tokens * model.config.get("moe_router_topk", 0)
+    pieces = 2 if changes.get("moe_alltoall_overlap_comm") else 1
+    assert found.expert_rows >= tokens * model.config.get("moe_router_topk", 0) // pieces
+    assert pieces == 1 or share(found.usage, "all_to_all") >= 0.5
 
 
 @pytest.mark.parametrize(
@@ -60,12 +63,16 @@ def test_a_step_stays_on_the_kernels_and_within_their_limits(name, run):
 
 
 RING = {"context_parallel_size": 4, "cp_comm_type": "p2p"}
+IN_PIECES = {"moe_alltoall_overlap_comm": True}
 OPTIONS = {
     "ring": ("DeepSeek-V2-Lite", Run(2, 131072, "A2"), RING),
     "packed ring": ("Qwen3-8B", Run(2, 32768, "A5"), RING),
     "all-to-all": ("Llama-3.1-8B", Run(2, 131072, "A3"), RING | {"cp_comm_type": "a2a"}),
     "overlap": ("Llama-3.1-405B", Run(8, 131072, "A3"), {"tp_comm_overlap": True}),
     "capacity": ("Mixtral-8x7B", Run(2, 32768, "A2"), {"moe_expert_capacity_factor": 1.25}),
+    "pieces": ("DeepSeek-V3", Run(8, 131072, "A2"), IN_PIECES),
+    "split pieces": ("DeepSeek-V2-Lite", Run(2, 32768, "A3"), IN_PIECES),
+    "pieces with biases": ("gpt-oss-120b", Run(8, 4096, "A5"), IN_PIECES),
 }
 
 

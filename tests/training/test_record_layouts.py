@@ -10,7 +10,8 @@ import pytest
 import torch
 
 from tests.support import differential, pretrain
-from tests.support.gpt import Job, Trainer, gpt_model, start_megatron
+from tests.support.gpt import Job, Trainer, gpt_model
+from tests.support.interleaved import Interleaved
 from tests.support.rank import device, on_npu_side
 from tests.support.ranks import ROOT, on_npu, on_reference
 from tests.support.recording import compared, recording
@@ -41,41 +42,8 @@ class Random(Trainer):
         )
 
 
-class Interleaved(Random):
-    """Two virtual stages on each rank."""
-
-    def __init__(self, job):
-        from megatron.core import parallel_state
-        from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
-
-        self.job, self.step, self.chunks = job, 0, []
-        self.config = differential.transformer_config(job)
-        start_megatron(pp=2, virtual_pipeline_model_parallel_size=2)
-        for stage in range(2):
-            ends = {
-                "pre_process": parallel_state.is_pipeline_first_stage(False, stage),
-                "post_process": parallel_state.is_pipeline_last_stage(False, stage),
-            }
-            gpt = gpt_model(job, self.config, self.layer_spec(), vp_stage=stage, **ends)
-            self.chunks.append(self.distribute(self.place(gpt)))
-        self.model = SimpleNamespace(
-            zero_grad_buffer=lambda: [c.zero_grad_buffer() for c in self.chunks]
-        )
-        settings = OptimizerConfig(lr=3e-3, min_lr=0.0, bf16=True, params_dtype=job.dtype)
-        self.optimizer = get_megatron_optimizer(settings, self.chunks)
-
-    def passes(self):
-        from megatron.core.pipeline_parallel import get_forward_backward_func
-
-        batches = self.micro_batches()
-        return get_forward_backward_func()(
-            forward_step_func=lambda rows, m: (m(**self.model_inputs(next(rows))), self.loss),
-            data_iterator=[iter(batches), iter(batches)],
-            model=self.chunks,
-            num_microbatches=len(batches),
-            seq_length=self.job.sequence,
-            micro_batch_size=self.job.micro_batch,
-        )
+class VirtualStages(Interleaved, Random):
+    pass
 
 
 class ByHand(Random):
@@ -134,7 +102,7 @@ TWO_RANKS_FIRST = {
     "few watched": pair(BF16, tp=2, micro_batch=2, distributed_optimizer=True),
     "virtual stages": pair(
         configured(BF16, num_layers=4),
-        ours=Interleaved,
+        ours=VirtualStages,
         pp=2,
         config={"virtual_pipeline_model_parallel_size": 2, **OVERLAPPED, **RECOMPUTED},
     ),

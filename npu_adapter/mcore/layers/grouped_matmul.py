@@ -34,7 +34,7 @@ def gmm(x: Tensor, weights: Tensor, batch_sizes: Tensor, trans_b: bool = False) 
     counts = batch_sizes.tolist()
     owner: Any = next((p for p in _accumulating.get() if p.data_ptr() == weights.data_ptr()), None)
     whole: Any = view_base(weights)
-    late = late_wgrad.planned.get(id(whole))
+    late = late_wgrad.planned.get((id(whole),))
     if trans_b or (owner is None and late is None):
         return grouped_matmul(x, weights.mT if trans_b else weights, counts)
 

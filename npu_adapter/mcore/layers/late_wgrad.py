@@ -48,18 +48,17 @@ class _Call(NamedTuple):
     adds: bool
 
 
-#: By the id of a linear's first weight, between `begin` and `end`.
-planned: dict[int, Late] = {}
+#: By the ids of a linear's weights, between `begin` and `end`. A hook may replace any of them.
+planned: dict[tuple[int, ...], Late] = {}
 
 
-def begin(experts: nn.Module | None) -> None:
-    end()
-    if experts is None or not torch.is_grad_enabled() or torch.is_autocast_enabled("npu"):
+def begin(experts: nn.Module) -> None:
+    if not torch.is_grad_enabled() or torch.is_autocast_enabled("npu"):
         return
     for weights in _of_each_linear(experts):
         if all(weight.requires_grad for weight in weights):
             calls: dict[object, _Call] = {}
-            planned[id(weights[0])] = Late(_Deliver.apply(calls, *weights), calls)
+            planned[tuple(map(id, weights))] = Late(_Deliver.apply(calls, *weights), calls)
 
 
 def end() -> None:

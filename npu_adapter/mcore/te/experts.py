@@ -126,7 +126,7 @@ class TEGroupedLinear(LinearBase, nn.Module):
         weights = self._each("weight")
         if fp8_now.recipe:
             y = fp8_linear.product(self, rows, weights, counts)
-        elif late := late_wgrad.planned.get(id(weights[0])):
+        elif late := late_wgrad.planned.get(tuple(map(id, weights))):
             y = grouped_matmul(rows, [weight.detach().mT for weight in weights], counts)
             adds = experts_accumulate(self.config, weights)
             how = functools.partial(self._accumulate if adds else self._gradients, weights)

@@ -9,6 +9,8 @@ from npu_adapter.mcore.options.conditions import before, given
 from npu_adapter.mcore.options.declarations import Condition, Flag, SpeedOnly
 from npu_adapter.patching import Patch, Target, around
 
+STEPS = ("token_dispatch", "dispatch_postprocess", "combine_preprocess", "token_combine")
+_DISPATCHER = "megatron.core.transformer.moe.token_dispatcher:MoEAlltoAllTokenDispatcher"
 _FIELD = "moe_alltoall_overlap_comm"
 _IN_TURN = "the experts wait for their tokens"
 _OTHER_DISPATCHER = Condition(
@@ -25,7 +27,16 @@ PATCH = Patch(
             "megatron.core.transformer.moe.moe_layer:MoELayer.dispatch(self, hidden_states, ...)",
             around(f"{__name__}.exchange:dispatch", only_if=f"config.{_FIELD}"),
             since="0.14",
-        )
+        ),
+        *(
+            Target(
+                f"{_DISPATCHER}.{step}(self, ...)",
+                around(f"{__name__}.exchange:take_step", step, only_if=f"config.{_FIELD}"),
+                since="0.14",
+                shared=True,
+            )
+            for step in STEPS
+        ),
     ],
     options=[
         Flag(
