@@ -20,7 +20,6 @@ _CONTROLLER = (
 _SAMPLER = f"{_CORE}.inference.sampling.torch_sampling:TorchSampling"
 _FSDP = f"{_CORE}.distributed.fsdp"
 _GRADIENTS = f"{_CORE}.distributed.finalize_model_grads"
-_OFFLOAD = "fine_grained_activation_offload:ChunkOffloadHandler"
 _OPTIMIZER_CONFIG = f"{_CORE}.optimizer.optimizer_config:OptimizerConfig"
 
 #: Each place, by the release from which the symbol is there. Before the first, it is nowhere.
@@ -42,15 +41,15 @@ MOVED = {
         "0.16": f"{_CORE}.ssm.gated_delta_net",
         "0.19": f"{_CORE}.ssm.gated_delta_net.common",
     },
+    "offloading": {
+        "0.16": f"{_CORE}.pipeline_parallel.fine_grained_activation_offload",
+        "0.21": f"{_CORE}.activation_policy.offload.fine_grained_activation_offload",
+    },
     "recomputation": {
         "0.12": f"{_CORE}.tensor_parallel.random",
         "0.21": f"{_CORE}.activation_policy.recompute.checkpointing",
     },
     # Classes.
-    "ChunkOffloadHandler": {
-        "0.16": f"{_CORE}.pipeline_parallel.{_OFFLOAD}",
-        "0.21": f"{_CORE}.activation_policy.offload.{_OFFLOAD}",
-    },
     "DynamicInferenceEngine": {
         "0.12": f"{_ENGINES}.dynamic_engine:DynamicInferenceEngine",
         "0.21": f"{_ENGINES}.dynamic.engine:DynamicInferenceEngine",

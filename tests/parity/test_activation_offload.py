@@ -7,12 +7,14 @@ from tests.support import specs
 from tests.support.activations import (
     GROUPED,
     TE,
+    Trainer,
     change_nothing,
     outcome,
     peak_of_passes,
     resumes_exactly,
 )
 from tests.support.checkpoints import without
+from tests.support.interleaved import Interleaved
 from tests.support.kernels import needs_emulator
 from tests.support.pretrain import LLAMA, pretrain
 from tests.support.ranks import on_npu, on_reference
@@ -69,6 +71,42 @@ def test_a_stage_of_one_layer_keeps_its_micro_batches_apart():
     on_npu(change_nothing, [(job, offloading(ATTENTION + NORMS))])
 
 
+def recomputing(method):
+    return {"recompute_granularity": "full", "recompute_method": method, "recompute_num_layers": 1}
+
+
+class Evaluated(Trainer):
+    def train_step(self):
+        if self.job.pp == 1:
+            with torch.no_grad():
+                self.gpt(**self.model_inputs(self.micro_batches()[0]))
+        return super().train_step()
+
+
+class VirtualStages(Interleaved, Trainer):
+    pass
+
+
+@pytest.mark.deterministic
+def test_a_pipeline_offloads_beside_recomputed_layers():
+    job = specs.configured(TE.but(pp=2, batch=3), num_layers=4, **recomputing("block"))
+    on_npu(change_nothing, [(job, offloading(ATTENTION + NORMS))], world=2)
+
+
+@pytest.mark.slow
+@pytest.mark.long
+@pytest.mark.deterministic
+def test_so_do_other_recomputations_virtual_stages_and_jobs_that_evaluate():
+    everything = offloading(ATTENTION + NORMS + EXPERTS)
+    selective = {"recompute_granularity": "selective", "recompute_modules": ["moe", "core_attn"]}
+    staged = specs.configured(GROUPED.but(pp=2, batch=4), num_layers=4)
+    jobs = [specs.configured(staged, **how) for how in (recomputing("uniform"), selective)]
+    on_npu(change_nothing, [(job, everything) for job in (*jobs, GROUPED)], Evaluated, world=2)
+    staged = specs.configured(staged, num_layers=8, virtual_pipeline_model_parallel_size=2)
+    jobs = [specs.configured(staged, **recomputing(method)) for method in ("uniform", "block")]
+    on_npu(change_nothing, [(job, everything) for job in jobs], VirtualStages, world=2)
+
+
 def savings(job, modules):
     """In tensors of the hidden size, and the bytes that Megatron says it moved."""
     from megatron.core.pipeline_parallel.fine_grained_activation_offload import (
@@ -90,6 +128,11 @@ def test_it_frees_what_it_moves_and_moves_no_weight_or_mask():
     # Each token goes to two experts.
     saved, moved = on_npu(savings, GROUPED, ["expert_fc1"])[0]
     assert saved >= moved == 2 * 2
+    # Of three layers, the first is recomputed and the last keeps its own.
+    saved, moved = on_npu(savings, specs.configured(GROUPED, **recomputing("block")), EXPERTS[:1])[
+        0
+    ]
+    assert saved >= moved == 2
 
 
 @needs_emulator

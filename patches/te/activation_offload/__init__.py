@@ -1,8 +1,8 @@
 """Megatron's fine-grained activation offloading is plain torch, but it stops without a switch of
 TransformerEngine's, and pins the process to its GPU's cores through NVIDIA's libraries. It also
 expects linears that keep their weights out of the saved-tensor hooks, and norms that copy a strided
-input. And it may fetch a tensor that has not yet reached the host. From 0.19 it stops with "Chunk
-mismatch" if a stage has a single layer, as virtual stages often do.
+input. And it may fetch a tensor that has not yet reached the host. It stops with "Chunk mismatch"
+if a pipeline recomputes a module that offloads, and from 0.19 if a stage has a single layer.
 
 Retire it when Megatron offloads activations with its own linears.
 """
@@ -15,6 +15,7 @@ from npu_adapter.patching import Patch, Target, around, deferred, instead, retur
 _FIELD = "fine_grained_activation_offloading"
 _SETTINGS = {"offload_modules": [], "fine_grained_offloading_buffer_size_gib": 0}
 _ON_DEVICE = "activations stay on the device; if memory runs out, use --recompute-granularity"
+_CHUNK = "<offloading>:ChunkOffloadHandler"
 _LINEAR = "megatron.core.tensor_parallel.layers:LinearWithGradAccumulationAndAsyncCommunication"
 
 PATCH = Patch(
@@ -42,17 +43,35 @@ PATCH = Patch(
             shared=True,
         ),
         Target(
-            "<ChunkOffloadHandler>.tensor_need_offloading_checker(self, ...)",
+            f"{_CHUNK}.tensor_need_offloading_checker(self, ...)",
             around(f"{__name__}.logic:needs_offloading"),
         ),
+        Target(f"{_CHUNK}.bulk_offload(self, ...)", around(f"{__name__}.logic:offload")),
+        Target(f"{_CHUNK}.reload(self, ...)", around(f"{__name__}.logic:reload")),
         Target(
-            "<ChunkOffloadHandler>.bulk_offload(self, ...)", around(f"{__name__}.logic:offload")
-        ),
-        Target("<ChunkOffloadHandler>.reload(self, ...)", around(f"{__name__}.logic:reload")),
-        Target(
-            "<ChunkOffloadHandler>.finish_all_groups(self, ...)",
+            f"{_CHUNK}.finish_all_groups(self, ...)",
             around(f"{__name__}.logic:is_finished"),
             since="0.19",
+        ),
+        *(
+            Target(
+                f"<offloading>:fine_grained_offloading_group_{step}(tensor, ...)",
+                around(f"{__name__}.logic:mark_group"),
+                since=since,
+                until=until,
+            )
+            for step, since, until in (
+                ("start", None, None),
+                ("commit", None, "0.18"),
+                ("offload", "0.19", None),
+            )
+        ),
+        *(
+            Target(
+                f"<offloading>:PipelineOffloadManager.{step}(self, ...)",
+                around(f"{__name__}.logic:switch_hooks"),
+            )
+            for step in ("__enter__", "__exit__")
         ),
     ],
     since="0.16",

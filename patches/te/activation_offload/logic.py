@@ -9,12 +9,14 @@ from typing import Any
 import torch
 import torch_npu
 from torch import Tensor
+from torch.utils.module_tracker import ModuleTracker
 
 from npu_adapter.patching import Original, Overlay, bind, swapped
 
 #: Megatron sets this while the tensors that autograd saves pass through its hooks.
 switch = SimpleNamespace(CPUOffloadEnabled=False)
 _experts = SimpleNamespace(storages=frozenset())
+_autograd = ModuleTracker()  # Never entered: it only tells whether backward is running.
 
 
 def linear_forward(original: Original) -> Original:
@@ -66,6 +68,20 @@ def is_finished(original: Original, self: Any, name: str) -> bool:
     """From 0.19 a chunk counts as finished as soon as nothing of it is on the host, even if only
     because its first modules keep their activations. The rest would go to the next chunk."""
     return self.find_next_group(name) is None
+
+
+def mark_group(original: Original, tensor: Any, *args: Any, **kwargs: Any) -> Any:
+    return original(tensor, *args, **kwargs) if _keeps_activations() else tensor
+
+
+def switch_hooks(original: Original, *args: Any) -> Any:
+    return original(*args) if _keeps_activations() else None
+
+
+def _keeps_activations() -> bool:
+    """Megatron knows a group's micro-batch only by counting, so nothing else may count: not a pass
+    without gradients, and not its repetition in backward, whose results are needed at once."""
+    return torch.is_grad_enabled() and not _autograd.is_bw
 
 
 def reload(original: Original, self: Any, *args: Any, **kwargs: Any) -> Any:
