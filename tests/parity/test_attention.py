@@ -6,6 +6,7 @@ import weakref
 
 import torch
 
+from tests.support.chips import ranks_are_a5
 from tests.support.errors import error_of
 from tests.support.gpt import Job, Trainer, start_megatron, train, transformer_config
 from tests.support.kernels import (
@@ -93,7 +94,9 @@ PARITY = Parity(run_case, CASES)
 @PARITY.each
 def test_values_and_gradients_match_stock(name, dtype):
     operators = PARITY.check(name, dtype)
-    assert (KERNEL in operators) == CASES[name].get("fused", True)
+    # An A5's kernel takes a sink only in half precision.
+    is_refused = name in ("off by one", "learnt sink") and dtype == F32 and ranks_are_a5()
+    assert (KERNEL in operators) == (CASES[name].get("fused", True) and not is_refused)
     assert ("aten::baddbmm" in operators) == (name == "local backend")
 
 

@@ -5,6 +5,7 @@ import dataclasses
 import pytest
 import torch
 
+from tests.support.chips import ranks_are_a5
 from tests.support.errors import error_of
 from tests.support.generation import (
     MLA,
@@ -142,7 +143,8 @@ def nucleus_samples(patched):
 def test_top_p_draws_megatrons_tokens_without_the_ai_cpu():
     (ours, slow), (theirs, their_slow) = (on_npu(nucleus_samples, on)[0] for on in (True, False))
     assert torch.equal(ours, theirs) and len(ours.unique()) > 4
-    assert (slow, their_slow) == ({}, {"scatter": 3})
+    # An A5 scatters bool on the AI Core too.
+    assert (slow, their_slow) == ({}, {} if ranks_are_a5() else {"scatter": 3})
 
 
 def sampled(runs):

@@ -5,6 +5,7 @@ import torch
 
 from npu_adapter.errors import UnsupportedError
 from tests.support import gpt, overlap, specs
+from tests.support.chips import ranks_are_a5
 from tests.support.overlap import assert_same, share, train_each
 from tests.support.pretrain import LLAMA, pretrain
 from tests.support.ranks import on_npu, on_reference
@@ -40,7 +41,9 @@ def test_the_fused_operators_serve_one_group_and_pieces_the_next():
         assert_same(other_group, plain, 2e-2)
         if fused["usage"]:
             # Forward three and backward two gathers; the output layer's is among the first.
-            assert [fused["usage"].launches[name] for name in FUSED] == [5, 2]
+            wanted = [0, 0] if ranks_are_a5() else [5, 2]
+            assert [fused["usage"].launches[name] for name in FUSED] == wanted
+            assert share(fused["usage"], "all_gather", "reduce_scatter") > 0.7
             assert [other_group["usage"].launches[name] for name in FUSED] == [0, 0]
 
 
@@ -132,7 +135,10 @@ def routes():
 
 def test_ranks_on_two_hosts_or_a_cann_without_the_operators_take_pieces():
     for apart, missing, product in on_npu(routes, world=2, deterministic=False):
-        assert "spans hosts" in apart and "this CANN does not have" in missing
+        if ranks_are_a5():
+            assert apart == missing == "they are not documented for 2 ranks on this chip"
+        else:
+            assert "spans hosts" in apart and "this CANN does not have" in missing
         assert product == [256] * 64
 
 
@@ -164,7 +170,8 @@ def outcomes_of_the_checks():
 
 def test_npu_adapter_check_catches_a_fused_operator_that_is_four_percent_off():
     for found, times in on_npu(outcomes_of_the_checks, world=2, deterministic=False):
-        assert found == ["right", "right", "wrong", "wrong"]
+        # An A5 never launches them.
+        assert found == ["right"] * 2 + ["right" if ranks_are_a5() else "wrong"] * 2
         assert len(times) == 5 and times["kernel_ms"] > 0 and times["replaced_ms"] > 0
 
 
