@@ -12,6 +12,7 @@ from typing import Any
 from npu_adapter import log
 from npu_adapter.mcore.frameworks.mindspeed_stand_in import decline_beside_mindspeed
 from npu_adapter.patching import Framework, Patch, StandIn, Target, around, returning
+from npu_adapter.patching.in_call import bind, swapped
 from npu_adapter.translation.stand_ins import module
 
 _MEGATRON = "swift.megatron"
@@ -35,6 +36,10 @@ PATCH = Patch(
             f"{_ARGUMENTS}:MegatronArguments._init_attention_backend(self)",
             around(f"{__name__}:any_flash_attention"),
         ),
+        Target(
+            f"{_MEGATRON}.model.utils:MegatronBridgeBackend.save_weights(self, models, ...)",
+            around(f"{__name__}:described_as_stored"),
+        ),
     ],
     framework=Framework(_MEGATRON, "ms-swift", oldest="4.6", newest="4.6"),
     translates=[_MEGATRON],
@@ -51,6 +56,15 @@ def apex() -> ModuleType:
     if not layers._grad_accum_fusion_available:
         raise ModuleNotFoundError("No module named 'apex'", name="apex")
     return module("apex")
+
+
+def described_as_stored(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    """It takes ``--fp8_param_gather`` for FP8 weights, and would say so in config.json."""
+    given = bind(original, args, kwargs).arguments
+    if given.get("args") is None or given["models"][0].config.fp8_param:
+        return original(*args, **kwargs)
+    with swapped(given["args"], fp8_param_gather=False):
+        return original(*args, **kwargs)
 
 
 def any_flash_attention(original: Callable[[Any], None], arguments: Any) -> None:

@@ -2,11 +2,14 @@
 
 import json
 import shutil
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from tests.frameworks.ms_swift import jobs
 from tests.support.kernels import needs_emulator
 
 pytestmark = [pytest.mark.slow, needs_emulator]
@@ -34,6 +37,24 @@ def test_an_a5_trains_in_fp8_and_an_a2_in_bf16_if_asked(train, kind, options):
     assert on_a2.logged("loss") == pytest.approx(plain.logged("loss"), rel=2e-3)
     for config in on_a5.folder.glob("checkpoint-*/config.json"):
         assert "quantization_config" not in json.loads(config.read_text())
+
+
+def export_through_megatron_bridge(source, folder):
+    """This environment lacks Megatron-Bridge, which writes only the weights."""
+    from swift.megatron.model.utils import MegatronBridgeBackend
+    from transformers import AutoConfig
+
+    args = SimpleNamespace(fp8_format="e4m3", fp8_recipe="blockwise", fp8_param_gather=True)
+    models = [SimpleNamespace(config=SimpleNamespace(fp8_param=False))]
+    backend = MegatronBridgeBackend(mock.Mock(), AutoConfig.from_pretrained(source))
+    backend.save_weights(models, folder, args=args)
+
+
+def test_an_export_through_megatron_bridge_does_not_claim_fp8_weights(model, tmp_path):
+    given = model("qwen3")["model"], tmp_path
+    with jobs._context.Pool(1) as pool:
+        pool.apply_async(export_through_megatron_bridge, given).get(jobs.TIMEOUT)
+    assert "quantization_config" not in json.loads((tmp_path / "config.json").read_text())
 
 
 @pytest.mark.long
