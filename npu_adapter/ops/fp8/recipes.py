@@ -88,7 +88,7 @@ def blockwise_weight(dtype: torch.dtype, w: Tensor, wanted: Wanted) -> Quantized
     padding = 0, -width % _TILE, 0, -height % _TILE
     tiles = (pad(w, padding) if any(padding) else w).unflatten(-1, (-1, _TILE))
     tiles = tiles.unflatten(-3, (-1, _TILE))
-    exponent = plain.exponents(tiles.abs().amax((-3, -1)), dtype)
+    exponent = plain.exponents(_largest(tiles, (-3, -1)), dtype)
     # bf16 holds every such factor, and so the product, exactly.
     factor = plain.inverse(exponent).to(w.dtype if w.dtype == torch.bfloat16 else torch.float32)
     in_range = (tiles * factor[..., None, :, None]).flatten(-4, -3).flatten(-2)
@@ -99,6 +99,11 @@ def blockwise_weight(dtype: torch.dtype, w: Tensor, wanted: Wanted) -> Quantized
     rows = _as_mx(_repeated(exponent, -2, _TILE, height), -1, width)
     columns = _as_mx(_repeated(exponent, -1, _TILE, width), -2, height)
     return Quantized(Operand(data, rows), Operand(data, columns).t())
+
+
+def _largest(x: Tensor, dims: tuple[int, int]) -> Tensor:
+    """The largest magnitude. On an A5 this is one kernel, which only reads."""
+    return torch.linalg.vector_norm(x, torch.inf, dims)
 
 
 def _repeated(x: Tensor, dim: int, times: int, length: int) -> Tensor:
@@ -117,7 +122,10 @@ def tensorwise(dtype: torch.dtype, x: Tensor, wanted: Wanted) -> Quantized:
     """The scale brings the largest value of this very tensor to the top of the range."""
     flat, counts = _in_groups(x, wanted)
     ones = x.new_ones(len(counts), dtype=torch.float32)
-    amax = quantizers.scaled(flat, ones, dtype, counts)[1].float()
+    if wanted.counts is None:
+        amax = _largest(x, (-2, -1)).view(-1).float()
+    else:  # Only the quantizer finds the maxima of unequal groups in one launch.
+        amax = quantizers.scaled(flat, ones, dtype, counts)[1].float()
     if wanted.group is not None:
         dist.all_reduce(amax, dist.ReduceOp.MAX, wanted.group)
     scale = scale_for(amax, torch.finfo(dtype).max, ones)
