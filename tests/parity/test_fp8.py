@@ -262,6 +262,19 @@ def test_what_is_lacking_is_refused_by_name_before_the_card_is_opened():
     assert kept == ("e4m3", False, False) and not is_open
 
 
+def sharded_by_hand():
+    from megatron.core import distributed
+    from megatron.core.distributed.fsdp.mcore_fsdp_adapter import FullyShardedDataParallel
+
+    trainer = Trainer(in_fp8(DENSE, "mxfp8"))
+    wrappers = FullyShardedDataParallel, distributed.TorchFullyShardedDataParallel
+    return [error_of(wrap, trainer.config, trainer.ddp_config, trainer.gpt) for wrap in wrappers]
+
+
+def test_fsdp_is_refused_without_its_flag_too():
+    assert ["would not be sharded" in error for error in on_npu(sharded_by_hand)[0]] == [True] * 2
+
+
 def without_the_patch():
     import npu_adapter
 

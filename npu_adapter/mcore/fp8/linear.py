@@ -14,6 +14,7 @@ from torch import Tensor
 from npu_adapter import torch_compat
 from npu_adapter.errors import UnsupportedError
 from npu_adapter.mcore.fp8 import delayed
+from npu_adapter.mcore.fp8.kept_weights import kept
 from npu_adapter.mcore.fp8.scope import Pass, Recipe, now
 from npu_adapter.mcore.layers import delayed_wgrad
 from npu_adapter.mcore.main_grad import experts_accumulate, placeholder
@@ -122,7 +123,7 @@ def product(
         raise ValueError(
             f"{len(weights)} experts and {len(x)} rows do not fit the tokens per expert {counts}."
         )
-    now.has_run = True
+    now.has_run, layer.is_first_microbatch = True, False
     trains_weights = any(weight.requires_grad for weight in weights)
     if recipe.history:
         outermost.note(layer, has_backward=x.requires_grad or trains_weights)
@@ -146,16 +147,12 @@ def product(
 
 
 def _quantized_weights(call: _Call, with_transpose: bool) -> Quantized:
-    """Kept only while a schedule runs. Between two, a write through ``.data`` or by a collective
-    would go unseen."""
-    kept = {} if now.weights is None else now.weights
-    marks = [(weight.data_ptr(), _version(weight)) for weight in call.weights], call.recipe
-    old_marks, quantized = kept.get(call.layer, (None, None))
-    if old_marks != marks or (with_transpose and quantized.columns is None):
+    def quantize() -> Quantized:
         weights = call.weights[0] if call.counts is None else torch.stack(list(call.weights))
-        quantized = call.quantize("weight", weights, Wanted(columns=with_transpose))
-        kept[call.layer] = marks, quantized
-    return quantized
+        return call.quantize("weight", weights, Wanted(columns=with_transpose))
+
+    marks = call.recipe, *((weight.data_ptr(), _version(weight)) for weight in call.weights)
+    return kept.get(call.layer, marks, call.outermost.trains, with_transpose, quantize)
 
 
 def _version(weight: Tensor) -> int | None:

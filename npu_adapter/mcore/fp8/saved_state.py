@@ -16,7 +16,8 @@ from torch import Tensor
 from npu_adapter.log import warn_once
 from npu_adapter.mcore.fp8 import delayed
 from npu_adapter.mcore.fp8.delayed import ROLES, Rule, State
-from npu_adapter.mcore.fp8.scope import Recipe, now
+from npu_adapter.mcore.fp8.kept_weights import kept
+from npu_adapter.mcore.fp8.scope import Recipe
 
 _NAMES = [(f"{kind}_{way}", len(ROLES[way])) for way in ROLES for kind in ("scale", "amax_history")]
 # Newer releases of Megatron put the second in place of the first.
@@ -64,8 +65,7 @@ def saved(layer: Any, matmul: int | None = None) -> Tensor | None:
 
 def load(layer: Any, entries: list[Any]) -> None:
     """`entries` is the layer's one entry, or one for each of its matmuls."""
-    if now.weights:
-        now.weights.pop(layer, None)
+    kept.forget(layer)
     if not entries or (columns := _columns(layer)) is None:
         return
     try:

@@ -60,8 +60,6 @@ class _Now:
         self.outermost: Pass | None = None
         #: In recomputation, each table's scales as the forward pass had them.
         self.replayed: dict[delayed.Table, delayed.Scales] | None = None
-        #: Inside one of Megatron's schedules, each layer's quantized weights.
-        self.weights: dict[Any, Any] | None = None
         self.has_run = False
 
 

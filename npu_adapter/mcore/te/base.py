@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any, cast
 
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 
 from npu_adapter.errors import UnsupportedError
 from npu_adapter.mcore.fp8 import saved_state
+from npu_adapter.mcore.fp8.kept_weights import kept
 from npu_adapter.mcore.fp8.scope import now
 from npu_adapter.mcore.layers import delayed_wgrad
 from npu_adapter.mcore.te.extra_state import KEY, ExtraState
@@ -32,10 +34,24 @@ class LinearBase(KeepsMarks, ExtraState):
     ub_bulk_dgrad = ub_bulk_wgrad = False
     delay_wgrad_compute = save_original_input = False
     symmetric_ar_type = None
-    # These steer TransformerEngine's cache of FP8 weights. Ours lasts as long as a schedule.
-    is_first_microbatch = True
-    disable_parameter_transpose_cache = False
     ub_name: str | None = None
+    _is_first_microbatch = True
+
+    @property
+    def is_first_microbatch(self) -> bool:
+        return self._is_first_microbatch
+
+    @is_first_microbatch.setter
+    def is_first_microbatch(self, is_first: bool) -> None:
+        """Megatron's ``set_is_first_microbatch`` sets it, and a pass in FP8 clears it."""
+        vars(self)["_is_first_microbatch"] = is_first
+        if is_first:
+            kept.announce(self)
+
+    @functools.cached_property
+    def disable_parameter_transpose_cache(self) -> bool:
+        """FP8 weights are then quantized at each forward pass, and take no memory in between."""
+        return self.config.disable_parameter_transpose_cache
 
     @property
     def fp8(self) -> bool:

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator
+from types import SimpleNamespace
 from typing import Any
 
 from torch import Tensor
 
 from npu_adapter.errors import UnsupportedError
 from npu_adapter.log import warn_once
+from npu_adapter.mcore.fp8.kept_weights import kept
 from npu_adapter.mcore.fp8.scope import Recipe, entered, now
 from npu_adapter.mcore.options.fp8 import is_a5
+from npu_adapter.mcore.options.refusals import refuse_unsupported
 from npu_adapter.patching import Original
-from npu_adapter.patching.in_call import swapped
+from npu_adapter.patching.in_call import bind
 
 
 def context(original: Original, config: Any, layer_no: int = -1, is_init: bool = False) -> Any:
@@ -72,8 +75,23 @@ def checkpoint(
 
 def keeping_weights(original: Original, *args: Any, **kwargs: Any) -> Any:
     """No optimizer steps inside a schedule, so its micro-batches share their quantized weights."""
-    with swapped(now, weights={}):
+    with kept.in_schedule():
         return original(*args, **kwargs)
+
+
+def megatron_fsdp(original: Original, *args: Any, **kwargs: Any) -> Any:
+    return _unless_refused("use_megatron_fsdp", original, args, kwargs)
+
+
+def torch_fsdp2(original: Original, *args: Any, **kwargs: Any) -> Any:
+    return _unless_refused("use_torch_fsdp2", original, args, kwargs)
+
+
+def _unless_refused(flag: str, wrap: Original, args: Any, kwargs: Any) -> Any:
+    """A script that wraps its model by itself has no such flag in its config."""
+    if fp8 := bind(wrap, args, kwargs).arguments["config"].fp8:
+        refuse_unsupported(SimpleNamespace(fp8=fp8, **{flag: True}))
+    return wrap(*args, **kwargs)
 
 
 def has_version(original: Original, version: str, *args: Any, **kwargs: Any) -> bool:
