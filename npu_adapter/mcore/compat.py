@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 from npu_adapter.patching.in_call import signature_of
 
 
+@functools.cache
 def takes(function: Callable[..., Any], parameter: str) -> bool:
     """For a target that changed within one release of Megatron, or with torch's."""
     return parameter in signature_of(function).parameters

@@ -4,7 +4,7 @@ These are the names that patches are written with.
 """
 
 from npu_adapter.patching.frameworks import Framework
-from npu_adapter.patching.in_call import Original, Overlay, bind, holding, signature_of, swapped
+from npu_adapter.patching.in_call import Original, Overlay, bind, holding, passed, swapped
 from npu_adapter.patching.patch import Family, Fix, Patch, StandIn, Target
 from npu_adapter.patching.wrap import (
     around,
@@ -31,9 +31,9 @@ __all__ = [
     "deferred",
     "holding",
     "instead",
+    "passed",
     "provides",
     "returning",
-    "signature_of",
     "swapped",
     "while_on",
 ]

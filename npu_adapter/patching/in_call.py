@@ -93,6 +93,17 @@ def _form_of(function: Callable[..., Any], count: int, *keywords: str) -> _Form:
     )
 
 
+def passed(function: Callable[..., Any], args: Any, kwargs: Any) -> dict[str, Any]:
+    """The arguments that a call names or passes by position, without defaults. It checks none."""
+    return dict(zip(_positional(function), args, strict=False), **kwargs)
+
+
+@functools.cache
+def _positional(function: Callable[..., Any]) -> tuple[str, ...]:
+    parameters = signature_of(function).parameters.values()
+    return tuple(each.name for each in parameters if each.kind < each.VAR_POSITIONAL)
+
+
 @contextlib.contextmanager
 def swapped(owner: Any, **values: Any) -> Iterator[None]:
     """Give an object or a module other attributes, or a dictionary other items, for a while."""

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from npu_adapter.patching import Fix, Original, Patch, Target, around, signature_of
+from npu_adapter.patching import Fix, Original, Patch, Target, around, passed
 
 _CONTEXT = "megatron.core.inference.contexts.dynamic_context:DynamicInferenceContext"
 
@@ -27,7 +27,7 @@ PATCH = Patch(
 def with_yarn_scale(original: Original, *args: Any, **kwargs: Any) -> Any:
     from megatron.core.models.common.embeddings import yarn_rotary_pos_embedding as yarn
 
-    given = signature_of(original).bind(*args, **kwargs).arguments
+    given = passed(original, args, kwargs)
     if "mscale" not in given:
         kwargs["mscale"] = yarn._yarn_get_concentration_factor_from_config(given["config"])
     return original(*args, **kwargs)

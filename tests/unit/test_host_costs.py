@@ -1,10 +1,11 @@
 """What keeps a layer cheap for the host. benchmarks/step.py has the limits."""
 
 import inspect
+import sys
 
 import pytest
 
-from npu_adapter.patching import around, bind
+from npu_adapter.patching import around, bind, passed
 from tests.support import generation
 from tests.support.ranks import has_npu, on_npu
 
@@ -45,6 +46,11 @@ def test_a_call_that_does_not_fit_is_refused_every_time():
             bind(plain, args, kwargs)
 
 
+def test_what_is_passed_has_no_defaults_and_may_be_incomplete():
+    assert passed(every_kind, (1, 2, 6, 7), {"z": 9}) == {"a": 1, "b": 2, "c": 6, "z": 9}
+    assert passed(plain, (), {"c": 4}) == {"c": 4}
+
+
 def doubled(original, self):
     return 2 * original(self)
 
@@ -72,6 +78,30 @@ def calls_of(name):
 def test_a_layers_calls_are_few_and_do_not_grow_with_its_experts(name, most):
     (found,) = on_npu(calls_of, name)
     assert found["calls"] <= most and found["inspect"] == 0
+
+
+def callers_of_inspect():
+    """In all of a second request, whose steps have the forms of the first one's."""
+    case = generation.Case(new_tokens=3)
+    engine, callers = generation.start_engine(case), set()
+    generation.ask(engine, case)
+
+    def note(frame, event, _):
+        if event == "call" and frame.f_code.co_filename == inspect.__file__:
+            callers.add(frame.f_back.f_globals["__name__"])
+
+    sys.setprofile(note)
+    inspect.isclass(note)
+    generation.ask(engine, case)
+    sys.setprofile(None)
+    return callers
+
+
+@pytest.mark.megatron(since="0.13")
+def test_generation_does_not_call_inspect():
+    (callers,) = on_npu(callers_of_inspect)
+    assert __name__ in callers
+    assert not {name for name in callers if name.startswith("npu_adapter.")}
 
 
 def launches_of_the_last_step():

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from types import SimpleNamespace
 from typing import Any
 
@@ -11,7 +10,7 @@ from torch import Tensor
 
 from npu_adapter.errors import UnsupportedError
 from npu_adapter.parallel.context.order import zigzag_positions
-from npu_adapter.patching.in_call import Original
+from npu_adapter.patching.in_call import Original, bind
 
 _NOT_PER_TOKEN = ("attention_mask", "cu_seqlens", "cu_seqlens_padded", "max_seqlen")
 
@@ -36,7 +35,7 @@ def get_thd_batch_on_this_cp_rank(original: Original, *args: Any, **kwargs: Any)
     """Upstream's asserts a TransformerEngine version, unless there is one rank."""
     from megatron.core import parallel_state
 
-    given = inspect.signature(original).bind(*args, **kwargs).arguments
+    given = bind(original, args, kwargs).arguments
     ranks, rank = given.get("cp_size"), given.get("cp_rank")
     ranks = parallel_state.get_context_parallel_world_size() if ranks is None else ranks
     rank = parallel_state.get_context_parallel_rank() if rank is None else rank

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-_LOSSES = {f: inspect.signature(f) for f in (functional.cross_entropy, functional.nll_loss)}
+from npu_adapter.patching.in_call import bind
 
 
 class MeanOverAllTokens(TorchFunctionMode):
@@ -26,9 +25,7 @@ class MeanOverAllTokens(TorchFunctionMode):
         kwargs = kwargs or {}
         if func is not functional.cross_entropy and func is not functional.nll_loss:
             return func(*args, **kwargs)
-        call = _LOSSES[func].bind(*args, **kwargs)
-        call.apply_defaults()
-        given = call.arguments
+        given = bind(func, args, kwargs).arguments
         target, weight = given["target"], given["weight"]
         is_legacy = given["size_average"] is not None or given["reduce"] is not None
         # With probabilities for targets, no token is ignored.

@@ -15,7 +15,7 @@ from npu_adapter.ops.attention import Options
 from npu_adapter.ops.paged_attention import Requests, paged_attention, unpaged_attention
 from npu_adapter.patches.kernels.paged_attention.latents import latent_attention
 from npu_adapter.patches.kernels.paged_attention.positions import rotate_by_table
-from npu_adapter.patching import Original, signature_of
+from npu_adapter.patching import Original, passed
 
 T = TypeVar("T")
 
@@ -51,8 +51,8 @@ def _options(layer: Any, query: Tensor) -> Options:
 
 
 def flash_decode_and_prefill(original: Original, self: Any, *args: Any, **kwargs: Any) -> Tensor:
-    # Partial, since MLA leaves out is_decode_only from 0.16 to 0.19.
-    call = signature_of(original).bind_partial(self, *args, **kwargs).arguments
+    # It cannot be bound, since MLA leaves out is_decode_only from 0.16 to 0.19.
+    call = passed(original, (self, *args), kwargs)
     query, keys, lengths = call["q"].squeeze(1), call["k"], call["seqlens_k"]
 
     def read() -> Requests:
