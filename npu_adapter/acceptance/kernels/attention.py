@@ -200,7 +200,8 @@ def merged_blocks() -> str:
         first, second = (partial_forward(query, *pair, options)[0] for pair in pairs)
         got = merge(first._replace(output=first.output.float()), second)
         wanted = plain.attention(q, k, v, hidden).squeeze(1)
-        errors.append(close("the merged result", got.output, wanted, torch.bfloat16))
+        for output in got.output, merge(first, second).output:
+            errors.append(close("the merged result", output, wanted, torch.bfloat16))
         wanted = torch.logaddexp(first.lse().cpu(), second.lse().cpu())
         errors.append(close("the log-sum-exp", got.lse(), wanted, torch.float32))
     return margin(*errors)

@@ -77,7 +77,8 @@ def _plain(*args: Any) -> tuple[Tensor, ...]:
     sums = [total * (own - highest).exp() for own, total in (first, second)]
     total = sums[0] + sums[1]
     share = call.by_query((sums[1] / total)[..., 0], before)
-    return torch.lerp(before, block, share[..., None]), highest, total
+    output = torch.lerp(before.to(share.dtype), block.to(share.dtype), share[..., None])
+    return output.to(before.dtype), highest, total
 
 
 def _compare(result: Sequence[Tensor], *args: Any) -> Iterator[Comparison]:

@@ -48,6 +48,11 @@ class _Ring:
     key_shape: torch.Size
     value_shape: torch.Size
 
+    @property
+    def merges_once(self) -> bool:
+        """Only under a window does a step hold a query in more than one call."""
+        return self.group.size() == 2 and self.options.band in ((None, None), (None, 0))
+
     def split(self, flat: Tensor) -> tuple[Tensor, Tensor]:
         keys = self.key_shape.numel()
         return flat[:keys].view(self.key_shape), flat[keys:].view(self.value_shape)
@@ -85,7 +90,7 @@ class _Ring:
 class _RingAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, query: Tensor, own: Tensor, sink: Tensor | None, ring: _Ring) -> Tensor:
-        merged = _Merged(query, ring.value_shape[-1], sink)
+        merged = _Merged(query, ring.value_shape[-1], sink, ring.merges_once and sink is None)
         ctx.ring, ctx.replays = ring, []
         for key, value, calls in ring.steps(own):
             for call in calls:
@@ -134,15 +139,19 @@ class _RingAttention(torch.autograd.Function):
 
 
 class _Merged:
-    """Attention over the blocks so far, in fp32.
+    """Attention over the blocks so far.
 
-    While one call after the other has the same queries, their part stays as the kernel has it. So
-    a block costs a cast and a merge, and under causality the queries change once in a ring.
+    While one call after the other has the same queries, their part stays as the kernel has it, and
+    under causality the queries change once in a ring.
+
+    The kernel takes and returns one dtype, and works in fp32. If no query is merged twice, it gets
+    the blocks as they are. Otherwise they are cast to fp32, or every step would add a rounding.
     """
 
-    def __init__(self, query: Tensor, width: int, sink: Tensor | None) -> None:
+    def __init__(self, query: Tensor, width: int, sink: Tensor | None, merges_once: bool) -> None:
         self._query, self._width, self._sink = query, width, sink
         self._wide = torch.promote_types(query.dtype, torch.float32)
+        self._dtype = query.dtype if merges_once else self._wide
         self._all: tuple[Tensor, Tensor] | None = None
         self._open: tuple[Call, Partial] | None = None
 
@@ -155,7 +164,7 @@ class _Merged:
             block = merge(self._open[1], block)
         elif self._open or self._sink is not None:
             block = merge(block.holding(*map(call.queries.take, self.whole())), block)
-        self._open = call, block._replace(output=block.output.to(self._wide))
+        self._open = call, block._replace(output=block.output.to(self._dtype))
 
     def whole(self) -> tuple[Tensor, Tensor]:
         """The output and the log-sum-exp of every query."""
@@ -174,7 +183,7 @@ class _Merged:
         lse = query.new_full(query.shape[:-1], -_HUGE, dtype=self._wide)
         if self._sink is not None:
             lse.copy_(self._sink)  # A key that every query sees, and whose value is zero.
-        return lse.new_zeros((*lse.shape, self._width)), lse
+        return lse.new_zeros((*lse.shape, self._width), dtype=self._dtype), lse
 
 
 def _sink_gradient(sink: Tensor, grad: Tensor, output: Tensor, lse: Tensor) -> Tensor:
