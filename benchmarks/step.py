@@ -90,7 +90,7 @@ ROWS = [
     Row("Qwen3-8B micro-batch, ms", DENSE, micro_batch_ms(DENSE), 718),
     Row("With its share of the optimizer", DENSE, micro_batch_ms(DENSE, True), 718),
     Row("Qwen3-30B-A3B micro-batch, ms", MOE, micro_batch_ms(MOE), 450),
-    Row("With its share of the optimizer", MOE, micro_batch_ms(MOE, True)),
+    Row("With its share of the optimizer", MOE, micro_batch_ms(MOE, True), 450),
     Row("What an fp32 router adds", f"{MOE}-fp32-router", micro_batch_ms(MOE), 8, less=MOE),
     Row("With all experts on the rank", f"{MOE}-one-rank", micro_batch_ms(MOE)),
     Row("Launches of a dense layer", DENSE, launches(DENSE), 43),

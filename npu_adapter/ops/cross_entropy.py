@@ -11,14 +11,19 @@ computed in fp32.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch_npu
 from torch import Tensor
 
+from npu_adapter.ops import chips
 from npu_adapter.ops.derivatives import first_order_only
+from npu_adapter.ops.guard import Guarded, rounded, samples
+from npu_adapter.ops.guard.limits import Comparison
+from npu_adapter.ops.recent import launch
 
 # Times this, fp16 probabilities keep all their bits down to 2e-9.
 _SCALE = 2.0**15
@@ -57,7 +62,12 @@ class _CrossEntropy(torch.autograd.Function):
         top = top.float()
         if is_sharded:
             top.clamp_(min=torch.finfo(torch.float32).min)
-        kept, top_share = _probabilities(rows, top_column, top if is_sharded else None)
+        if rows.dtype == torch.bfloat16 and not is_sharded:
+            top_share = _share_of_top(rows, top, top_column)
+            # It moves fewer bytes than a copy of fp32 blocks, and its arithmetic is fp32 too.
+            kept = torch.softmax(rows, -1)
+        else:
+            kept, top_share = _probabilities(rows, top_column, top if is_sharded else None)
         # The largest logit's probability is 1 / sum(exp(logit - largest)), and never underflows.
         total = top_share.reciprocal()
         if is_sharded:
@@ -99,6 +109,61 @@ class _CrossEntropy(torch.autograd.Function):
         return gradient.view(ctx.shape), None, None
 
 
+def _share_of_top(rows: Tensor, top: Tensor, top_column: Tensor) -> Tensor:
+    """The fp32 probability of each row's largest logit, which is `top`."""
+    # The wheel documents the kernel for A2 and A3, and cannot trace it.
+    if torch.compiler.is_compiling() or torch_npu.npu.get_soc_version() in chips.A5:
+        return _plain_share(rows, top, top_column)
+    return launch(_share, None, rows, top, top_column)
+
+
+def _kernel_share(rows: Tensor, top: Tensor, _: Tensor) -> Tensor:
+    """Given sums of one, the kernel's softmax is exp(logit - top), widened as it is read."""
+    top = top.flatten()
+    ones, sums = torch.ones_like(top), torch.empty_like(top)
+    for block in _quarters(rows):
+        own = top[block]
+        powers = torch_npu.npu_fused_cross_entropy_loss_with_max_sum(
+            own, ones[block], own, vocab_parallel_logits=rows[block]
+        )[1]
+        torch.sum(powers, 1, out=sums[block])
+        del powers
+    return sums.reciprocal_()[:, None]
+
+
+def _plain_share(rows: Tensor, top: Tensor, top_column: Tensor) -> Tensor:
+    share = torch.empty_like(top)
+    for block in _quarters(rows):
+        torch.gather(rows[block].float().softmax(-1), 1, top_column[block], out=share[block])
+    return share
+
+
+def _quarters(rows: Tensor) -> list[slice]:
+    """Blocks whose two fp32 copies need no more memory than the probabilities will."""
+    step = min(max(len(rows) // 4, _SMALLEST_BLOCK // rows.shape[1], 1), _most_rows(rows))
+    return [slice(start, start + step) for start in range(0, len(rows), step)]
+
+
+def _compare_share(share: Tensor, *operands: Tensor) -> Iterator[Comparison]:
+    for run in samples.runs(len(share)):
+        wanted = _plain_share(*(operand[run] for operand in operands))
+        yield Comparison("the largest probability", share[run], wanted)
+
+
+def _kind(rows: Tensor, *_: Tensor) -> Hashable:
+    return rounded(len(rows)), rows.shape[1], rows.is_contiguous()
+
+
+_share = Guarded(
+    "npu_fused_cross_entropy_loss_with_max_sum",
+    "cross_entropy",
+    _kernel_share,
+    _plain_share,
+    _kind,
+    _compare_share,
+)
+
+
 def _probabilities(rows: Tensor, top_column: Tensor, top: Tensor | None) -> tuple[Tensor, Tensor]:
     """Return the softmax as it is kept, and its fp32 value at `top_column`.
 
@@ -117,11 +182,8 @@ def _probabilities(rows: Tensor, top_column: Tensor, top: Tensor | None) -> tupl
         torch.gather(softmax, 1, top_column[block], out=share[block])
         if rows.dtype == torch.float16:
             torch.mul(softmax, _SCALE, out=kept[block])
-        elif top is not None:
+        else:
             kept[block].copy_(softmax)
-    if rows.dtype == torch.bfloat16 and top is None:
-        # It moves fewer bytes than that copy, and its arithmetic is fp32 too.
-        torch.softmax(rows, -1, out=kept)
     return kept, share
 
 

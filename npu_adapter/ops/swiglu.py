@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -10,8 +11,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from npu_adapter.ops.derivatives import differentiable_gradients
-from npu_adapter.ops.fallback import falls_back, why_not_kernel_input
-from npu_adapter.ops.guard import rowwise
+from npu_adapter.ops.fallback import kernel_takes
+from npu_adapter.ops.guard import Guarded, rounded, rowwise, samples
+from npu_adapter.ops.guard.limits import Comparison, Sum
 
 _forward = rowwise.by_rows(
     "npu_swiglu",
@@ -29,6 +31,35 @@ _backward = rowwise.by_rows(
 )
 
 
+def _kernel_scale_backward(grad: Tensor, y: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    """Both gradients of ``y * weights`` in one pass: each row is a token with a single expert."""
+    in_order = torch.arange(len(y), dtype=torch.int32, device=y.device)
+    return torch.ops.npu.npu_moe_token_unpermute_grad(y, grad, in_order, weights.contiguous())
+
+
+def _plain_scale_backward(grad: Tensor, y: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    for_weights = (y.float() * grad).sum(-1, keepdim=True).to(weights.dtype)
+    return (grad * weights).to(grad.dtype), for_weights
+
+
+def _compare_scale_backward(results: tuple[Tensor, ...], *args: Tensor) -> Iterator[Comparison]:
+    grad, y, weights = (samples.rows(x).float() for x in args)
+    yield Comparison("the rows' gradient", samples.rows(results[0]), grad * weights)
+    total = Sum(args[0].dtype)
+    total.add_terms((y * grad).mT)
+    yield Comparison("the weights' gradient", samples.rows(results[1]), total.value, total.slack())
+
+
+_scale_backward = Guarded(
+    "npu_moe_token_unpermute_grad",
+    "swiglu",
+    _kernel_scale_backward,
+    _plain_scale_backward,
+    lambda grad, y, weights: (y.dtype, y.shape[1], rounded(len(y)), weights.dtype),
+    _compare_scale_backward,
+)
+
+
 def swiglu(x: Tensor, bias: Tensor | None = None, weights: Tensor | None = None) -> Tensor:
     """`bias` is added first, and `weights` (``[..., 1]``) scale the rows of the result.
 
@@ -39,13 +70,13 @@ def swiglu(x: Tensor, bias: Tensor | None = None, weights: Tensor | None = None)
     if bias is not None:
         x = x + bias
     # An expert that gets no token is routine, and nothing to warn of.
-    if not x.numel() or falls_back("npu_swiglu", why_not_kernel_input(x)):
+    if not x.numel() or not kernel_takes("npu_swiglu", x):
         return _plain(x, weights)
     rows = x.contiguous().view(-1, x.shape[-1])
     if weights is not None:
         weights = weights.reshape(len(rows), 1)
-        if x.dtype == torch.bfloat16:  # CANN would widen all that wider weights multiply.
-            weights = weights.to(x.dtype)
+        if weights.dtype != x.dtype:
+            weights = weights.float()
     y = _SwiGLU.apply(rows, weights)
     return y.view(*x.shape[:-1], -1)
 
@@ -63,7 +94,8 @@ class _SwiGLU(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weights: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, weights)
         y = _forward(x)
-        return y if weights is None else y.mul_(weights)
+        narrows = y.dtype == torch.bfloat16  # CANN would widen all that wider weights multiply.
+        return y if weights is None else y.mul_(weights.to(y.dtype) if narrows else weights)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -72,12 +104,7 @@ class _SwiGLU(torch.autograd.Function):
             return differentiable_gradients(_plain, (x, weights), grad)
         weights_grad = None
         if ctx.needs_input_grad[1]:
-            y = _forward(x)
-            # In fp16 the products could overflow under a loss scale.
-            y = y.float() if y.dtype == torch.float16 else y
-            wider = torch.promote_types(y.dtype, weights.dtype)
-            weights_grad = y.mul_(grad).sum(-1, keepdim=True, dtype=wider).to(weights.dtype)
-            del y
-        if weights is not None:
+            grad, weights_grad = _scale_backward(grad.contiguous(), _forward(x), weights)
+        elif weights is not None:
             grad = torch.mul(grad, weights, out=x.new_empty(grad.shape))
         return _backward(grad.contiguous(), x), weights_grad

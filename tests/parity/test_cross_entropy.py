@@ -1,13 +1,19 @@
 """Reference: stock Megatron's vocab_parallel_cross_entropy, and float64 torch."""
 
+import os
+from unittest import mock
+
 import pytest
 import torch
 
 from tests.support import gpt
-from tests.support.kernels import needs_emulator
+from tests.support.kernels import needs_emulator, traced_training
+from tests.support.moe import operators_of
 from tests.support.rank import device, on_npu_side
 from tests.support.ranks import on_npu, on_reference
+from tests.support.runs import assert_same_run
 
+KERNEL = "npu_fused_cross_entropy_loss_with_max_sum"
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
@@ -83,6 +89,44 @@ def test_training_matches_stock_megatron():
     assert found["grad_norms"] == pytest.approx(expected["grad_norms"], rel=1e-4)
 
 
+@pytest.mark.feature("Loss in blocks")
+def test_bf16_training_takes_the_sums_from_the_kernel():
+    job = gpt.Job(steps=3, vocabulary=1024, dtype=torch.bfloat16)
+    found, operators = on_npu(traced_training, job)[0]
+    assert f"npu::{KERNEL}" in operators
+    assert_same_run(found, on_reference(gpt.train, job)[0], 2e-2, relative=True)
+
+
+def on_each_route():
+    from npu_adapter.ops.cross_entropy import cross_entropy
+    from npu_adapter.ops.fallback import fallbacks, missing
+
+    whole, target, upstream = list(cases())[1]
+
+    def run():
+        logits = whole.to(device()).requires_grad_()
+        loss = cross_entropy(logits, target.to(device()), None)
+        return loss.detach(), *torch.autograd.grad(loss, logits, upstream.to(device()))
+
+    routes = [operators_of(run)]
+    with mock.patch.dict(os.environ, NPU_ADAPTER_CHIP="A5"):
+        routes.append(operators_of(run))
+    assert not fallbacks
+    missing.add(KERNEL)
+    routes.append(operators_of(run))
+    assert [operator for operator, _ in fallbacks] == [KERNEL]
+    assert [f"npu::{KERNEL}" in operators for _, operators in routes] == [True, False, False]
+    return [results for results, _ in routes]
+
+
+@needs_emulator
+def test_an_a5_and_a_cann_without_the_kernel_get_the_same_in_plain_torch():
+    on_kernel, *others = on_npu(on_each_route)[0]
+    for loss, gradient in others:
+        torch.testing.assert_close(loss, on_kernel[0], rtol=1e-6, atol=2e-6)
+        torch.testing.assert_close(gradient, on_kernel[1])
+
+
 def cost_of_the_loss(patched):
     import npu_adapter
     from npu_adapter import emulator
@@ -97,8 +141,10 @@ def cost_of_the_loss(patched):
     emulator.reset_usage()
     resting = emulator.usage().peak_memory
     cross_entropy.vocab_parallel_cross_entropy(logits, target).sum().backward()
-    used = emulator.usage()
-    return (used.peak_memory - resting) / logits.numel(), used.syncs.total()
+    held = emulator.usage().peak_memory - resting
+    emulator.reset_usage()  # The guard has waited for its one check.
+    cross_entropy.vocab_parallel_cross_entropy(logits, target).sum().backward()
+    return held / logits.numel(), emulator.usage().syncs.total()
 
 
 @needs_emulator

@@ -55,6 +55,27 @@ def test_values_and_gradients_match_stock_in_single_and_mixed_dtypes(both_sides,
     assert [t.dtype for t in ours] == [t.dtype for t in stock]
     assert distance(ours, stock) < TOLERANCE[BF16 if BF16 in case else F32]
     assert {KERNEL, f"{KERNEL}_backward"} <= operators
+    assert ("npu::npu_moe_token_unpermute_grad" in operators) == ("weights" in case)
+
+
+def with_odd_weights():
+    """Strided float64 weights with a zero among them, and each input frozen in turn."""
+    from megatron.core.fusions.fused_bias_swiglu import weighted_bias_swiglu_impl
+
+    found = []
+    for trained in (0, 1), (0,), (1,):
+        torch.manual_seed(0)
+        inputs = sample(12, 16), sample(12, 2).double().index_fill(0, torch.tensor(3), 0)
+        x, weights = (t.to(device()).requires_grad_(i in trained) for i, t in enumerate(inputs))
+        y = weighted_bias_swiglu_impl(x, None, weights[:, :1])
+        found += with_gradients(y, *((x, weights)[i] for i in trained))
+    return found
+
+
+def test_zero_strided_and_frozen_weights_get_stock_megatrons_gradients():
+    ours, stock = (side(with_odd_weights)[0] for side in (on_npu, on_reference))
+    assert [t.dtype for t in ours] == [t.dtype for t in stock]
+    assert distance(ours, stock) < TOLERANCE[F32]
 
 
 def edges():

@@ -37,6 +37,20 @@ def swiglu(dtype, rows=70, width=48):
     return with_gradients(swiglu(x), x)
 
 
+def weighted_swiglu(dtype):
+    from npu_adapter.ops.swiglu import swiglu
+
+    x, weights = numbers(70, 48, dtype=dtype), numbers(70, 1, dtype=torch.float32)
+    return with_gradients(swiglu(x, None, weights), x, weights)
+
+
+def loss(dtype):
+    from npu_adapter.ops.cross_entropy import cross_entropy
+
+    logits = numbers(70, 200)  # Only bf16 has a kernel.
+    return with_gradients(cross_entropy(logits, torch.randint(200, [70]).to("npu"), None), logits)
+
+
 def rope(dtype, interleaved=False):
     from npu_adapter.ops.rope import rotate
 
@@ -83,14 +97,14 @@ def ring_step(dtype):
     return [output, *attention.block_backward(grad, q, k, v, output, lse + 1, options, replay)]
 
 
-def ring_merge(dtype, packed=False, width=16):
+def ring_merge(dtype, packed=False, width=16, wide=True):
     from npu_adapter.ops.attention import Options, Packing, partial_forward
     from npu_adapter.ops.attention.merge import merge
 
     q, k, v = (numbers(40, *[2] * (not packed), 2, width, dtype=dtype) for _ in range(3))
     options = Options(0.25, packing=Packing((9, 40), (9, 40)) if packed else None)
     first, second = (partial_forward(q, *pair, options)[0] for pair in ((k, v), (v, k)))
-    merged = merge(first._replace(output=first.output.float()), second)
+    merged = merge(first._replace(output=first.output.float()) if wide else first, second)
     return [merged.output, merged.lse()]
 
 
@@ -173,12 +187,15 @@ CALLS = {
     **{extra: but(attention, extra=extra) for extra in ("mask", "bias", "sink", "logits")},
     "tanh": but(gelu, approximate="tanh"),
     "wide swiglu": but(swiglu, rows=3, width=2**16 + 64),
+    "routing weights": weighted_swiglu,
+    "loss": loss,
     "interleaved": but(rope, interleaved=True),
     "packed": but(attention, packed=True),
     "packed sink": but(attention, packed=True, extra="sink"),
     "window": but(attention, window=(7, 0)),
     "both ways": but(attention, causal=False),
     "merge": ring_merge,
+    "single merge": but(ring_merge, wide=False),
     "packed merge": but(ring_merge, packed=True, width=64),
     "narrow packed merge": but(ring_merge, packed=True),
     "dropout": but(attention, dropout=0.1),
@@ -286,6 +303,7 @@ ATTENTION, ADD, PAGED = (
 )
 BY_MAP, SOFTMAX = "npu_moe_token_permute_with_routing_map", "npu_scaled_masked_softmax"
 MERGE = "npu_ring_attention_update"
+WEIGHTS, LOSS = "npu_moe_token_unpermute_grad", "npu_fused_cross_entropy_loss_with_max_sum"
 INDEXER, SPARSE = "npu_lightning_indexer", "npu_sparse_flash_attention"
 SPARSE_LOSS, DENSE_LOSS = (f"npu_{k}_lightning_indexer_grad_kl_loss" for k in ("sparse", "dense"))
 #: By operator and description: the call that meets the fault, and the fault.
@@ -301,6 +319,10 @@ FAULTS = {
     ("npu_swiglu", "stride"): ("wide swiglu", called_with(stride_cut_to_16_bits)),
     ("npu_swiglu", "NaN"): ("swiglu", result_changed(lambda x: x[0].fill_(torch.nan))),
     ("npu_swiglu_backward", "stale"): ("swiglu", stale()),
+    (WEIGHTS, "last row"): ("routing weights", last_row_dropped(0)),
+    (WEIGHTS, "5% for the weights"): ("routing weights", scaled(1)),
+    (LOSS, "last column"): ("loss", last_column_dropped(1)),
+    (LOSS, "5%"): ("loss", scaled(1)),
     ("npu_rotary_mul", "halves"): ("interleaved", called_with(lambda *a: (*a[:3], "half"))),
     ("npu_rotary_mul_backward", "5%"): ("rope", scaled(0)),
     (SOFTMAX, "mask"): ("softmax", called_with(mask_ignored)),
@@ -323,6 +345,7 @@ FAULTS = {
     (f"{ATTENTION}_grad", "5% for the sink"): ("packed sink", scaled(4)),
     (f"{ATTENTION}_grad", "mask"): ("mask", called_with(atten_mask=None)),
     (MERGE, "5%"): ("merge", scaled(0)),
+    (MERGE, "last row"): ("single merge", last_row_dropped(0)),
     (MERGE, "sums of 5%"): ("narrow packed merge", scaled(2)),
     (MERGE, "order of statistics"): ("packed merge", called_with(input_softmax_layout="TND")),
     (PAGED, "5%"): ("paged", scaled(0)),

@@ -30,6 +30,22 @@ def with_and_without_bias() -> str:
     )
 
 
+@check("fp32 routing weights scale bf16 rows", "swiglu", name="routing_weights")
+def wide_weights() -> str:
+    """Rows of Qwen3's and Mixtral's experts. The backward kernel cuts the wider into pieces."""
+    errors = []
+    for rows, width in (300, 768), (5, 14336):
+        errors.append(
+            compare(
+                lambda x, weights: swiglu(x, None, weights.float()),
+                lambda x, weights: plain_swiglu(x) * weights,
+                {"the input": noise(rows, 2 * width), "the weights": noise(rows, 1)},
+                [torch.bfloat16],
+            )
+        )
+    return margin(*errors)
+
+
 @check("gpt-oss's clamped activation on npu_swiglu", "swiglu", name="quick_geglu")
 def clamped() -> str:
     def plain(x: Tensor, weights: Tensor) -> Tensor:

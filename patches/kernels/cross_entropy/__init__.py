@@ -1,6 +1,6 @@
 """Megatron's loss makes an fp32 copy of the logits and passes over it six times. It also assigns
-through boolean masks, for which an NPU's host waits. Here it works in blocks of rows, moves half
-the bytes, and leaves the logits as they were.
+through boolean masks, for which an NPU's host waits. Here it works in blocks of rows, moves at
+most half the bytes, and leaves the logits as they were.
 
 Retire it when torch_npu has a vocabulary-parallel loss that is as accurate.
 """
@@ -23,5 +23,5 @@ PATCH = Patch(
             _in_blocks,
         ),
     ],
-    feature=["npu_adapter.ops.cross_entropy:cross_entropy"],
+    operators=["npu_fused_cross_entropy_loss_with_max_sum"],
 )

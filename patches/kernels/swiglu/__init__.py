@@ -45,5 +45,5 @@ PATCH = Patch(
             shared=True,
         ),
     ],
-    operators=["npu_swiglu", "npu_swiglu_backward"],
+    operators=["npu_swiglu", "npu_swiglu_backward", "npu_moe_token_unpermute_grad"],
 )

@@ -60,7 +60,7 @@ def test_attention_costs_the_keys_that_it_sees_and_the_loss_its_measured_bytes()
     assert found["decode"] == each_pair * 1024
     causal = each_pair * (256**2 + 512**2) / 2
     assert [found["prefill"], found["training"]] == pytest.approx([causal, causal])
-    assert found["loss"] / (ROWS * VOCABULARY) == pytest.approx(24, abs=0.5)
+    assert found["loss"] / (ROWS * VOCABULARY) == pytest.approx(20, abs=0.5)
 
 
 def passes_over_a_matrix():
