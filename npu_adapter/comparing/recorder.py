@@ -22,7 +22,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from npu_adapter.comparing import ends, micro_batches, options
+from npu_adapter.comparing import ends, micro_batches, options, saves
 from npu_adapter.comparing.files import Record, Writer
 from npu_adapter.comparing.micro_batches import Layout, MicroBatch
 from npu_adapter.comparing.replay import Replay, can_reroute
@@ -123,6 +123,10 @@ class Recorder:
             classes += each.__subclasses__()
             self._wrap(each, "step", self._megatrons_step)
 
+    def _guard_saves(self) -> None:
+        for guard in saves.guards(_say, self._stop):
+            self._wrap(*guard)
+
     def _entries(self, model: nn.Module) -> dict[str, Any]:
         from npu_adapter.comparing.parameters import entries_of
 
@@ -139,8 +143,7 @@ class Recorder:
         if self._chunks[model].taps is None:
             self._chunks[model].taps = Taps(model, self)
             self._wrap_optimizers()
-            if training := sys.modules.get("megatron.training.training"):
-                self._wrap(training, "save_checkpoint", _leave_the_save_out)
+            self._guard_saves()
             if _turn_dropout_off(self._owners.get(model, model)):
                 _say("dropout is off, since no two kinds of device draw the same masks")
         batch = None
@@ -225,14 +228,17 @@ class Recorder:
     def _before_step(self, optimizer: Any) -> None:
         """The job ends here and not after its last recorded step, so that it can log that one."""
         if self._is_done:
-            _say(f"{self._step} steps are in {self._request.out}. The job stops here")
-            dist.barrier()
-            raise SystemExit(0)
+            self._stop()
         if self.tape:
             from npu_adapter.comparing.parameters import Snapshot
 
             chunks = [(self._owners.get(m, m), self._entries(m)) for m in self._passes]
             self._snapshot = Snapshot(chunks, optimizer)
+
+    def _stop(self) -> None:
+        _say(f"{self._step} steps are in {self._request.out}. The job stops here")
+        dist.barrier()
+        raise SystemExit(0)
 
     def _after_step(self, optimizer: Any, succeeded: Any, norm: Any) -> None:
         tape, snapshot = self.tape, self._snapshot
@@ -284,11 +290,6 @@ class Recorder:
 def _is_a(module: nn.Module, name: str) -> bool:
     """By name, since Megatron is only half imported when the recorder starts."""
     return any(c.__name__ == name and "megatron" in c.__module__ for c in type(module).__mro__)
-
-
-def _leave_the_save_out(*_: Any, **__: Any) -> None:
-    """The real job would resume from steps without dropout, or with another job's inputs."""
-    _say("no checkpoint is saved while a job is recorded")
 
 
 def _say(text: str) -> None:

@@ -22,7 +22,7 @@ def record(out, world, tool, **options):
 @pytest.mark.long
 def test_two_layouts_agree(training, tmp_path):
     first, second = tmp_path / "stock swift", tmp_path / "swift"
-    options = {**training("qwen3_moe"), "tuner_type": "full", "train_iters": 4}
+    options = {**training("qwen3_moe"), "tuner_type": "full", "train_iters": 4, "save_steps": 1}
     record(first, 1, ["--steps", "2"], **options, padding_free=False)
     layout = {"tensor_model_parallel_size": 2, "sequence_parallel": True}
     record(second, 2, ["--against", first], **options, **layout)

@@ -13,7 +13,7 @@ from npu_adapter.cli.main import main
 from npu_adapter.comparing import files, findings, training
 from tests.support.command import npu_adapter
 from tests.support.gpt import Job, Trainer
-from tests.support.ranks import ROOT, has_npu, on_reference
+from tests.support.ranks import ROOT, has_npu, on_npu, on_reference
 from tests.support.recording import recording
 
 LOOPBACK = "--rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0 --local-addr=127.0.0.1"
@@ -53,6 +53,42 @@ def copy(records, tmp_path):
 def test_recording_changes_no_number_but_turns_dropout_off(records):
     plain, recorded, with_dropout = records[1]
     assert plain == recorded == with_dropout
+
+
+def save_while_recorded(folder):
+    import torch
+    import torch.distributed.checkpoint as dcp
+    from megatron.core import parallel_state
+    from megatron.core.dist_checkpointing import save
+
+    def files():
+        found = (folder / "run").rglob("*")
+        return {p: p.read_bytes() for p in found if p.is_file() and p.name != "lock"}
+
+    Trainer(Job(batch=1)).save(folder / "run/megatron")
+    dcp.save({"step": torch.zeros(1)}, checkpoint_id=folder / "run/dcp")
+    torch.save(0, folder / "run/model.pt")
+    before, ends = files(), []
+    with recording(folder / "record"):
+        parallel_state.destroy_model_parallel()
+        trainer = Trainer(Job(batch=1))
+        trainer.run(1)
+        torch.save(1, folder / "run/model.pt")
+        assert pickle.loads(pickle.dumps(torch.ones(1))) == 1
+        for saving in (
+            lambda: trainer.save(folder / "run/new"),
+            lambda: save(trainer.sharded_state(), str(folder / "run/megatron")),
+            lambda: dcp.save({"step": torch.ones(1)}, checkpoint_id=folder / "run/dcp"),
+        ):
+            with pytest.raises(SystemExit) as end:
+                saving()
+            ends.append(end.value.code)
+    return ends, files() == before
+
+
+def test_a_recorded_loop_leaves_a_real_runs_checkpoints_alone(tmp_path):
+    assert on_npu(save_while_recorded, tmp_path) == [([0, 0, 0], True)]
+    assert files.Record(tmp_path / "record").steps == 1
 
 
 def test_two_records_of_one_job_agree(records, capsys):
