@@ -28,6 +28,7 @@ PATCH = Patch(
             f"{_CONTEXT}.add_request(self, req, ...)",
             around(f"{__name__}.logic:note_next_prompt_token"),
             until="0.19",
+            shared=True,
         ),
         Target(
             "<calculate_log_probs>(self, logits, new_tokens, ...)",
