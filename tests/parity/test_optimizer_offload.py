@@ -121,3 +121,43 @@ def test_a_save_right_after_a_load_holds_the_loaded_weights_in_full_precision():
 def test_off_the_optimizer_cannot_be_built():
     with pytest.raises(RankFailure, match="non-leaf"):
         on_npu(without, "optimizer_offload", train, MIXED.but(optimizer=OFFLOAD))
+
+
+def streams_of_a_step():
+    """The emulator shows no race, so this looks at where work is queued and what is waited for."""
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    overlapped = {**OFFLOAD, "overlap_cpu_optimizer_d2h_h2d": True}
+    run = Resumable(MIXED.but(optimizer=overlapped, ddp={"grad_reduce_in_fp32": False}))
+    run.run(1)
+    (offloading,) = (part.optimizer for part in run.optimizer.chained_optimizers)
+    main, casts, unawaited = torch.npu.current_stream(), set(), set()
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            result, stream = op(*args, **(kwargs or {})), torch.npu.current_stream()
+            if op is torch.ops.aten._to_copy.default and result.is_npu and args[0].is_npu:
+                casts.add(stream.stream_id)
+            if op is torch.ops.aten.copy_.default and result.is_npu and stream != main:
+                unawaited.add(stream.stream_id)
+            return result
+
+    record, wait = torch.npu.Event.record, torch.npu.Event.wait
+
+    def recording(event, stream):
+        event.source = stream.stream_id
+        record(event, stream)
+
+    def waiting(event, stream):
+        if stream == main:
+            unawaited.discard(event.source)
+        wait(event, stream)
+
+    torch.npu.Event.record, torch.npu.Event.wait = recording, waiting
+    with Watch():
+        offloading.step()
+    return casts == {main.stream_id}, unawaited
+
+
+def test_with_overlap_no_stream_reads_what_another_still_writes():
+    assert on_npu(streams_of_a_step) == [(True, set())]

@@ -7,6 +7,10 @@ Its copies on the host also go stale, and the next step then undoes a load. Up t
 ``reload_model_params`` misses those of fp32 parameters, and on 0.12 all. On every release, a job in
 fp32 does not even call it.
 
+With ``overlap_cpu_optimizer_d2h_h2d``, 16-bit gradients that stay on the device are widened on a
+stream that their step does not wait for (to 0.20), and the next forward pass does not wait for the
+new weights (to 0.15).
+
 Retire it when Megatron offloads fp32 parameters with torch's Adam, and reads them at each step.
 """
 
@@ -42,5 +46,9 @@ PATCH = Patch(
     ],
     after=["optimizer_precision"],
     feature=[f"{__name__}.logic:set_gradients"],
-    fix=Fix([], "With --optimizer-cpu-offload, the first step can undo a load."),
+    fix=Fix(
+        [],
+        "With --optimizer-cpu-offload, the first step can undo a load. Up to 0.20, overlapped "
+        "copies can be read unfinished.",
+    ),
 )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 
 from npu_adapter.mcore.optimizer.torch_state import is_offloading
-from npu_adapter.patching import Original, bind
+from npu_adapter.patching import Original, bind, swapped
 
 
 def with_detached_shards(original: Original, *args: Any, **kwargs: Any) -> Any:
@@ -36,17 +37,37 @@ def set_gradients(original: Callable[..., None], self: Any) -> None:
     """An fp32 parameter that stays on the device has no copy, and only copies get a gradient."""
     # Ahead of the gradients, on their stream: the host's step waits for those.
     _read_fp32_weights(self, non_blocking=True)
-    original(self)
-    for param, stepped in self.param_to_inner_param.items():
-        gradient = getattr(param, "decoupled_grad", None)
-        if stepped is param and gradient is not None:
-            param.grad = gradient.to(param.dtype)
+    with contextlib.ExitStack() as stack:
+        for param, gradient in vars(self).pop("widened_gradients", {}).items():
+            stack.enter_context(swapped(param, decoupled_grad=gradient))
+        original(self)
+        for param, stepped in self.param_to_inner_param.items():
+            gradient = getattr(param, "decoupled_grad", None)
+            if stepped is param and gradient is not None:
+                param.grad = gradient.to(param.dtype)
 
 
 def register_hooks(original: Callable[..., None], self: Any) -> None:
     """A checkpoint holds the host's copies, also one that is saved before the next step."""
     original(self)
     self.register_state_dict_pre_hook(_read_fp32_weights)
+    if self.overlap_cpu_optimizer_d2h_h2d and not hasattr(self, "_set_gpu_optimizer_grads"):
+        self.register_step_pre_hook(_widen_gradients)
+        self.register_step_post_hook(_wait_for_weights)
+
+
+def _widen_gradients(optimizer: Any, args: Any, kwargs: Any) -> None:
+    """On the stream that steps them, which leaves the copying stream nothing to cast."""
+    optimizer.widened_gradients = {
+        param: gradient.to(stepped.dtype)
+        for param, stepped in optimizer.param_to_inner_param.items()
+        if param not in optimizer.gpu_params_map_cpu_copy
+        and (gradient := getattr(param, "decoupled_grad", param.grad)) is not None
+    }
+
+
+def _wait_for_weights(optimizer: Any, args: Any, kwargs: Any) -> None:
+    torch.npu.current_stream().wait_stream(optimizer._h2d_stream)
 
 
 @torch.no_grad()
