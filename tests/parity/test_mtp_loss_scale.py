@@ -17,6 +17,14 @@ def test_multi_token_prediction_counts_the_tokens_of_whole_sequences():
     assert_as_on_one_rank([(job.given(context_parallel_size=2), job) for job in (ahead, late)])
 
 
+@pytest.mark.slow
+@pytest.mark.megatron(since="0.20")
+def test_it_counts_whole_sequences_with_an_input_mask():
+    some = Job(counted=(2, 14), pictures=(5, 6, 9), config=AHEAD)
+    jobs = some, some.given(**PER_TOKEN)
+    assert_as_on_one_rank([(job.given(context_parallel_size=2), job) for job in jobs])
+
+
 def predict_without_targets():
     trainer = Trainer(Job(counted=(0, 1), config=AHEAD))
     inputs = trainer.model_inputs(trainer.micro_batches()[0])

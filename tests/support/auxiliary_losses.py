@@ -24,6 +24,7 @@ class Job(gpt.Job):
     micro_batch: int = 2
     counted: tuple = (0, 16)  # The positions that have a loss.
     padded: bool = False  # The routers are told that the others are padding.
+    pictures: tuple = ()  # The positions from which multi-token prediction must not go on.
 
     def given(self, **config):
         return self.but(config={**self.config, **config})
@@ -46,6 +47,9 @@ class Trainer(gpt.Trainer):
         if self.config.context_parallel_size > 1:
             inputs = cut_batch(inputs)
         self.mask = inputs["loss_mask"]
+        if self.job.pictures:
+            positions = inputs["position_ids"]
+            inputs["mtp_input_mask"] = sum(positions == p for p in self.job.pictures) == 0
         return {**inputs, "padding_mask": self.mask == 0} if self.job.padded else inputs
 
     def loss(self, token_losses):

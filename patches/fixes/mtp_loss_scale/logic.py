@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -62,26 +62,43 @@ def postprocess(original: Original, self: Any, *args: Any, **kwargs: Any) -> Any
 
 
 def process_mtp_loss(original: Original, *args: Any, **kwargs: Any) -> Any:
-    given = bind(original, args, kwargs).arguments
+    call = bind(original, args, kwargs)
+    given = call.arguments
     config, group = given["config"], given["cp_group"]
     targets = given.get("input_ids") if given["labels"] is None else given["labels"]
-    # On 0.20 these two take their count from elsewhere.
-    counts_itself = given.get("mtp_input_mask") is not None or (
-        getattr(config, "attention_cp_layout", None) == "contiguous"
-    )
-    if group is None or group.size() == 1 or targets is None or counts_itself:
+    if group is None or group.size() == 1 or targets is None:
         return original(*args, **kwargs)
     module = sys.modules[original.__module__]
-    weight: Tensor | float = 1.0
-    if config.calculate_per_token_loss:
-        # The gradients will be divided by the main loss's tokens.
-        mask = torch.ones_like(targets) if given["loss_mask"] is None else given["loss_mask"]
-        if given["labels"] is None:
-            packing = given["packed_seq_params"]
-            mask, _ = module.roll_tensor(mask, cp_group=group, packed_seq_params=packing)
-        weight = _mean_over(group, mask.sum())
+
+    def rolled(mask: Tensor) -> Tensor:
+        packing = given["packed_seq_params"]
+        return module.roll_tensor(mask, cp_group=group, packed_seq_params=packing)[0]
+
+    mask = torch.ones_like(targets) if given["loss_mask"] is None else given["loss_mask"]
+    if given["labels"] is None:
+        mask = rolled(mask)
+    # With this option, the gradients will be divided by the main loss's tokens.
+    weight = _mean_over(group, mask.sum()) if config.calculate_per_token_loss else 1.0
+    if (is_valid := given.get("mtp_input_mask")) is not None:
+        shares = _shares(mask, is_valid.bool().to(mask.dtype), rolled, group)
+        losses = given["compute_language_model_loss"]
+        given["compute_language_model_loss"] = lambda *a, **k: losses(*a, **k) * next(shares)
     with (
         swapped(config, calculate_per_token_loss=False),
         _counting_whole_sequences(module, config, group, weight),
     ):
-        return original(*args, **kwargs)
+        return original(*call.args, **call.kwargs)
+
+
+def _shares(
+    mask: Tensor, is_valid: Tensor, rolled: Callable[[Tensor], Tensor], group: dist.ProcessGroup
+) -> Iterator[Tensor]:
+    """With an input mask, 0.20 counts each layer's tokens itself. This turns its division by the
+    rank's own count into one by the mean."""
+    all_valid = torch.ones_like(is_valid)
+    while True:
+        mask, is_valid = rolled(mask), rolled(is_valid)
+        all_valid = all_valid * is_valid
+        own = (mask * all_valid).sum()
+        mean = _mean_over(group, own)
+        yield own.clamp(min=1) / torch.where(mean > 0, mean, 1)
