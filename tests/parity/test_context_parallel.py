@@ -93,6 +93,13 @@ def test_what_cannot_work_is_refused_on_every_rank_with_the_numbers():
             assert error.startswith("UnsupportedError") and words in error
 
 
+@pytest.mark.megatron(since="0.17", until="0.18")
+def test_a_hybrid_schedule_that_cannot_run_backward_is_refused():
+    job = PLAIN.but(config={"hybrid_context_parallel": True})
+    (error,) = on_npu(error_of, transformer_config, job, init=False)
+    assert "--hybrid-context-parallel" in error and "0.19" in error
+
+
 MODEL = """--num-layers 2 --hidden-size 48 --num-attention-heads 6 --seq-length 32 --lr 0.1
 --max-position-embeddings 64 --micro-batch-size 1 --train-iters 1 --vocab-size 64
 --tokenizer-type NullTokenizer --transformer-impl local --no-gradient-accumulation-fusion"""

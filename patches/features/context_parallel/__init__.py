@@ -4,7 +4,7 @@ does the code that cuts packed batches. This supplies Ulysses and ring attention
 Retire it when Megatron's core attention can span ranks by itself.
 """
 
-from npu_adapter.mcore.options.conditions import WITHOUT_TE, before
+from npu_adapter.mcore.options.conditions import WITHOUT_TE, before, since
 from npu_adapter.mcore.options.declarations import (
     CheckArguments,
     CheckConfig,
@@ -66,6 +66,11 @@ PATCH = Patch(
             "mtp_num_layers",
             "it shifts its targets within each rank's tokens; use Megatron 0.14 or later",
             only_if=Condition("with context parallelism", spans_ranks) & before("0.14"),
+        ),
+        Refusal(
+            "hybrid_context_parallel",
+            "its backward pass raises; use Megatron 0.19 or later",
+            only_if=since("0.17") & before("0.19"),
         ),
         Refusal(
             "dataloader_inter_document_masking",
