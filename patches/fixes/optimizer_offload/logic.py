@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch_npu
 
 from npu_adapter.mcore.optimizer.torch_state import is_offloading
 from npu_adapter.patching import Original, bind, swapped
@@ -67,7 +68,7 @@ def _widen_gradients(optimizer: Any, args: Any, kwargs: Any) -> None:
 
 
 def _wait_for_weights(optimizer: Any, args: Any, kwargs: Any) -> None:
-    torch.npu.current_stream().wait_stream(optimizer._h2d_stream)
+    torch_npu.npu.current_stream().wait_stream(optimizer._h2d_stream)
 
 
 @torch.no_grad()

@@ -18,7 +18,7 @@ def log_from_the_last_stage():
     if torch.distributed.get_rank() == 1:
         moe_utils.save_to_aux_losses_tracker("z_loss", torch.tensor(6.0, device=device()), 2, 3)
     logged, model = {}, {"num_layers": 2, "mtp_num_layers": 1}
-    moe_utils.track_moe_metrics(1.0, 0, None, None, logged, False, True, ["z_loss"], **model)
+    moe_utils.track_moe_metrics(1.0, 0, mock.Mock(), None, logged, False, True, ["z_loss"], **model)
     return float(logged["z_loss"])
 
 
