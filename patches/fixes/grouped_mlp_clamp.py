@@ -6,7 +6,7 @@ from npu_adapter.patching import Fix, Original, Patch, Target, around
 
 PATCH = Patch(
     "grouped_mlp_clamp",
-    "Clamps the local spec's grouped experts.",
+    "Clamps GroupedMLP's activation.",
     [
         Target(
             "megatron.core.transformer.moe.experts:GroupedMLP.__init__(self, ...)",
@@ -17,7 +17,7 @@ PATCH = Patch(
     until="0.16",
     shared=True,
     after=["swiglu", "parameter_marks"],
-    fix=Fix([], "GroupedMLP's activation is not clamped or shifted."),
+    fix=Fix([], "The local spec's grouped experts ignore clamps and offsets."),
 )
 
 

@@ -10,7 +10,7 @@ from npu_adapter.patching import Fix, Original, Patch, Target, around
 
 PATCH = Patch(
     "mamba_uneven_stages",
-    "Cuts a Mamba stack into the stages asked for.",
+    "Gives Mamba uneven stages.",
     [
         Target(
             "megatron.core.ssm.mamba_block:"
@@ -20,7 +20,7 @@ PATCH = Patch(
     ],
     since="0.13",
     until="0.16",
-    fix=Fix(["#3399"], "Uneven pipeline stages can drop a Mamba model's last layers."),
+    fix=Fix(["#3399"], "Uneven pipeline stages can drop layers."),
 )
 
 

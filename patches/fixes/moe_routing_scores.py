@@ -21,7 +21,7 @@ PATCH = Patch(
             until="0.17",
         ),
     ],
-    fix=Fix(["#3673"], "Sigmoid and pre-softmax scores tie in 16 bits, which picks other experts."),
+    fix=Fix(["#3673"], "Sigmoid and pre-softmax scores tie in 16 bits."),
 )
 
 

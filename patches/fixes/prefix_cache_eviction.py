@@ -12,7 +12,7 @@ _holding = around(f"{__name__}:holding_the_prefix")
 
 PATCH = Patch(
     "prefix_cache_eviction",
-    "Evicts no prefix that a new request matches.",
+    "Evicts no matched prefix.",
     [
         Target(f"{_CONTEXT}.check_availability(self, req)", _holding),
         Target(f"{_CONTEXT}.add_request(self, req, ...)", _holding, shared=True),
@@ -24,7 +24,7 @@ PATCH = Patch(
     since="0.17",
     until="0.18",
     after=["generation_log_probs"],
-    fix=Fix(["#5822"], "With LRU eviction, a request can overwrite its own cached prefix."),
+    fix=Fix(["#5822"], "With LRU eviction, a request can overwrite its prefix."),
 )
 
 

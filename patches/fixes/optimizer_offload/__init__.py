@@ -49,6 +49,6 @@ PATCH = Patch(
     fix=Fix(
         [],
         "With --optimizer-cpu-offload, the first step can undo a load. Up to 0.20, overlapped "
-        "copies can be read unfinished.",
+        "copies race.",
     ),
 )
