@@ -7,6 +7,7 @@ Retire it when LlamaFactory's mca workflow reads `finetuning_type`.
 
 from __future__ import annotations
 
+from importlib import import_module
 from typing import Any
 
 from npu_adapter.errors import UnsupportedError
@@ -73,9 +74,7 @@ def with_adapters(original: Original, chunks: Any, tuning: Any) -> None:
     original(chunks, tuning)
     if tuning.finetuning_type != "lora":
         return
-    import peft
-    from mcore_adapter import adapters
-
+    peft, adapters = import_module("peft"), import_module("mcore_adapter.adapters")
     (model,) = chunks.models
     adapters.apply_megatron_lora()
     adapters.set_linear_is_expert(model)

@@ -42,9 +42,9 @@ def test_the_trainer_gets_the_adapted_model_with_adapters_in_fp32(monkeypatch):
     adapted = torch.nn.Linear(2, 2, dtype=torch.bfloat16)
     adapted.weight.requires_grad_(False)
     peft = Mock(LoraConfig=dict, get_peft_model=Mock(return_value=adapted))
-    roll = Mock(**{"adapters.find_all_linear_modules.return_value": ["b", "a"]})
+    roll = Mock(**{"find_all_linear_modules.return_value": ["b", "a"]})
     monkeypatch.setitem(sys.modules, "peft", peft)
-    monkeypatch.setitem(sys.modules, "mcore_adapter", roll)
+    monkeypatch.setitem(sys.modules, "mcore_adapter.adapters", roll)
     chunks = SimpleNamespace(models=[base := Mock()], parameters=adapted.parameters)
     tuning = SimpleNamespace(**LORA, lora_rank=4, lora_alpha=8, lora_dropout=0.1)
 
