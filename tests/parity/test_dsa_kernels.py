@@ -24,7 +24,7 @@ TOY = {"heads": 4, "head": 8, "rope": 4, "latent": 16, "dtype": F32}
 REAL = {"heads": 32, "head": 128, "rope": 64, "latent": 512, "dtype": BF16}
 SPARSE = {"dsa_indexer_use_sparse_loss": True}
 SHARED = {"dsa_indexer_topk_freq": 2}
-PACK = [8, 4, 12]
+PACK, RAGGED = [8, 4, 12], [0, 1, 0, 9, 1, 1, 12, 0]
 #: What needs `pack`, `cp` or a setting of GLM's came with 0.19.
 CASES = {
     "dense loss": {},
@@ -33,19 +33,30 @@ CASES = {
     "evaluation": {"training": False},
     "tp": {"tp": 2},
     "tp, sparse loss": {"tp": 2, "config": SPARSE},
+    "shorter than the top-k": {"tokens": 5, "config": SPARSE},
+    "two tokens": {"tokens": 2, "tp": 2},
+    "an odd length, tp": {"tokens": 23, "tp": 2},
+    "frozen indexer": {"frozen": "indexer"},
+    "frozen base": {"frozen": "base", "config": SPARSE},
     "pack": {"pack": PACK},
-    "padding, by token": {"pack": PACK, "real": True, "config": {"calculate_per_token_loss": True}},
-    "padding, sparse loss": {"pack": PACK, "real": True, "config": SPARSE},
+    "padding, by token": {"pack": PACK, "real": 10, "config": {"calculate_per_token_loss": True}},
+    "padding, sparse loss": {"pack": PACK, "real": 10, "config": SPARSE},
     "cp": {"cp": 2},
     "cp, pack": {"cp": 2, "pack": PACK, "config": SPARSE},
     "cp, pack, dense loss": {"cp": 2, "pack": PACK},
     "shared": {"config": SHARED, "pack": PACK},
     "shared, sparse loss": {"config": SHARED | SPARSE, "cp": 2},
     "shared, evaluation": {"config": SHARED, "pack": PACK, "training": False},
+    "empty and one-token documents": {"pack": RAGGED, "config": SPARSE},
+    "the same, tp, dense loss": {"pack": RAGGED, "tp": 2, "real": 10},
+    "the same, shared": {"pack": RAGGED, "config": SHARED | SPARSE, "real": 10},
+    "cp, an empty document": {"cp": 2, "pack": [4, 0, 20], "real": 7},
+    "nothing but padding": {"pack": PACK, "real": 0, "tp": 2},
     "no relu": {"config": {"dsa_indexer_scoring_relu": False}},
 }
-EARLY = list(CASES)[:6]
+EARLY = list(CASES)[:11]
 ON_KERNELS = ["dense loss", "sparse loss", "tp, sparse loss", "cp, pack", "shared, sparse loss"]
+ON_KERNELS += ["shorter than the top-k", "empty and one-token documents"]
 
 
 def layers_of(sizes, case):
@@ -85,7 +96,8 @@ def inputs_of(sizes, case):
     from megatron.core.packed_seq_params import PackedSeqParams
     from megatron.core.transformer.enums import AttnMaskType
 
-    tokens, heads = TOKENS // case.get("cp", 1), sizes.heads // case.get("tp", 1)
+    tokens = case.get("tokens", TOKENS) // case.get("cp", 1)
+    heads = sizes.heads // case.get("tp", 1)
     batch = 1 if "pack" in case else 2
 
     def numbers(*shape):
@@ -106,8 +118,8 @@ def inputs_of(sizes, case):
         ends = torch.tensor([0, *case["pack"]]).cumsum(0).int().to(device())
         longest = {"max_seqlen_q": max(case["pack"]), "max_seqlen_kv": max(case["pack"])}
         packed = PackedSeqParams("thd", cu_seqlens_q=ends, cu_seqlens_kv=ends, **longest)
-        if case.get("real"):
-            packed.real_token_mask_q = (torch.arange(tokens) % 12 < 10).to(device())
+        if "real" in case:
+            packed.real_token_mask_q = (torch.arange(tokens) % 12 < case["real"]).to(device())
         inputs["packed_seq_params"] = packed
     return inputs | {"attn_mask_type": AttnMaskType.causal}
 
@@ -119,7 +131,8 @@ def run(sizes, case):
     names = [
         name for name in ("query", "key", "value", "up_v_weight") if inputs.get(name) is not None
     ]
-    leaves = [inputs[name].requires_grad_() for name in names]
+    leaves = [inputs[name].requires_grad_(case.get("frozen") != "base") for name in names]
+    layers.requires_grad_(case.get("frozen") != "indexer")
     dsa.DSAIndexerLossLoggingHelper.tracker.clear()
     output = sum(layer(**inputs) for layer in layers)
     output.backward(torch.randn(output.shape).to(output))

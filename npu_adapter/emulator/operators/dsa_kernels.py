@@ -47,8 +47,19 @@ def _blocks(call: Any) -> Iterator[tuple[slice, slice, Tensor]]:
                 valid = indices >= 0
                 call.need((valid[:, :-1] >= valid[:, 1:]).all(), "valid indices must come first")
                 call.need(indices.max() < keys, "an index is beyond its sequence")
+                if hasattr(call, "softmax_max"):
+                    _check_every_place_is_filled(call, indices, taken)
                 taken *= torch.zeros_like(taken).scatter_add_(1, indices * valid, valid.float())
             yield rows, slice(start, start + keys), taken
+
+
+def _check_every_place_is_filled(call: Any, indices: Tensor, visible: Tensor) -> None:
+    """The kernels for training count a row's keys from its position, and neither look for -1 nor
+    mask: `GetActualSelCount` in the backward's source, and `s2RealSize` in the loss's."""
+    seen = visible.sum(1, keepdim=True)
+    is_read = torch.arange(indices.shape[1], device="cpu") < seen
+    is_visible = (indices >= 0) & (indices < seen)
+    call.need(is_visible[is_read].all(), "a row needs min(top-k, visible keys) visible keys first")
 
 
 def _flat(call: Any, tensor: Tensor) -> Tensor:

@@ -44,3 +44,20 @@ def test_indices_count_within_a_sequence_in_either_layout():
     packed |= {"actual_seq_lengths_query": ends, "actual_seq_lengths_key": ends}
     tensors = (x.flatten(0, 1) for x in (query, key, weights))
     assert select(*tensors, **packed)[0].view(6, 2).tolist() == wanted
+
+
+def backward(first):
+    """For two queries, which see two and three keys."""
+    query, key = ones(1, 2, 2, 512, dtype=BF16), ones(1, 3, 1, 512, dtype=BF16)
+    ropes = ones(1, 2, 2, 64, dtype=BF16), ones(1, 3, 1, 64, dtype=BF16)
+    chosen, softmax = torch.full((1, 2, 1, 1024), -1, dtype=torch.int32), ones(1, 1, 2, 2).float()
+    chosen[0, :, 0, :3] = torch.tensor([first, [2, 0, 1]])
+    operands = query, key, key, chosen.to("npu"), query, query, softmax, softmax
+    torch.ops.npu.npu_sparse_flash_attention_grad(*operands, 0.001, 1, *ropes)
+
+
+@pytest.mark.emulated
+def test_the_backward_takes_no_row_that_leaves_a_place_empty_or_names_a_later_key():
+    backward([1, 0, -1])
+    for first in ([1, -1, -1], [2, 0, -1]):
+        assert_each_raises({"visible keys first": lambda first=first: backward(first)})
