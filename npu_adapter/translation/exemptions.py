@@ -18,6 +18,11 @@ NVIDIA_PACKAGES = frozenset(
     """.split()  # noqa: SIM905
 )
 
+#: As they load, these ask Triton-Ascend for the chip's properties, which initialises card 0.
+DEVICE_PROBING_PACKAGES = frozenset({"fla"})
+#: These take only functions from them, so each import can wait for the function's first call.
+DEFERRING_PACKAGES = frozenset({"megatron", "mcore_bridge"})
+
 #: Imported without a guard and without being declared (0.12), for a line of debug output.
 UNDECLARED_PACKAGES = frozenset({"psutil"})
 

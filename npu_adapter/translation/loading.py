@@ -54,7 +54,9 @@ def translated_code(
     stand_ins: Mapping[str, str] | None = None,
     devices: bool = True,
 ) -> CodeType:
-    leave, any_name = exemptions.rules_left_in(module), module.partition(".")[0] != "megatron"
+    package = module.partition(".")[0]
+    leave, any_name = exemptions.rules_left_in(module), package != "megatron"
+    defers = package in exemptions.DEFERRING_PACKAGES
 
     def build() -> CodeType:
         from npu_adapter.translation.rewrite import translate
@@ -64,10 +66,10 @@ def translated_code(
             if stand_ins:
                 stand_in_imports.bind_stand_ins(tree, stand_ins)
             if devices:
-                translate(tree, leave, any_name)
+                translate(tree, leave, any_name, defers)
             return compile(tree, path, "exec", dont_inherit=True)
 
-    options = leave, any_name, stand_ins or {}, devices
+    options = leave, any_name, defers, stand_ins or {}, devices
     return cache.cached_code(path, repr(options).encode() + source, build)
 
 

@@ -10,10 +10,13 @@ import functools
 import importlib
 import importlib.util
 import sys
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NoReturn
 
 from npu_adapter.errors import AdapterError
 from npu_adapter.log import warn_once
+from npu_adapter.translation.exemptions import DEVICE_PROBING_PACKAGES
 
 # These import without their compiled half, which is the part that Megatron needs.
 _COMPILED_HALF = {"transformer_engine": "transformer_engine.pytorch", "apex": "amp_C"}
@@ -21,7 +24,7 @@ _COMPILED_HALF = {"transformer_engine": "transformer_engine.pytorch", "apex": "a
 
 def is_usable(package: str) -> bool:
     """Tell whether Megatron gets this package when it imports it."""
-    return _is_installed(package) and _loads(package)
+    return _is_installed(package) and (package in DEVICE_PROBING_PACKAGES or _loads(package))
 
 
 def require(module: str) -> str:
@@ -37,6 +40,21 @@ def require(module: str) -> str:
         _warn(module, error)
         raise ModuleNotFoundError(f"{module} does not load: {error}", name=module) from error
     return module
+
+
+def import_when_called(path: str) -> Callable[..., Any]:
+    """Stand in for the function at `path`. Only its module's file is looked for now."""
+    module, _, name = path.rpartition(".")
+    package, *parts = module.split(".")
+    spec = importlib.util.find_spec(package) if _is_installed(package) else None
+    places = [Path(root, *parts) for root in (spec and spec.submodule_search_locations) or ()]
+    if not any(place.is_dir() or place.with_suffix(".py").is_file() for place in places):
+        raise ModuleNotFoundError(f"No module named {module!r}", name=module)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return getattr(importlib.import_module(module), name)(*args, **kwargs)
+
+    return call
 
 
 def import_or_defer(package: str) -> Any:

@@ -6,7 +6,12 @@ import ast
 from collections.abc import Collection
 from typing import Literal
 
-from npu_adapter.translation.exemptions import NVIDIA_PACKAGES, TRITON_MODULES, UNDECLARED_PACKAGES
+from npu_adapter.translation.exemptions import (
+    DEVICE_PROBING_PACKAGES,
+    NVIDIA_PACKAGES,
+    TRITON_MODULES,
+    UNDECLARED_PACKAGES,
+)
 from npu_adapter.translation.stand_in_imports import import_first
 from npu_adapter.translation.strings import DeviceStrings
 
@@ -18,9 +23,14 @@ RUNTIME = "__npu_adapter__"
 _CATCHES_IMPORT = {"ImportError", "ModuleNotFoundError", "Exception", "BaseException"}
 
 
-def translate(tree: ast.Module, leave: Collection[Rule] = (), any_name: bool = False) -> None:
-    """Rewrite `tree` in place, except for the rules in `leave`."""
-    rewriter = _Rewriter(tree, leave)
+def translate(
+    tree: ast.Module, leave: Collection[Rule] = (), any_name: bool = False, defers: bool = False
+) -> None:
+    """Rewrite `tree` in place, except for the rules in `leave`.
+
+    With `defers`, a package that would initialise the device loads when one of its names is called.
+    """
+    rewriter = _Rewriter(tree, leave, defers)
     # First, while torch.cuda still has its name.
     if "strings" not in leave:
         DeviceStrings(tree, rewriter.runtime, rewriter.torch_names, any_name).visit(tree)
@@ -31,8 +41,9 @@ def translate(tree: ast.Module, leave: Collection[Rule] = (), any_name: bool = F
 
 
 class _Rewriter(ast.NodeTransformer):
-    def __init__(self, tree: ast.Module, leave: Collection[Rule]) -> None:
+    def __init__(self, tree: ast.Module, leave: Collection[Rule], defers: bool) -> None:
         self.uses_runtime = False
+        self._deferred = DEVICE_PROBING_PACKAGES if defers else frozenset()
         self._guarded = False
         self._leave = set(leave)
         self.torch_names = {"torch"}
@@ -119,7 +130,11 @@ class _Rewriter(ast.NodeTransformer):
         return [*checks, *_merge(node, statements)]
 
     def visit_ImportFrom(self, node: ast.ImportFrom) -> list[ast.stmt]:
-        checks = self._checks("." * node.level + (node.module or ""), node)
+        module = "." * node.level + (node.module or "")
+        if module.partition(".")[0] in self._deferred:
+            paths = {alias.asname or alias.name: f"{module}.{alias.name}" for alias in node.names}
+            return [self._assign(*each, "import_when_called", node) for each in paths.items()]
+        checks = self._checks(module, node)
         if node.level or node.names[0].name == "*":
             return [*checks, node]
         bound = [
@@ -150,6 +165,9 @@ class _Rewriter(ast.NodeTransformer):
             supplier = "import_or_defer"
         else:
             return None
+        return self._assign(name, path, supplier, at)
+
+    def _assign(self, name: str, path: str, supplier: str, at: ast.stmt) -> ast.stmt:
         call = ast.Call(self.runtime(supplier, at), [ast.Constant(path)], [])
         return ast.copy_location(ast.Assign([ast.Name(name, ast.Store())], call), at)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from npu_adapter.translation.cuda_namespace import cuda, no_cuda
-from npu_adapter.translation.packages import import_or_defer, require
+from npu_adapter.translation.packages import import_or_defer, import_when_called, require
 from npu_adapter.translation.spellings import among, as_cuda, by_either_name, either, to_npu
 from npu_adapter.translation.triton import refuse_triton, triton_stand_in
 
@@ -18,6 +18,7 @@ __all__ = [
     "either",
     "import_from_cuda",
     "import_or_defer",
+    "import_when_called",
     "no_cuda",
     "refuse_triton",
     "require",

@@ -29,14 +29,18 @@ def checks_and_guard(site):
     from npu_adapter.ops.ssm.convolution import causal_conv1d
     from npu_adapter.ops.ssm.gated_delta_rule import chunk_gated_delta_rule, l2norm
 
-    def results():
+    def results(size=8):
         torch.manual_seed(0)
-        (q, k, v), (g, beta) = sample(3, 1, 20, 2, 8), torch.rand(2, 1, 20, 2)
+        (q, k, v), (g, beta) = sample(3, 1, 20, 2, size), torch.rand(2, 1, 20, 2)
         q, k, v, g, beta, x, w = (
             leaf(t, BF16) for t in (q, k / 4, v, -g, beta, sample(1, 20, 8), sample(8, 4))
         )
         rule = chunk_gated_delta_rule(q, k, v, g, beta, cu_seqlens=[0, 5, 5, 17])[0]
         return [rule, causal_conv1d(x, w, activation="silu")[0], l2norm(q)]
+
+    def forget():
+        guard.verdicts.clear()
+        guard.peers.wrong_kinds.clear()
 
     ours = results()
     for name in PATCHES:
@@ -54,11 +58,22 @@ def checks_and_guard(site):
     outcomes = []
     for fla.factor in (1, 1.05):
         outcomes.append([worker.run(f"kernels.{name}", "")["outcome"] for name in PATCHES])
-    guard.verdicts.clear()
+    forget()
     replaced = distance(results(), ours)
+    forget()
+    fla.factor, fla.gradient_factor = 1, 1.1
+    with torch.no_grad():  # As in the first pass of recomputation, which proves no gradient.
+        results()
+    replaced += distance(results(), ours)
+    forget()
+    fla.gradient_factor = 1
+    errors += [error_of(result.sum().backward, create_graph=True) for result in results()]
+    fla.calls.clear()
+    results(size=7)
+    assert "fla_delta_rule" not in fla.calls
     fla.calls.clear()
     torch.use_deterministic_algorithms(True)
-    guard.verdicts.clear()
+    forget()
     results()
     alarms, guard.alarms = guard.alarms, []
     return errors, outcomes, replaced, alarms, dict(fla.calls)
@@ -68,11 +83,40 @@ def test_check_and_the_guard_find_a_wrong_one_and_a_missing_one_is_named(tmp_pat
     errors, outcomes, replaced, alarms, deterministic_calls = on_npu(
         checks_and_guard, tmp_path, deterministic=False
     )[0]
-    assert all("Install fla-core[npu]" in error for error in errors)
+    assert all("Install fla-core[npu]" in error for error in errors[:3])
+    assert all("has no second derivative" in error for error in errors[3:])
     assert "no kernels for this device" in errors[2]
     assert outcomes == [["right"] * 3, ["wrong"] * 3]
-    assert replaced == 0 and sorted(alarm.rpartition("=")[2] for alarm in alarms) == PATCHES
+    assert replaced == 0
+    for part, own in (("the result", alarms[:3]), ("the gradient", alarms[3:])):
+        assert sorted(alarm.rpartition("=")[2] for alarm in own if part in alarm) == PATCHES
     assert not deterministic_calls
+
+
+IMPORTS = b"""
+from fla.modules.norm.l2norm import l2norm as normalize
+try:
+    from fla.modules.l2norm import l2norm
+except ImportError:
+    l2norm = None
+"""
+
+
+def loaded_after_each_use(site):
+    from npu_adapter.mcore.options.conditions import absent
+    from npu_adapter.translation.loading import translated_code
+
+    miniature_fla.write(site)
+    names, is_absent = {}, absent("fla", "it")(None)
+    exec(translated_code(IMPORTS, str(site / "net.py"), "megatron.core.net"), names)
+    before = "fla" in sys.modules
+    unit = names["normalize"](torch.full((4,), 2.0), eps=0).tolist()
+    return is_absent, names["l2norm"], before, unit
+
+
+def test_it_loads_at_its_first_call_since_that_initialises_the_device(tmp_path):
+    found = on_npu(loaded_after_each_use, tmp_path, init=False)
+    assert found == [(False, None, False, [0.5] * 4)]
 
 
 def triton_beside_megatron(site):

@@ -19,7 +19,8 @@ FILES = {
     "fla/__init__.py": """
 import collections, torch, triton
 from tests.support import recurrences
-calls, factor = collections.Counter(), 1
+torch.npu.current_device()  # As Triton-Ascend does when fla asks it for the chip's properties.
+calls, factor, gradient_factor = collections.Counter(), 1, 1
 def run(patch, definition, *tensors, cu_seqlens=None, **options):
     calls[patch] += 1
     if cu_seqlens is not None:
@@ -27,7 +28,8 @@ def run(patch, definition, *tensors, cu_seqlens=None, **options):
         assert cu_seqlens[-1] == tensors[0].shape[1]
         options["cu_seqlens"] = cu_seqlens.tolist()
     found = definition(*(t if t is None else t.cpu().float() for t in tensors), **options)
-    return (factor * (found if patch == "fla_l2norm" else found[0])).to(tensors[0])
+    found = factor * (found if patch == "fla_l2norm" else found[0])
+    return (found + (gradient_factor - 1) * (found - found.detach())).to(tensors[0])
 """,
     "fla/utils.py": "IS_NPU = True",
     "fla/modules/causal_conv1d.py": """
@@ -36,8 +38,7 @@ def causal_conv1d(x, weight=None, bias=None, residual=None, activation=None, cu_
     y = run("fla_convolution", recurrences.convolution, x, weight, bias, cu_seqlens=cu_seqlens)
     return y, None
 """,
-    # Where earlier releases keep it.
-    "fla/modules/l2norm.py": """
+    "fla/modules/norm/l2norm.py": """
 from fla import recurrences, run
 def l2norm(x, eps=1e-6):
     return run("fla_l2norm", recurrences.l2norm, x, eps=eps)
@@ -46,16 +47,21 @@ def l2norm(x, eps=1e-6):
 from fla import recurrences, run
 def chunk_gated_delta_rule(q, k, v, g, beta, scale=None, **options):
     assert scale == k.shape[-1] ** -0.5
+    assert k.shape[-1] <= 256 and k.shape[-1] % 2 == v.shape[-1] % 2 == 0
     return run("fla_delta_rule", recurrences.delta_rule, q, k, v, g, beta, **options), None
 """,
 }
 
 
-def install(folder):
+def write(folder):
     for name, source in FILES.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(source)
     sys.path.insert(0, str(folder))
+
+
+def install(folder):
+    write(folder)
     import fla
 
     return fla

@@ -14,9 +14,6 @@ from tests.support.kernels import BF16
 from tests.support.rank import device
 from tests.support.ranks import compared_with, on_npu
 
-#: A thousandth of a bf16 rounding, so it matters only to the decay's gradient, which is float32.
-#: With hardly any decay that is 1e-6 off, and transformers' 5e-7 with its shorter chunks.
-FLOAT32_NOISE = 2e-6
 CASES = {
     "usual": {},
     "hardly any decay": {"decay": 1e-4},
@@ -24,6 +21,7 @@ CASES = {
     "steep and flat decays in turn": {"decay": 1e-2, "steep": True},
     "one token repeated": {"decay": 1e-3, "repeated": True},
     "packed": {"bounds": [0, 1, 3, 128, 130, 397, 600]},
+    "Qwen3-Next's keys": {"size": 128},
 }
 LONG_CASES = {
     "32k": {"tokens": 32768, "size": 16, "decay": 1e-4},
@@ -33,6 +31,7 @@ LONG_CASES = {
         "steep": True,
         "bounds": [0, 4095, 4097, 12000, 20001, 32768],
     },
+    "Qwen3-Next's keys": {"tokens": 8192, "size": 128, "decay": 1e-4},
 }
 
 
@@ -153,6 +152,7 @@ def all_errors(cases):
         for kernel in (delta_rule, mamba_scan, convolution)
         for name, case in cases.items()
         if kernel is not convolution or name in ("usual", "packed", *LONG_CASES)
+        if kernel is delta_rule or case.get("size") != 128  # Only its chunks depend on the size.
         for tensor, pair in errors(kernel, **case).items()
     }
 
@@ -164,5 +164,4 @@ def test_bf16_is_as_exact_as_in_transformers(cases):
     pytest.importorskip("transformers", "5.27")
     compared_with("transformers' torch implementations")
     (found,) = on_npu(all_errors, cases)
-    limits = {case: max(1.5 * theirs, FLOAT32_NOISE) for case, (_, theirs) in found.items()}
-    assert {case: pair for case, pair in found.items() if not pair[0] <= limits[case]} == {}
+    assert {case: pair for case, pair in found.items() if not pair[0] <= 1.5 * pair[1]} == {}

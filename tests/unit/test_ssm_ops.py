@@ -27,6 +27,9 @@ CASES = {
     "steep and flat decays": {"steep": True},
     "one token repeated": {"repeated": True},
     "bf16": {"dtype": BF16},
+    "fp16, from a state": {"dtype": torch.float16, "state": True},
+    "one token more than a chunk": {"tokens": 65, "chunk": 64},
+    "packed, with empty ends": {**PACKED, "bounds": [0, 0, 128, 129, 150, 150], "state": True},
     "under autocast": {"autocast": True},
 }
 #: On the AI CPU, or waiting for the device.
@@ -119,9 +122,10 @@ def build(kernel, batch=2, tokens=70, bounds=None, state=False, steep=False, rep
 
 def error_in(kernel, dtype=F32, span=2048, chunk=128, autocast=False, keep=False, **case):
     import npu_adapter
-    from npu_adapter.ops.ssm import chunks
+    from npu_adapter.ops.ssm import chunks, gated_delta_rule
 
     chunks.SPAN, chunks.scan.__defaults__ = span, (chunk, False)
+    gated_delta_rule._chunk = lambda _: chunk
     (npu_adapter.apply if keep else npu_adapter.undo)("keep_scans")
     inputs, ours, theirs = build(kernel, **case)
     ours = torch.autocast("npu", BF16, enabled=autocast)(ours)
@@ -143,7 +147,7 @@ def errors():
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize("kernel", [kernel.__name__ for kernel in KERNELS])
 def test_values_and_gradients_match_the_float64_recurrence(errors, kernel, name):
-    bound = TOLERANCE[CASES[name].get("dtype", F32)]
+    bound = {**TOLERANCE, torch.float16: TOLERANCE[BF16] / 8}[CASES[name].get("dtype", F32)]
     if (kernel, name) == ("delta_rule", "one token repeated"):
         bound = 3e-5  # The decay's gradient nearly cancels: Megatron's torch route is 1.7e-5 off.
     assert errors[kernel, name] < bound

@@ -207,7 +207,9 @@ def _convolution_of_fla(
     return fla_kernels.function_of("fla_convolution")(x, weight=weight, bias=bias, **options)[0]
 
 
-_fla_convolution = fla_kernels.guarded("fla_convolution", _convolution_of_fla, _convolution)
+_fla_convolution = fla_kernels.guarded(
+    "fla_convolution", _convolution_of_fla, _convolution, ["x", "the weight", "the bias"]
+)
 
 
 def update_cache(

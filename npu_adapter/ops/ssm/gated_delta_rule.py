@@ -20,11 +20,13 @@ from torch.nn import functional
 from npu_adapter.ops.fallback import falls_back
 from npu_adapter.ops.norm import rms_norm
 from npu_adapter.ops.ssm import fla_kernels
-from npu_adapter.ops.ssm.chunks import scan, to_heads, widened, without_autocast
+from npu_adapter.ops.ssm.chunks import CHUNK, scan, to_heads, widened, without_autocast
 from npu_adapter.ops.ssm.delta_span import EPS, DeltaSpan, inverse_length
 from npu_adapter.ops.ssm.fla_kernels import Bounds
 from npu_adapter.ops.ssm.packed import forget_at_starts, read_bounds, scan_each, sequence_numbers
 from npu_adapter.ops.ssm.slots import read_slots, without_padding, write_slots
+
+_FLAS_LARGEST_KEY = 256
 
 
 def l2norm(x: Tensor, eps: float = EPS) -> Tensor:
@@ -42,7 +44,7 @@ def _l2norm_of_fla(_: Bounds, x: Tensor, eps: float) -> Tensor:
     return fla_kernels.function_of("fla_l2norm")(x, eps=eps)
 
 
-_fla_l2norm = fla_kernels.guarded("fla_l2norm", _l2norm_of_fla, _l2norm)
+_fla_l2norm = fla_kernels.guarded("fla_l2norm", _l2norm_of_fla, _l2norm, ["x"])
 
 
 def chunk_gated_delta_rule(
@@ -80,7 +82,8 @@ def chunk_gated_delta_rule(
     bounds = None if cu_seqlens is None else read_bounds(cu_seqlens, batch, tokens)
     inputs, options = (v, q, k, g, beta), (scale, use_qk_l2norm_in_kernel)
     is_stateless = initial_state is None and not output_final_state
-    if is_stateless and fla_kernels.takes("fla_delta_rule", v):
+    fits_fla = k.shape[-1] <= _FLAS_LARGEST_KEY and not (k.shape[-1] % 2 or v.shape[-1] % 2)
+    if is_stateless and fits_fla and fla_kernels.takes("fla_delta_rule", v):
         return _fla_rule(bounds, *inputs, *options), None
     falls_back("chunk_gated_delta_rule", "torch_npu has no kernel that trains it")
     if is_stateless:
@@ -91,13 +94,19 @@ def chunk_gated_delta_rule(
         initial_state = v.new_zeros(sequences, heads, k.shape[-1], v.shape[-1])
     recurrence, state = functools.partial(DeltaSpan, *options), widened(initial_state)
     if bounds is not None:
-        output, final, _ = scan_each(recurrence, inputs, state, bounds)
+        output, final, _ = scan_each(recurrence, inputs, state, bounds, _chunk(k))
     elif tokens == 1:
         output, final = _one_token(*options, state, *inputs)
     else:
-        output, states = scan(recurrence, inputs, state)
+        output, states = scan(recurrence, inputs, state, _chunk(k))
         final = states[:, :, -1]
     return output, final if output_final_state else None
+
+
+def _chunk(k: Tensor) -> int:
+    """More tokens than a key has channels overwrite each other's values within the chunk. The terms
+    of the decay's gradient then cancel, and it loses nearly a bit."""
+    return CHUNK if k.shape[-1] >= CHUNK else CHUNK // 2
 
 
 def _rule(
@@ -107,7 +116,7 @@ def _rule(
     if bounds is not None:
         g = forget_at_starts(g, sequence_numbers(bounds, tokens, g.device))
     state = widened(v.new_zeros(batch, heads, k.shape[-1], size))
-    return scan(functools.partial(DeltaSpan, *options), (v, q, k, g, beta), state)[0]
+    return scan(functools.partial(DeltaSpan, *options), (v, q, k, g, beta), state, _chunk(k))[0]
 
 
 def _rule_of_fla(
@@ -118,7 +127,7 @@ def _rule_of_fla(
     return rule(q, k, v, g=g, beta=beta, cu_seqlens=fla_kernels.cu_seqlens(bounds, v), **named)[0]
 
 
-_fla_rule = fla_kernels.guarded("fla_delta_rule", _rule_of_fla, _rule)
+_fla_rule = fla_kernels.guarded("fla_delta_rule", _rule_of_fla, _rule, ["v", "q", "k", "g", "beta"])
 
 
 def update_slots(

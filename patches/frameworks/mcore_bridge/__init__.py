@@ -6,10 +6,16 @@ treats our layers as it treats TransformerEngine's, and its rotary embedding run
 Retire it when mcore-bridge asks the layers what they support.
 """
 
-from npu_adapter.patching import Framework, Patch, StandIn, Target, around, returning
+from npu_adapter.patching import Framework, Patch, StandIn, Target, around, instead, returning
 
 _LAYER = "mcore_bridge.model.modules.transformer_layer:TransformerLayer"
 _CONFIG = "mcore_bridge.config.model_config:ModelConfig"
+_DELTA_NET = "mcore_bridge.model.modules.gated_delta_net"
+_DELTA_NET_KERNELS = {
+    "causal_conv1d": "convolution",
+    "chunk_gated_delta_rule": "gated_delta_rule",
+    "l2norm": "gated_delta_rule",
+}
 
 PATCH = Patch(
     "mcore_bridge",
@@ -26,9 +32,13 @@ PATCH = Patch(
             f"{_LAYER}._patch_apply_rotary_pos_emb(self)",
             around(f"{__name__}.logic:rope_on_the_kernel"),
         ),
+        # Also beside flash-linear-attention, whose kernels the fla_* patches turn on.
+        *(
+            Target(f"{_DELTA_NET}:{name}", instead(f"npu_adapter.ops.ssm.{module}:{name}"))
+            for name, module in _DELTA_NET_KERNELS.items()
+        ),
         Target(
-            "mcore_bridge.model.modules.gated_delta_net:"
-            "GatedDeltaNet.forward(self, hidden_states, ...)",
+            f"{_DELTA_NET}:GatedDeltaNet.forward(self, hidden_states, ...)",
             around(f"{__name__}.logic:with_sequence_parallel_linears"),
         ),
         Target(
@@ -66,7 +76,6 @@ PATCH = Patch(
             "npu_adapter.mcore.frameworks.te_stand_in:transformer_engine",
             seen_by=["mcore_bridge"],
         ),
-        StandIn("fla", f"{__name__}.logic:fla", seen_by=["mcore_bridge"]),
     ],
     needs=["megatron_source", "te_spec"],
 )

@@ -15,11 +15,7 @@ from torch import Tensor
 from npu_adapter.mcore.fp8 import scope as fp8
 from npu_adapter.mcore.te.installed import has_transformer_engine
 from npu_adapter.ops.grouped_matmul import grouped_matmul
-from npu_adapter.ops.ssm.convolution import causal_conv1d
-from npu_adapter.ops.ssm.gated_delta_rule import chunk_gated_delta_rule, l2norm
 from npu_adapter.patching import Original, swapped
-from npu_adapter.translation.stand_in_imports import is_absent
-from npu_adapter.translation.stand_ins import module
 
 
 def only_with_transformer_engine(original: Callable[[], None]) -> None:
@@ -67,9 +63,8 @@ def with_sequence_parallel_linears(
     """
     config = copy.copy(layer.config)
     config.sequence_parallel = False
-    if _has_our_kernels():
-        # Its deterministic route cannot pack sequences. Our kernels are deterministic too.
-        config.deterministic_mode = False
+    # Its deterministic route cannot pack sequences. Our kernels are deterministic too.
+    config.deterministic_mode = False
     with swapped(layer, config=config):
         return original(layer, *args, **kwargs)
 
@@ -77,11 +72,11 @@ def with_sequence_parallel_linears(
 def one_document_at_a_time(
     original: Original, layer: Any, hidden_states: Tensor, **kwargs: Any
 ) -> Any:
-    """Without FLA, transformers' gated delta net would carry its state across a pack."""
+    """The torch route of transformers' gated delta net would carry its state across a pack."""
     from megatron.core.tensor_parallel import mappings
 
     pack = kwargs.get("packed_seq_params")
-    if pack is None or pack.qkv_format != "thd" or not _has_our_kernels():
+    if pack is None or pack.qkv_format != "thd":
         return original(layer, hidden_states, **kwargs)
     config = copy.copy(layer.config)
     is_scattered, config.sequence_parallel = config.sequence_parallel, False
@@ -92,11 +87,6 @@ def one_document_at_a_time(
     with swapped(layer, config=config):
         output = torch.cat([original(layer, rows)[0] for rows in documents if len(rows)])
     return mappings.scatter_to_sequence_parallel_region(output) if is_scattered else output, None
-
-
-@functools.cache
-def _has_our_kernels() -> bool:
-    return is_absent("fla")
 
 
 def with_the_layers_norm_output(original: Original, *args: Any, **kwargs: Any) -> Any:
@@ -159,14 +149,3 @@ def grouped_lora(original: Original, adapter: Any, x: Tensor, m_splits: Any) -> 
     weights = [getattr(adapter, f"weight{expert}").mT for expert in range(adapter.num_gemms)]
     counts = m_splits.tolist() if isinstance(m_splits, Tensor) else m_splits
     return grouped_matmul(x, weights, counts), None
-
-
-def fla() -> types.ModuleType:
-    """What it gets for flash-linear-attention: the kernels of the gated delta net."""
-    modules = module(
-        "fla.modules",
-        convolution=module("fla.modules.convolution", causal_conv1d=causal_conv1d),
-        l2norm=module("fla.modules.l2norm", l2norm=l2norm),
-    )
-    rule = module("fla.ops.gated_delta_rule", chunk_gated_delta_rule=chunk_gated_delta_rule)
-    return module("fla", modules=modules, ops=module("fla.ops", gated_delta_rule=rule))

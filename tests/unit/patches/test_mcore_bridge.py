@@ -10,7 +10,7 @@ import types
 import pytest
 import torch
 
-from tests.support import miniature
+from tests.support import miniature, miniature_fla
 from tests.support.errors import error_of
 from tests.support.ranks import on_npu
 
@@ -19,9 +19,6 @@ pytestmark = pytest.mark.megatron(since="0.16")
 BRIDGE = {
     "mcore_bridge/__init__.py": """
         import transformer_engine
-        from fla.modules.convolution import causal_conv1d
-        from fla.modules.l2norm import l2norm
-        from fla.ops.gated_delta_rule import chunk_gated_delta_rule
         from . import patcher
         patcher._patch_transformer_engine()
     """,
@@ -47,6 +44,12 @@ BRIDGE = {
                     yield
     """,
     "mcore_bridge/model/modules/gated_delta_net.py": """
+        try:
+            from fla.modules.convolution import causal_conv1d
+            from fla.modules.l2norm import l2norm
+            from fla.ops.gated_delta_rule import chunk_gated_delta_rule
+        except ImportError:
+            causal_conv1d = l2norm = chunk_gated_delta_rule = None
         class GatedDeltaNet:
             def forward(self, hidden_states):
                 return vars(self.config)
@@ -176,7 +179,22 @@ def test_its_rotation_takes_the_scale_and_the_layout_from_the_config(tmp_path):
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
 
 
+def kernels_beside_fla(folder):
+    miniature_fla.write(folder)
+    start(folder)
+    from mcore_bridge.model.modules import gated_delta_net as net
+
+    kernels = net.causal_conv1d, net.l2norm, net.chunk_gated_delta_rule
+    return {kernel.__module__.rpartition(".")[0] for kernel in kernels}, "fla" in sys.modules
+
+
+def test_the_delta_net_has_our_kernels_also_where_fla_is_installed(tmp_path):
+    """fla-core 0.6 has moved two of the three, which would leave the bridge with none."""
+    assert on_npu(kernels_beside_fla, tmp_path, init=False) == [({"npu_adapter.ops.ssm"}, False)]
+
+
 def running_sums_of_a_pack(folder):
+    miniature_fla.write(folder)
     start(folder)
     from mcore_bridge.model.mm_gpts.qwen3_5 import Qwen3_5MoeGatedDeltaNet
     from megatron.core.packed_seq_params import PackedSeqParams
