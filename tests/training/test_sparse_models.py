@@ -63,7 +63,7 @@ def made_sparse(case):
     batches = case.batches if IS_ABSORBED and case.batches in ("packed", "padded") else "none"
     both = case.both | indexer(16, 8, 5 if case.dtype == torch.float32 else 64)
     both |= {"q_lora_rank": 16, "qk_layernorm": False, "add_bias_linear": False}
-    both |= {"mtp_num_layers": None, **dice.switches(*SPARSE_LOSS)}
+    both |= dice.switches(*SPARSE_LOSS)
     ours = {name: value for name, value in case.ours.items() if name != "apply_rope_fusion"}
     if batches in PACKS:  # The reference pads each document, and that loss would count the padding.
         both["dsa_indexer_loss_coeff"] = 0.0
