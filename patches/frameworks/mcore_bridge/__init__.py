@@ -11,11 +11,11 @@ from npu_adapter.patching import Framework, Patch, StandIn, Target, around, inst
 _LAYER = "mcore_bridge.model.modules.transformer_layer:TransformerLayer"
 _CONFIG = "mcore_bridge.config.model_config:ModelConfig"
 _DELTA_NET = "mcore_bridge.model.modules.gated_delta_net"
-_DELTA_NET_KERNELS = {
-    "causal_conv1d": "convolution",
-    "chunk_gated_delta_rule": "gated_delta_rule",
-    "l2norm": "gated_delta_rule",
-}
+_DELTA_NET_KERNELS = [
+    "npu_adapter.ops.ssm.convolution:causal_conv1d",
+    "npu_adapter.ops.ssm.gated_delta_rule:chunk_gated_delta_rule",
+    "npu_adapter.ops.ssm.gated_delta_rule:l2norm",
+]
 
 PATCH = Patch(
     "mcore_bridge",
@@ -34,8 +34,8 @@ PATCH = Patch(
         ),
         # Also beside flash-linear-attention, whose kernels the fla_* patches turn on.
         *(
-            Target(f"{_DELTA_NET}:{name}", instead(f"npu_adapter.ops.ssm.{module}:{name}"))
-            for name, module in _DELTA_NET_KERNELS.items()
+            Target(f"{_DELTA_NET}:{path.partition(':')[2]}", instead(path))
+            for path in _DELTA_NET_KERNELS
         ),
         Target(
             f"{_DELTA_NET}:GatedDeltaNet.forward(self, hidden_states, ...)",
