@@ -43,7 +43,7 @@ _KERNELS = {
     "--use-fused-rotary-pos-emb": "RoPE",
     "--use-fused-ring-attention-update": "merging of ring attention",
     "--use-fused-lightning-indexer": "indexing",
-    "--use-fused-sparse-flash-attention": "sparse attention",
+    "--use-fused-sparse-flash-attention": "sparse attention (from Megatron 0.19)",
 }
 _FLAGS = [
     Flag(
@@ -335,21 +335,23 @@ _REPLACED = [
         "--nnodes --nproc-per-node --node-rank --master-addr --master-port",
         "give it to torchrun, before the script's name",
     ),
+    _instead("--use-fused-lightning-indexer-*", "use --dsa-indexer-use-sparse-loss"),
     _instead(
-        "--use-fused-lightning-indexer-*",
-        "remove it; the loss is fused by default, and sparse with --dsa-indexer-use-sparse-loss",
+        "--use-dsa-absorb --use-sparse-flash-attn --enable-mla-absorb",
+        "remove it; dsa does this from Megatron 0.19",
     ),
+    _instead("--use-triton-gdn", "set NPU_ADAPTER_ENABLE=fla_delta_rule"),
     _instead(
         "--enable-overlap-* --use-nd-matmul --unaligned-linear --cp-window-size --adaptive-cp-* "
         "--attention-mask-on-cpu "
         "--context-parallel-*cache-* --use-ulysses-allgather-kv --kv-head-repeat-* "
         "--moe-alltoall-mc2 --moe-bmm-mc2 --balanced-moe-* --trans-hot-expert-group-num "
         "--*expert-placement* --print-expert-load --mla-fa-divide-qk "
-        "--mla-up-proj-tp-overlap --mla-swap-core-attn-out --use-dsa-absorb "
+        "--mla-up-proj-tp-overlap --mla-swap-core-attn-out "
         "--use-naive-l2norm --use-triton-* --auto-settings* --automated-pipeline* --jit-compile "
         "--aiqos* --param-and-grad-buffer-pad --async-log-allreduce --hccl-slice-size "
-        "--reset-bucket-group-order --target-nnodes --prof-file --use-sparse-flash-attn "
-        "--enable-mla-absorb --use-fused-mhc --loss-compute-mode --loss-chunk-size",
+        "--reset-bucket-group-order --target-nnodes --prof-file "
+        "--use-fused-mhc --loss-compute-mode --loss-chunk-size",
         "remove it; this way to gain speed or memory has no equivalent",
     ),
     Replacement(["--tokenizer-type MagistralTokenizer"], "choose HuggingFaceTokenizer"),
