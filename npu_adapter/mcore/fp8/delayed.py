@@ -5,7 +5,6 @@ All layers' scales are columns of one table, so an update costs the same few lau
 
 from __future__ import annotations
 
-import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -55,6 +54,12 @@ class Table:
     def _set_scale(self, scale: Tensor) -> None:
         self.scales = Scales(scale, scale.reciprocal())
 
+    def move(self, device: str) -> None:
+        if self.history.device.type != device:
+            with torch.inference_mode(False):
+                self.history = self.history.to(device)
+                self.scales = Scales(*(values.to(device) for values in self.scales))
+
     def add(self, count: int) -> slice:
         start = self.history.shape[1]
         self.history = torch.nn.functional.pad(self.history, (0, count))
@@ -96,9 +101,23 @@ class Tables(NamedTuple):
     backward: Table
 
 
-@functools.cache
+_tables: dict[Rule, Tables] = {}
+
+
 def tables_of(rule: Rule) -> Tables:
-    return Tables(Table(rule, "fwd"), Table(rule, "bwd"))
+    """On the NPU, also after an offload."""
+    if rule not in _tables:
+        _tables[rule] = Tables(Table(rule, "fwd"), Table(rule, "bwd"))
+    for table in _tables[rule]:
+        table.move("npu")
+    return _tables[rule]
+
+
+def offload_tables() -> None:
+    """Between passes. They can be saved and loaded on the host, and the next pass fetches them."""
+    for tables in _tables.values():
+        for table in tables:
+            table.move("cpu")
 
 
 class Columns:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
+from npu_adapter.mcore.fp8.delayed import offload_tables
 from npu_adapter.ops.device_cache import empty_device_caches
 from npu_adapter.patching import Original
 
 
 def without_tables(original: Original, models: Any, *args: Any, **kwargs: Any) -> Any:
     empty_device_caches()
+    offload_tables()
     # Our cos and sin live as long as the angles that Megatron caches.
     for kind in {type(module) for model in models for module in model.modules()}:
         if clear := getattr(kind.forward, "cache_clear", None):
