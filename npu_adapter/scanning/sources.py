@@ -121,4 +121,11 @@ def _walk(root: Path, unreadable: list[dict[str, Any]]) -> Iterator[Path]:
                 seen.add(real)
                 kept.append(name)
         folders[:] = kept
-        yield from (Path(folder, name) for name in sorted(names) if name.endswith(_SUFFIXES))
+        yield from filter(_is_source, (Path(folder, name) for name in sorted(names)))
+
+
+def _is_source(file: Path) -> bool:
+    """A shell script is also known by its first line. One that cannot be read may be anything."""
+    return file.name.endswith(_SUFFIXES) or (
+        os.access(file, os.R_OK) and shell_scripts.is_shell_script(file)
+    )

@@ -147,6 +147,16 @@ def test_a_shell_script_is_read_for_variables_and_flags(tmp_path):
     ]
 
 
+def test_in_a_folder_a_shell_script_needs_no_suffix(tmp_path):
+    for name in "train", "train_7.5b":
+        (tmp_path / name).write_text("#!/usr/bin/env bash\nnvidia-smi\n")
+    (tmp_path / "NOTES").write_text("nvidia-smi")
+    (tmp_path / "dangling").symlink_to("nowhere")
+    os.mkfifo(tmp_path / "pipe")
+    report = npu_adapter("scan", "--json", tmp_path).report
+    assert (report["files"], len(report["findings"]), report["unreadable"]) == (2, 2, [])
+
+
 def test_no_shell_script_passes_for_being_unreadable(tmp_path):
     (tmp_path / "mac.sh").write_bytes(b"#!/bin/sh\rnvidia-smi\r")
     (tmp_path / "wide.sh").write_text("nvidia-smi", encoding="utf-16")
