@@ -9,5 +9,9 @@ setup(
     ],
     py_modules=["npu_adapter_verl"],
     package_dir={"npu_adapter": "npu_adapter", "npu_adapter.patches": "patches"},
-    package_data={"npu_adapter": ["py.typed"], "npu_adapter.emulator": ["csrc/*"]},
+    package_data={
+        "npu_adapter": ["py.typed"],
+        "npu_adapter.emulator": ["csrc/*"],
+        "npu_adapter.launch.takeover": ["*.c"],
+    },
 )

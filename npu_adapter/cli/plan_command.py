@@ -88,7 +88,7 @@ def _find_job(args: argparse.Namespace) -> tuple[str, list[str]]:
         options = [word for word in sys.argv[1 : -len(args.job)] if word != "--"]
         raise AdapterError(
             f"{args.job[0]} is a shell script. A plan takes over at its launcher, but its commands "
-            "before that do run, and a '> LOG' on its line empties that file. To go ahead:\n  "
+            "before that do run. To go ahead:\n  "
             + shlex.join(["npu-adapter", *options, "bash", *args.job])
         )
     args.plot = args.plot and os.path.abspath(args.plot)

@@ -87,7 +87,7 @@ def _locked(path: Path) -> Iterator[None]:
 
 
 def _compile(extension: Extension, search_flags: Sequence[str], library: Path) -> None:
-    command = [*_compiler(), "-shared", "-fPIC", f"-I{_python_headers()}", *search_flags]
+    command = [*compiler(), "-shared", "-fPIC", f"-I{_python_headers()}", *search_flags]
     print(f"[npu_adapter] compiling the emulator into {library.parent}", file=sys.stderr)
     with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
         output = Path(scratch, library.name)
@@ -105,7 +105,7 @@ def _compile(extension: Extension, search_flags: Sequence[str], library: Path) -
         output.replace(library)
 
 
-def _compiler() -> list[str]:
+def compiler() -> list[str]:
     command = shlex.split(os.environ.get("CXX", "")) or ["c++"]
     if shutil.which(command[0]) is None:
         raise BuildError(

@@ -72,6 +72,11 @@ class Child:
             return None
         return ended.si_status if ended.si_code == os.CLD_EXITED else -ended.si_status
 
+    def freeze(self) -> None:
+        """With all that it has started, until `stop`."""
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.pid, signal.SIGSTOP)
+
     def has_ended(self) -> bool:
         return self.poll() is not None
 

@@ -20,6 +20,7 @@ from typing import NamedTuple
 
 from npu_adapter.errors import AdapterError
 from npu_adapter.launch import process
+from npu_adapter.launch.takeover import logs
 
 # After the shell has ended, for a launcher that it left in the background.
 _SECONDS_FOR_THE_BACKGROUND = 60
@@ -36,7 +37,7 @@ unset BASH_ENV
 export PATH="$rest" PYTHONPATH="$here${{PYTHONPATH:+:$PYTHONPATH}}"
 exec "${{0##*/}}" "$@"
 """
-# The log of an earlier run is kept, since the launcher prints nothing.
+# The log of an earlier run is not even opened, since the launcher prints nothing.
 _TEE = f"""{_FIND_THE_REAL_ONE}
 dd bs=1 count=1 of="$here/first.$$" 2>/dev/null
 cat "$here/first.$$" - | PATH=$rest tee "$@"
@@ -70,6 +71,10 @@ _npu_adapter_first() {{
     {here}:*) ;;
     *) export PYTHONPATH={here}${{PYTHONPATH:+:$PYTHONPATH}};;
   esac
+  case ${{LD_PRELOAD-}} in
+    *{library}*) ;;
+    *) export LD_PRELOAD=${{LD_PRELOAD:+$LD_PRELOAD:}}{library};;
+  esac
 }}
 set -o functrace
 trap '{{ _npu_adapter_first "$_"; }} 2>/dev/null' DEBUG
@@ -87,23 +92,31 @@ class Start(NamedTuple):
 
 def first_start(command: list[str], environ: Mapping[str, str], folder: str) -> Start:
     """The command and all its children are then killed, so that its later lines do not run."""
-    with tempfile.TemporaryDirectory(prefix="npu-adapter-") as name:
-        here = Path(name)
-        found, added = here / "start.json", _prepare(here, environ)
+    with (
+        tempfile.TemporaryDirectory(prefix="npu-adapter-") as name,
+        logs.kept_in(here := Path(name)) as kept_logs,
+    ):
+        found, added = here / "start.json", _prepare(here, environ, kept_logs.library)
         request = f"{__name__}:_run", command, {**environ, **added}, folder
         with process.Child(*request, environ=os.environ, output=sys.stderr) as shell:
             process.wait_until(lambda: found.exists() or shell.has_ended())
+            if found.exists():
+                shell.freeze()  # The rest of a pipeline may still be starting.
+                kept_logs.leave_finished_files()
         if not found.exists():
             raise AdapterError(_why_not(command, here, shell.messages))
         start = Start(**json.loads(found.read_text()))
+    preloaded = start.environ.get("LD_PRELOAD", "").replace(kept_logs.library, "").strip(": ")
     for variable in *added, "_":
         kept = [part for part in start.environ.pop(variable, "").split(os.pathsep) if part != name]
         if variable.endswith("PATH") and any(kept):
             start.environ[variable] = os.pathsep.join(kept)
+    if preloaded:
+        start.environ["LD_PRELOAD"] = preloaded
     return start
 
 
-def _prepare(here: Path, environ: Mapping[str, str]) -> dict[str, str]:
+def _prepare(here: Path, environ: Mapping[str, str], library: str) -> dict[str, str]:
     """Fill the folder, and return the variables that lead to it."""
     quoted = shlex.quote(str(here))
     shutil.copyfile(Path(__file__).with_name("sitecustomize.py"), here / "sitecustomize.py")
@@ -112,12 +125,13 @@ def _prepare(here: Path, environ: Mapping[str, str]) -> dict[str, str]:
             (here / name).write_text(f"#!/bin/sh\nhere={quoted}\n{text}")
             (here / name).chmod(0o700)
     own = f". {shlex.quote(environ['BASH_ENV'])}" if environ.get("BASH_ENV") else ""
-    (here / "bashrc").write_text(own + _BEFORE_EACH_COMMAND.format(here=quoted))
+    (here / "bashrc").write_text(own + _BEFORE_EACH_COMMAND.format(here=quoted, library=library))
     # This Python's commands come last, for one whose environment is not activated.
     programs = str(here), environ.get("PATH", os.defpath), os.path.dirname(sys.executable)
     return {
         "PATH": os.pathsep.join(programs),
         "PYTHONPATH": os.pathsep.join(filter(None, [str(here), environ.get("PYTHONPATH")])),
+        "LD_PRELOAD": os.pathsep.join(filter(None, [environ.get("LD_PRELOAD"), library])),
         "BASH_ENV": str(here / "bashrc"),
         _BRAKE[0]: _BRAKE[1],
     }

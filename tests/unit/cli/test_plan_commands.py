@@ -2,7 +2,9 @@
 
 import os
 import shlex
+import shutil
 import sys
+import tempfile
 
 import pytest
 
@@ -58,6 +60,54 @@ def test_the_job_is_found_however_it_is_launched(enter, tmp_path, line):
     assert not [value for value in os.environ.values() if "npu-adapter-" in value]
 
 
+RUN = f"torchrun {NODES} {JOB}"
+LOGGING = {
+    "both streams": f"{RUN} > old.log 2>&1",
+    "computed name": f'nohup {RUN} &> "$(echo old).log" &\nwait',
+    "errors": f'line="{RUN} 2> old.log"\neval $line',
+    "filtered": f"{RUN} | grep -v warning > old.log",
+    "tee by its path": f"{RUN} | {shutil.which('tee')} old.log",
+    "a block": f"{{ echo starting; sleep 0.2; {RUN}; }} | tee old.log",
+    "the whole script": f"exec > old.log\nseq 100\n{RUN}",
+    "after a heading": f"date > old.log\n{RUN} >> old.log",
+    "another shell": f'export LD_PRELOAD=libm.so.6\nsh -c "{RUN} > old.log"',
+    "through a link": f"ln -s old.log latest\n{RUN} > latest",
+}
+
+
+@pytest.mark.parametrize("line", LOGGING)
+def test_the_log_of_an_earlier_run_stays_and_the_scripts_other_files_are_written(
+    enter, tmp_path, monkeypatch, line
+):
+    log, config = tmp_path / "a folder/old.log", tmp_path / "a folder/config"
+    monkeypatch.setattr(tempfile, "tempdir", str(log.parent))
+    config.write_text("the old settings")
+    os.utime(log, (0, 0))
+    assert enter(f"echo new > config\nexec 5< config\n{LOGGING[line]}").program == "job.py"
+    assert (log.read_text(), log.stat().st_mtime) == ("an earlier run", 0)
+    assert config.read_text() == "new\n"
+    assert os.environ.get("LD_PRELOAD") == ("libm.so.6" if line == "another shell" else None)
+
+
+def test_the_log_of_a_run_that_goes_on_stays_whole(enter, tmp_path):
+    log = tmp_path / "a folder/old.log"
+    enter(f"exec 7<> old.log\ncat <&7\nexec > old.log\necho hi\nprintf ' goes on' >&7\n{RUN}")
+    assert log.read_text() == "an earlier run goes on"
+
+
+def test_a_plan_that_is_terminated_puts_the_log_back(enter, tmp_path):
+    with pytest.raises(SystemExit):
+        enter(f"exec > old.log\nkill -TERM {os.getpid()}\nsleep 60")
+    assert (tmp_path / "a folder/old.log").read_text() == "an earlier run"
+
+
+def test_a_line_that_fails_keeps_the_log_and_shows_its_error(enter, tmp_path, capfd):
+    with pytest.raises(AdapterError, match="its output is above"):
+        enter("no_such_launcher job.py > old.log 2>&1")
+    assert "no_such_launcher" in capfd.readouterr().err
+    assert (tmp_path / "a folder/old.log").read_text() == "an earlier run"
+
+
 def test_a_rank_without_a_launcher_a_module_and_unfilled_paths(enter):
     job = enter("python job.py --train-iters 5 --load your model ckpt path --bf16")
     assert job.arguments == ["--train-iters", "5", "--load", "your_model_ckpt_path", "--bf16"]
@@ -108,7 +158,7 @@ while True:
 SCRIPT = """
 export WIDTH=4096 HCCL_BUFFSIZE=3 PYTHONPATH=../source
 echo starting; mkdir run; cd run
-torchrun --nnodes 2 --nproc-per-node 8 -m my_job | tee log
+torchrun --nnodes 2 --nproc-per-node 8 -m my_job > ../log 2>&1
 """
 
 
@@ -116,11 +166,13 @@ def test_the_plan_has_the_scripts_ranks_variables_and_path(tmp_path):
     (tmp_path / "source").mkdir()
     (tmp_path / "source/my_job.py").write_text(MODULE)
     (tmp_path / "train.sh").write_text(SCRIPT)
+    (tmp_path / "log").write_text("an earlier run")
     result = npu_adapter("plan", "--json", "bash", "train.sh", cwd=tmp_path)
     (stage,) = result.report["ranks"]
     assert stage["memory_bytes"]["weights"] == 4 * 4096
     assert stage["hccl_buffer_bytes"] == 2 * 3 * 2**20
     assert "commands before that do run" in result.stderr
+    assert (tmp_path / "log").read_text() == "an earlier run"
 
 
 def test_a_varied_flag_is_spelled_as_the_jobs_are():
