@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from npu_adapter import log
 from npu_adapter.errors import UnsupportedError
 
 Architecture = dict[str, Any]
@@ -30,6 +31,7 @@ _ALWAYS: Architecture = {
     "rotary_base": None,
     "rotary_percent": 1.0,
     "use_rope_scaling": False,
+    "rope_scaling_factor": 8.0,
     "untie_embeddings_and_output_weights": False,
     "multi_latent_attention": False,
     "num_experts": None,
@@ -52,7 +54,7 @@ _EXPERTS: Architecture = {
     "moe_router_group_topk": 1,
 }
 #: No family has these, so each must be as it is here.
-_NEVER: Architecture = {"softmax_type": "vanilla", "rope_scaling_factor": 8.0} | dict.fromkeys(
+_NEVER: Architecture = {"softmax_type": "vanilla"} | dict.fromkeys(
     """
     spec yaml_cfg heterogeneous_layers_config_path experimental_attention_variant use_mup
     hybrid_override_pattern hybrid_layer_pattern use_legacy_models window_size no_rope_freq
@@ -66,13 +68,23 @@ _NEVER: Architecture = {"softmax_type": "vanilla", "rope_scaling_factor": 8.0} |
 _YARN = {"original_max_position_embeddings": 4096, "beta_fast": 32, "beta_slow": 1}
 _DEFAULTS = _ALWAYS | _PLAIN_ATTENTION | _LATENT_ATTENTION | _YARN | _EXPERTS | _NEVER
 _FLAGS = {"layernorm_epsilon": "--norm-epsilon", "add_bias_linear": "--disable-bias-linear"}
-#: ``pretrain_gpt.py`` takes --rope-scaling-factor, and does not give it to the model.
-_LLAMA3 = {
-    "factor": 8,
-    "low_freq_factor": 1,
-    "high_freq_factor": 4,
-    "original_max_position_embeddings": 8192,
-}
+#: Megatron has no flags for these.
+_LLAMA3 = {"low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 8192}
+#: The patch rope_scaling_factor leaves this argument, and only releases from 0.20 have the next.
+FACTOR_APPLIED, _SINCE_THE_FIX = "rope_scaling_factor_applied", "muon_ns_batch_size"
+
+
+def of_checkpoint(arguments: dict[str, Any]) -> Architecture:
+    """The model that was trained, which is not always the one that its job asked for."""
+    found = of_arguments(arguments)
+    factor = found.get("rope_scaling_factor", 8)
+    if factor != 8 and not {FACTOR_APPLIED, _SINCE_THE_FIX} & arguments.keys():
+        log.warn_once(
+            f"The job had --rope-scaling-factor {factor:g}, which stock Megatron ignores up to "
+            "0.19. The model was trained with 8, and is exported so."
+        )
+        found["rope_scaling_factor"] = 8.0
+    return found
 
 
 def of_arguments(arguments: dict[str, Any]) -> Architecture:
@@ -117,7 +129,7 @@ def _rope(rope: dict[str, Any], is_latent: bool) -> Architecture:
     if kind == "default":
         return {"rope_type": "rope"}
     if kind == "llama3" and not is_latent and rope.items() >= _LLAMA3.items():
-        return {"use_rope_scaling": True}
+        return {"use_rope_scaling": True, "rope_scaling_factor": float(rope["factor"])}
     scales = {name: rope.get(name) for name in ("mscale", "mscale_all_dim")}
     is_plain = (_YARN | rope).items() >= _YARN.items() and not rope.get("attention_factor")
     if kind == "yarn" and is_latent and is_plain and all(scales.values()):
@@ -186,7 +198,7 @@ def config_fields(architecture: Architecture) -> dict[str, Any]:
     own = (_DEFAULTS | architecture).__getitem__
     rope = {"rope_type": "default", "rope_theta": own("rotary_base")}
     if own("use_rope_scaling"):
-        rope |= {"rope_type": "llama3", **_LLAMA3}
+        rope |= {"rope_type": "llama3", "factor": own("rope_scaling_factor"), **_LLAMA3}
     elif own("rope_type") == "yarn":
         rope |= {"rope_type": "yarn", "factor": own("rotary_scaling_factor"), **_YARN}
         rope |= {name: own(name) for name in ("mscale", "mscale_all_dim")}

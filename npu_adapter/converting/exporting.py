@@ -21,7 +21,7 @@ def run(source: Path, draft: Path, target: Path, like: Path | None) -> dict[str,
     if common.get("args") is None:
         raise CheckpointError(f"{source} has no arguments, so pretrain_gpt.py did not save it.")
     arguments = vars(common["args"])
-    wanted, stored = architecture.of_arguments(arguments), _tensors_in(source)
+    wanted, stored = architecture.of_checkpoint(arguments), _tensors_in(source)
     origin = like or _tokenizer_folder(arguments)
     fields = _config_for(wanted, origin, is_asked_for=bool(like))
     # Every row stays, since added tokens may use those that were padding.

@@ -41,7 +41,8 @@ def run(source: Path, draft: Path, target: Path, tp: int) -> dict[str, Any]:
         "pretrained_checkpoint": str(target),
     }
     tokenizer = {"tokenizer_type": "HuggingFaceTokenizer", "tokenizer_model": str(target / _ORIGIN)}
-    _save(gpt, draft, {**found, **others, **tokenizer, "group_query_attention": True})
+    implied = {"group_query_attention": True, architecture.FACTOR_APPLIED: True}
+    _save(gpt, draft, {**found, **others, **tokenizer, **implied})
     flags = architecture.flags_of(found)
     for name, value in (others | (tokenizer if folders.has_tokenizer(source) else {})).items():
         flags += [f"--{name.replace('_', '-')}", str(value)]

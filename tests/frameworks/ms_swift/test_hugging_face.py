@@ -19,6 +19,8 @@ from tests.support.rank import device
 from tests.support.ranks import compared_with, on_npu
 
 TOKENS = torch.arange(32)[None] * 7 % 120
+# Scaled RoPE differs only in frequencies that need thousands of positions to turn.
+MANY_TOKENS = torch.arange(2048)[None] * 7 % 120
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "rope_theta": 5e5}
 LLAMA3 |= {"rope_type": "llama3", "original_max_position_embeddings": 8192}
 YARN = {"rope_type": "yarn", "factor": 4.0, "mscale": 1.0, "mscale_all_dim": 0.7, "rope_theta": 1e4}
@@ -32,6 +34,8 @@ MODELS = {
     | {"vocab_size": 383, "tie_word_embeddings": True},
     "qwen3_moe": {**inputs.EXPERTS, "norm_topk_prob": True},
     "llama-3": {"rope_parameters": LLAMA3, "max_position_embeddings": 65536},
+    "llama-3.2": {"rope_parameters": LLAMA3 | {"factor": 32.0}, "max_position_embeddings": 131072}
+    | {"tie_word_embeddings": True},
     "qwen2": {},
     "qwen3": {"tie_word_embeddings": True, "head_dim": 32},
     "qwen2_moe": {**inputs.EXPERTS, "shared_expert_intermediate_size": 40},
@@ -44,7 +48,7 @@ QUICK = ["llama", "qwen3_moe"]
 REFUSED = {
     "are converted": {"model_type": "gemma"},
     "hidden_act='gelu'": {"hidden_act": "gelu"},
-    "no flags for the rotary embedding": {"rope_parameters": LLAMA3 | {"factor": 32.0}},
+    "no flags for the rotary embedding": {"rope_parameters": LLAMA3 | {"low_freq_factor": 2.0}},
     "mlp_bias=True": {"mlp_bias": True},
     "no place for": {"num_hidden_layers": 1},
     "lacks a weight": {"num_hidden_layers": 3},
@@ -96,26 +100,27 @@ def converted(*requests):
     return on_npu(convert_each, requests, init=False)[0]
 
 
-def train_and_predict(flags):
+def train_and_predict(flags, tokens):
     models, build = [], job.gpt_model
     job.gpt_model = lambda *args, **kwargs: models.append(build(*args, **kwargs)) or models[-1]
     job.train(flags, own_weights=True)
-    tokens = TOKENS.to(device())
+    tokens = tokens.to(device())
     with torch.no_grad():
         return models[0].eval()(tokens, None, None, runtime_gather_output=True)
 
 
-def trained_logits(flags, folder, world=1):
+def trained_logits(flags, folder, world=1, tokens=TOKENS, disable=()):
     flags += f" --train-iters 2 --save {folder} --save-interval 2"
-    return on_npu(train_and_predict, flags, world=world, init=False, training=True)[0][0]
+    options = {"world": world, "disable": disable, "init": False, "training": True}
+    return on_npu(train_and_predict, flags, tokens, **options)[0][0]
 
 
-def assert_predicts(folder, logits):
+def assert_predicts(folder, logits, tokens=TOKENS):
     model, found = transformers.AutoModelForCausalLM.from_pretrained(
         folder, output_loading_info=True
     )
     assert not any(found.values()), found
-    torch.testing.assert_close(model(TOKENS).logits[0], logits, rtol=0, atol=1e-4)
+    torch.testing.assert_close(model(tokens).logits[0], logits, rtol=0, atol=1e-4)
 
 
 def assert_same_weights(found, wanted):
@@ -168,6 +173,23 @@ def test_what_would_become_another_model_is_refused_and_leaves_nothing(tmp_path)
     for cause, outcome in zip(requests, converted(*requests.values()), strict=True):
         assert cause in outcome
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.slow
+def test_llama_32_keeps_its_factor_and_a_job_that_ignored_it_exports_what_it_trained(tmp_path):
+    write_model("llama-3.2", tmp_path / "model")
+    [report] = converted((tmp_path / "model", tmp_path / "imported", 1))
+    flags, logits = " ".join(report["flags"]), {}
+    for factor, disabled in (32, []), (8, ["rope_scaling_factor"]):
+        run = tmp_path / f"run{factor}"
+        logits[factor] = trained_logits(
+            f"{flags} --lr 0", run, tokens=MANY_TOKENS, disable=disabled
+        )
+    assert_predicts(tmp_path / "model", logits[32], MANY_TOKENS)
+    assert (logits[32] - logits[8]).abs().max() > 0.01
+    converted(*((tmp_path / f"run{factor}", tmp_path / f"out{factor}", None) for factor in logits))
+    for factor in logits:
+        assert_predicts(tmp_path / f"out{factor}", logits[factor], MANY_TOKENS)
 
 
 @pytest.mark.slow
