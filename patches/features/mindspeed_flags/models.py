@@ -27,25 +27,33 @@ def spec(args: Namespace, names: list[str]) -> Fields:
             f"{name} is a model of MindSpeed-LLM's own; remove the flag and describe the model "
             "with Megatron's flags, or train it with ms-swift"
         )
-    _refuse_mtp(args)
+    fields = {**_prediction(args), "spec": None}
     if args.multi_latent_attention != (name in _LATENT_SPECS):
         raise ValueError(f"{name} and --multi-latent-attention do not go together here")
     if name in _STANDARD_SPECS:
-        return {"spec": None}
+        return fields
     if given(args, "--rope-scaling-type") is None:
         raise ValueError("say which RoPE it has, with --rope-scaling-type yarn or plm")
     if name == "plm_spec" and (args.q_lora_rank or args.num_experts):
         raise ValueError("plm_spec has neither --q-lora-rank nor experts; remove those")
     # It always normalizes the latent keys and values.
-    return {"spec": None, "qk_layernorm": args.qk_layernorm or name == "plm_spec"}
+    return {**fields, "qk_layernorm": args.qk_layernorm or name == "plm_spec"}
 
 
-def _refuse_mtp(args: Namespace) -> None:
-    if args.mtp_num_layers:
+def _prediction(args: Namespace) -> Fields:
+    """MindSpeed-LLM also shifts its documents' ends, and may copy the MLP of an empty layer."""
+    if not args.mtp_num_layers:
+        return {}
+    has_other_mlp = given(args, "--noop-layers") and args.moe_layer_freq not in (1, -1)
+    if args.mtp_num_layers > 1 or args.reset_attention_mask or has_other_mlp:
         raise ValueError(
-            "MindSpeed-LLM feeds --mtp-num-layers the hidden states before the final norm, and "
-            "Megatron after it; remove this flag to train Megatron's model"
+            "MindSpeed-LLM's multi-token prediction is mapped only for one layer, without "
+            "--reset-attention-mask, and with --noop-layers only at --moe-layer-freq 1; remove "
+            "this flag to train Megatron's"
         )
+    if find_megatron().release < (0, 16):
+        raise ValueError("with --mtp-num-layers, use Megatron 0.16 or later")
+    return {"mtp_before_final_norm": True}
 
 
 def rope_scaling(args: Namespace, kind: str) -> Fields:
@@ -77,9 +85,9 @@ def _balancing(args: Namespace) -> str:
 
 
 def normalized_scores(args: Namespace, is_given: bool) -> Fields:
-    _refuse_mtp(args)
+    fields = _prediction(args)
     if not args.num_experts or _balancing(args) != "aux_loss":
-        return {}
+        return fields
     is_grouped = args.moe_router_pre_softmax and args.moe_router_group_topk
     if args.moe_router_topk == 1 or is_grouped or args.moe_expert_capacity_factor:
         raise ValueError(
@@ -87,7 +95,7 @@ def normalized_scores(args: Namespace, is_given: bool) -> Fields:
             "chosen after the softmax; remove it and --moe-router-pre-softmax for the nearest"
         )
     # It divides last, which cancels the scaling.
-    return {"moe_router_pre_softmax": False, "moe_router_topk_scaling_factor": None}
+    return {**fields, "moe_router_pre_softmax": False, "moe_router_topk_scaling_factor": None}
 
 
 def sequence_loss(args: Namespace, is_given: bool) -> Fields:

@@ -75,7 +75,9 @@ def test_routers_and_yarn_compute_what_mindspeed_llm_does():
 STAGES = "--num-layers 8 --pipeline-model-parallel-size 2"
 LAYOUT = "pipeline_model_parallel_layout"
 FIELDS = {
-    SPEC.format("qwen3"): {"spec": None},
+    SPEC.format("qwen3"): {"spec": None, "mtp_before_final_norm": False},
+    f"{SPEC.format('bailing')} --mtp-num-layers 1": {"mtp_before_final_norm": True},
+    f"{EXPERTS} --norm-topk-prob --mtp-num-layers 1": {"mtp_before_final_norm": True},
     f"{STAGES} --swap-attention --recompute-granularity full": {
         "fine_grained_activation_offloading": False
     },
@@ -97,7 +99,8 @@ FIELDS = {
 REFUSED = {
     SPEC.format("gemma2"): "gemma2_spec: this model is MindSpeed-LLM's own",
     SPEC.format("later"): "later_spec is a model of MindSpeed-LLM's own",
-    f"{SPEC.format('bailing')} --mtp-num-layers 1": "before the final norm",
+    f"{SPEC.format('bailing')} --mtp-num-layers 2": "only for one layer",
+    "--norm-topk-prob --mtp-num-layers 1 --reset-attention-mask": "only for one layer",
     f"{EXPERTS} {GROUPS} --norm-topk-prob --moe-router-pre-softmax": "no such router",
     "--rope-scaling-type yarn": "only with --multi-latent-attention",
     f"{STAGES} --noop-layers 8": "each must be below --num-layers",
