@@ -33,7 +33,8 @@ PATCH = Patch(
 
 
 def init_model(original: Original, *args: Any, **kwargs: Any) -> None:
-    flags = getattr(sys.modules.get("megatron.training.global_vars"), "_GLOBAL_ARGS", None)
+    global_vars = sys.modules.get("megatron.training.global_vars")
+    flags = getattr(global_vars, "_GLOBAL_ARGS", None)
     lacks_factor = kwargs.get("rope_scaling") and "rope_scaling_factor" not in kwargs
     if lacks_factor and hasattr(flags, "rope_scaling_factor"):
         kwargs["rope_scaling_factor"] = factor_of(flags)

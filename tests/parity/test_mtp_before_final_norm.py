@@ -4,7 +4,7 @@ MindSpeed-LLM."""
 import pytest
 import torch
 
-from tests.support import gpt
+from tests.support import gpt, stock_mends
 from tests.support.errors import error_of
 from tests.support.ranks import on_npu, on_reference
 
@@ -24,6 +24,10 @@ class Predicting(gpt.Trainer):
 
 
 class MovedNorm(Predicting):
+    def build_gpt(self):
+        stock_mends.let_multi_token_prediction_run()
+        return super().build_gpt()
+
     def place(self, model):
         model = super().place(model)
         norm = model.decoder.final_layernorm
