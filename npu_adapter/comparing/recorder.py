@@ -6,7 +6,6 @@ It uses torch's hooks and no patch, so it is the same on a GPU host, where the a
 from __future__ import annotations
 
 import functools
-import inspect
 import itertools
 import secrets
 import sys
@@ -29,7 +28,7 @@ from npu_adapter.comparing.replay import Replay, can_reroute
 from npu_adapter.comparing.start import Request
 from npu_adapter.comparing.taps import Tape, Taps
 from npu_adapter.errors import AdapterError
-from npu_adapter.patching import import_hook
+from npu_adapter.patching import import_hook, passed
 from npu_adapter.torch_compat import default_store
 
 #: The layers' inputs and gradients of all ranks, unless the first document alone needs more.
@@ -148,8 +147,7 @@ class Recorder:
                 _say("dropout is off, since no two kinds of device draw the same masks")
         batch = None
         if torch.is_grad_enabled() and not self._is_done:
-            given = inspect.signature(original).bind(model, *args, **kwargs).arguments
-            given = {**kwargs, **given}
+            given = passed(original, (model, *args), kwargs)
             batch = self._begin(model, given)
         if tape := self.tape:
             tape.batch, tape.is_forward = batch, True

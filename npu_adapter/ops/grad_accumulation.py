@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Hashable, Sequence
+from operator import attrgetter
 
 import torch
 import torch_npu
@@ -64,24 +65,23 @@ def accumulate_grouped(
 
     Experts whose `main_grads` follow each other in memory share one launch.
     """
-    shape = grad_output.shape[1], inputs.shape[1]
+    shapes = set(map(attrgetter("shape"), main_grads))
     # The kernel checks none of this, and would write outside the buffer.
     if (
         len(counts) != len(main_grads)
         or not sum(counts) == len(inputs) == len(grad_output)
-        or {main_grad.shape for main_grad in main_grads} - {shape}
+        or shapes - {(grad_output.shape[1], inputs.shape[1])}
     ):
         raise ValueError(
             f"Inputs of {list(inputs.shape)} and output gradients of {list(grad_output.shape)}, in "
             f"groups of {list(counts)} rows, do not fit {len(main_grads)} main_grad of "
-            f"{[list(size) for size in {main_grad.shape for main_grad in main_grads}]}."
+            f"{list(map(list, shapes))}."
         )
     if not inputs.numel() or not grad_output.numel():
         return
-    dtypes = {(inputs.dtype, grad_output.dtype, main_grad.dtype) for main_grad in main_grads}
     if (
-        dtypes <= _MIXED
-        and not falls_back(_OPERATOR, _why_not(main_grads))
+        (inputs.dtype, grad_output.dtype, *set(map(attrgetter("dtype"), main_grads))) in _MIXED
+        and not ((why := _why_not(main_grads)) and falls_back(_OPERATOR, why))
         and kernel_takes(_OPERATOR, inputs)
     ):
         if _on_kernel(inputs, grad_output, main_grads, tuple(counts)):
@@ -201,4 +201,4 @@ def _blocks(main_grads: Sequence[Tensor]) -> list[slice]:
             or own.untyped_storage() is not before.untyped_storage()
         ):
             starts.append(expert)
-    return [slice(*ends) for ends in itertools.pairwise([*starts, len(main_grads)])]
+    return list(map(slice, starts, [*starts[1:], len(main_grads)]))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -30,8 +31,9 @@ def grouped_matmul(x: Tensor, weights: Tensor | Sequence[Tensor], counts: Sequen
         )
     if torch.is_autocast_enabled(x.device.type):
         x = x.to(torch.get_autocast_dtype(x.device.type))
-    given = [weights] if isinstance(weights, Tensor) else weights
-    operands = [w if w.dtype == x.dtype else w.to(x.dtype) for w in given]
+    operands = [weights] if isinstance(weights, Tensor) else weights
+    if set(map(attrgetter("dtype"), operands)) != {x.dtype}:
+        operands = [weight.to(x.dtype) for weight in operands]
     # One expert is a plain matmul, and no rows still have to give every weight a gradient.
     if len(counts) == 1 or not len(x) or falls_back("npu_grouped_matmul", _why_not(x, weights)):
         each = operands[0].unbind() if isinstance(weights, Tensor) else operands
@@ -113,7 +115,8 @@ class _GroupedMatmul(torch.autograd.Function):
         gradient = gradient.contiguous()
         for_x = None
         if ctx.needs_input_grad[0]:
-            for_x = _multiply(gradient, [w.mT for w in weights], *ctx.groups, _SPLIT_ROWS)
+            transposes = list(map(attrgetter("mT"), weights))
+            for_x = _multiply(gradient, transposes, *ctx.groups, _SPLIT_ROWS)
         if not any(ctx.needs_input_grad[2:]):
             return for_x, None, *[None] * len(weights)
         # In the weights' own memory order, so that autograd need not copy the result. The kernel

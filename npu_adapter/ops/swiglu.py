@@ -94,8 +94,10 @@ class _SwiGLU(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weights: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, weights)
         y = _forward(x)
-        narrows = y.dtype == torch.bfloat16  # CANN would widen all that wider weights multiply.
-        return y if weights is None else y.mul_(weights.to(y.dtype) if narrows else weights)
+        if weights is None:
+            return y
+        # CANN would widen all that wider weights multiply.
+        return y.mul_(weights.bfloat16() if y.dtype == torch.bfloat16 else weights)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

@@ -44,6 +44,10 @@ def check(name, run, take_step=step, **changes):
     if name == "gpt-oss-120b":
         assert found.launches["npu_swiglu_backward"]
     assert found.launches["npu_fusion_attention_grad"] and found.launches["npu_grouped_matmul_add_"]
+    has_experts = "num_moe_experts" in model.config
+    assert bool(found.launches["npu_moe_token_unpermute_grad"]) == has_experts
+    is_whole_on_a2_or_a3 = run.tp == 1 and run.chip != "A5"
+    assert bool(found.launches["npu_fused_cross_entropy_loss_with_max_sum"]) == is_whole_on_a2_or_a3
     assert bool(found.guard.checks) == run.is_guarded and found.guard.bytes <= MOST_BYTES
     # The checks do not grow with the depth. This step has one layer of 24 or more.
     assert found.guard.seconds <= found.guard.other_seconds / 4
@@ -66,6 +70,7 @@ RING = {"context_parallel_size": 4, "cp_comm_type": "p2p"}
 IN_PIECES = {"moe_alltoall_overlap_comm": True}
 OPTIONS = {
     "ring": ("DeepSeek-V2-Lite", Run(2, 131072, "A2"), RING),
+    "ring of two": ("Qwen3-8B", Run(2, 131072, "A3"), RING | {"context_parallel_size": 2}),
     "packed ring": ("Qwen3-8B", Run(2, 32768, "A5"), RING),
     "all-to-all": ("Llama-3.1-8B", Run(2, 131072, "A3"), RING | {"cp_comm_type": "a2a"}),
     "overlap": ("Llama-3.1-405B", Run(8, 131072, "A3"), {"tp_comm_overlap": True}),

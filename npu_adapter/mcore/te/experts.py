@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
+from operator import attrgetter, methodcaller
 from typing import Any
 
 import torch
@@ -124,19 +125,20 @@ class TEGroupedLinear(LinearBase, nn.Module):
         counts = m_splits.tolist() if isinstance(m_splits, Tensor) else m_splits
         rows = x.reshape(-1, x.shape[-1])
         weights = self._each("weight")
+        transposes = map(attrgetter("mT"), map(methodcaller("detach"), weights))
         if fp8_now.recipe:
             y = fp8_linear.product(self, rows, weights, counts)
         elif late := late_wgrad.planned.get(tuple(map(id, weights))):
-            y = grouped_matmul(rows, [weight.detach().mT for weight in weights], counts)
+            y = grouped_matmul(rows, list(transposes), counts)
             adds = experts_accumulate(self.config, weights)
             how = functools.partial(self._accumulate if adds else self._gradients, weights)
             y = late.attach(y, rows, tuple(counts), how, adds)
         elif delayed_wgrad.is_delayed(self, rows, weights):
-            y = grouped_matmul(rows, [weight.detach().mT for weight in weights], counts)
+            y = grouped_matmul(rows, list(transposes), counts)
             gradients = functools.partial(self._gradients, weights, tuple(counts))
             y = delayed_wgrad.with_delayed(y, rows, self, weights, gradients)
         elif experts_accumulate(self.config, weights):
-            y = grouped_matmul(rows, [weight.detach().mT for weight in weights], counts)
+            y = grouped_matmul(rows, list(transposes), counts)
             add = functools.partial(self._accumulate, weights, tuple(counts))
             y = with_main_grad(y, rows, weights, add)
         else:
@@ -150,7 +152,7 @@ class TEGroupedLinear(LinearBase, nn.Module):
         self, weights: Sequence[Any], counts: Sequence[int], x: Tensor, grad_output: Tensor
     ) -> None:
         """Add one micro-batch's weight gradients to ``main_grad``."""
-        totals = [weight.main_grad for weight in weights]
+        totals = list(map(attrgetter("main_grad"), weights))
         is_small = x.numel() + grad_output.numel() <= _WORTH_A_LAUNCH * len(totals)
         if is_small and x.dtype != totals[0].dtype and _lie_in_reverse(totals):
             # The kernel walks forward through rows and gradients alike, in one launch.
