@@ -111,8 +111,7 @@ _MAPPED = [
     ),
     MindSpeedFlag(
         "--swap-attention",
-        "--fine-grained-activation-offloading, by default of qkv_linear, core_attn and attn_proj; "
-        "nothing in a pipeline with full recomputation",
+        "--fine-grained-activation-offloading, by default of qkv_linear, core_attn and attn_proj",
         f"{__name__}.logic:offloaded_attention",
     ),
     MindSpeedFlag(

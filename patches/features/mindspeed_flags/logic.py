@@ -55,8 +55,6 @@ def offloaded_modules(args: Namespace, names: str) -> Fields:
 
 
 def offloaded_attention(args: Namespace, given: bool) -> Fields:
-    if args.recompute_granularity == "full" and args.pipeline_model_parallel_size > 1:
-        return {}  # Megatron's offloading loses track of a micro-batch that is recomputed.
     modules = getattr(args, "offload_modules", None) or _OFFLOADED["self_attention"]
     return {"fine_grained_activation_offloading": True, "offload_modules": list(modules)}
 

@@ -79,7 +79,7 @@ FIELDS = {
     f"{SPEC.format('bailing')} --mtp-num-layers 1": {"mtp_before_final_norm": True},
     f"{EXPERTS} --norm-topk-prob --mtp-num-layers 1": {"mtp_before_final_norm": True},
     f"{STAGES} --swap-attention --recompute-granularity full": {
-        "fine_grained_activation_offloading": False
+        "fine_grained_activation_offloading": True
     },
     "--spec my.own spec": {"spec": ["my.own", "spec"]},
     f"{STAGES} --num-layer-list 3,5": {LAYOUT: "Ettt|tttttL", "num_layers": 8},
