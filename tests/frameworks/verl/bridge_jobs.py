@@ -14,6 +14,7 @@ EP = {"expert_model_parallel_size": 2, "expert_tensor_parallel_size": 1}
 LAYOUTS = {"one": {}, "tp": TP, "ep": EP, "tp_ep": {**TP, **EP}}
 LAYOUTS |= {f"tp_etp{size}": {**TP, "expert_tensor_parallel_size": size} for size in (1, 2)}
 LAYOUTS["overlapped"] = {**TP, "tp_comm_overlap": True}
+LAYOUTS["ep_in_pieces"] = EP
 
 
 def run(cases):
@@ -36,6 +37,8 @@ def build(folder, layout, dtype, peft=None, **settings):
     vars(provider).update(
         moe_router_load_balancing_type="none", cross_entropy_loss_fusion=False, **settings
     )
+    if layout == "ep_in_pieces":  # No field of the provider's, so no override either.
+        provider.moe_alltoall_overlap_comm = True
     provider.apply_overrides_and_finalize(dtype=dtype, overrides=LAYOUTS[layout])
     if peft:
         provider.register_pre_wrap_hook(lambda model: _with_adapters(peft(model, training=True)))

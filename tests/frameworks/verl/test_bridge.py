@@ -25,6 +25,7 @@ ADAPTATIONS = [
     (DENSE, "tp", True),
     (DENSE, "overlapped", True),
     (MOE, "ep", True),
+    (MOE, "ep_in_pieces", False),
     (MOE, "tp_ep", False),
     *((MOE, layout, shared) for layout in ("tp_etp1", "tp_etp2") for shared in (True, False)),
 ]
@@ -131,6 +132,10 @@ def test_lora_trains_as_in_plain_torch(results, model, kind, layout, shared):
     assert found["losses"] == pytest.approx(losses, rel=1e-5)
     assert found["norms"] == pytest.approx(norms, rel=1e-4)
     torch.testing.assert_close(found["logits"], logits, rtol=0, atol=1e-4)
+
+
+def test_adapted_experts_get_their_pieces_joined(results):
+    assert "hides little, because the experts hold a" in results["output"]
 
 
 @pytest.mark.parametrize("case", ADAPTATIONS, ids=str)
