@@ -67,6 +67,10 @@ MOVED = {
         "0.16": f"{_CORE}.ssm.gated_delta_net:GatedDeltaNet",
         "0.19": f"{_CORE}.ssm.gated_delta_net.gdn:GatedDeltaNet",
     },
+    "HybridStack": {
+        "0.13": f"{_CORE}.ssm.mamba_block:MambaStack",
+        "0.18": f"{_CORE}.models.hybrid.hybrid_block:HybridStack",
+    },
     "TransformerLayer": {
         "0.12": f"{_CORE}.transformer.transformer_layer:TransformerLayer",
         "0.21": f"{_CORE}.transformer.transformer_layer:_TransformerLayer",

@@ -13,12 +13,11 @@ PATCH = Patch(
     "frozen_inputs",
     "Trains recomputed layers whose input comes from frozen ones.",
     [
-        Target(
-            f"megatron.core.transformer.{path}.forward", around(f"{__name__}:forward"), shared=True
-        )
-        for path in (
-            "transformer_block:TransformerBlock",
-            "multi_token_prediction:MultiTokenPredictionBlock",
+        Target(f"{block}.forward", around(f"{__name__}:forward"), shared=True)
+        for block in (
+            "megatron.core.transformer.transformer_block:TransformerBlock",
+            "megatron.core.transformer.multi_token_prediction:MultiTokenPredictionBlock",
+            "<HybridStack>",
         )
     ],
     fix=Fix([], "Recomputed layers after a frozen embedding do not train."),

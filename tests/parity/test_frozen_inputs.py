@@ -3,7 +3,8 @@
 import pytest
 
 from tests.support import stock_mends
-from tests.support.differential import Case, CaseTrainer
+from tests.support.differential import Case, CaseTrainer, faults
+from tests.support.hybrids import MAMBA
 from tests.support.kernels import distance
 from tests.support.rank import megatron_release, on_npu_side
 from tests.support.ranks import on_npu, on_reference
@@ -35,6 +36,14 @@ def test_recomputed_layers_train_after_frozen_ones():
     (found,), (kept,) = on_npu(of_each_case, True), on_npu(of_each_case, False)
     assert max(map(distance, found, kept)) < 1e-6
     assert max(map(distance, found, on_reference(of_each_case, False)[0])) < 1e-5
+
+
+@pytest.mark.megatron(since="0.16")
+def test_so_do_those_of_a_hybrid_model():
+    """Its stack recomputes whole layers from 0.18, and an MLP's or attention's parts before."""
+    parts = NORMS | {"recompute_modules": ["mlp"]}
+    cases = [Case(pattern="-M", both=MAMBA, ours=how, frozen="matrices") for how in (FULL, parts)]
+    assert faults(cases) == [[], []]
 
 
 def share_of_zeros_without_the_patch():

@@ -3,43 +3,20 @@
 import pytest
 import torch
 
-from tests.support import hybrids, stock_mends
+from tests.support import hybrids
 from tests.support.errors import error_of
 from tests.support.gpt import Job
-from tests.support.rank import megatron_release, on_npu_side
 from tests.support.ranks import on_npu, on_reference
 from tests.support.runs import assert_same_run
 
 pytestmark = pytest.mark.megatron(since="0.13")
 
-SIZES = {"mamba_state_dim": 8, "mamba_head_dim": 8, "mamba_num_groups": 2, "is_hybrid_model": True}
+SIZES, hybrid_model = hybrids.MAMBA, hybrids.mamba_model
 JOB = Job(sequence=72, batch=2, micro_batch=2, steps=3, config=SIZES)
 
 
 def job_with(tp=1, **config):
     return JOB.but(tp=tp, config={**SIZES, **config})
-
-
-def hybrid_model(config, pattern="M*", **options):
-    from megatron.core import parallel_state
-    from megatron.core.models.mamba import MambaModel
-    from megatron.core.models.mamba.mamba_layer_specs import mamba_stack_spec
-
-    if not on_npu_side():
-        stock_mends.mamba_on_local_layers(config, mamba_stack_spec)
-    if megatron_release() >= (0, 17):
-        options["hybrid_layer_pattern"] = pattern
-    else:
-        options |= {"hybrid_override_pattern": pattern, "hybrid_attention_ratio": 0.5}
-    return MambaModel(
-        config,
-        mamba_stack_spec,
-        vocab_size=JOB.vocabulary,
-        max_sequence_length=128,
-        pre_process=parallel_state.is_pipeline_first_stage(),
-        post_process=parallel_state.is_pipeline_last_stage(),
-        **options,
-    )
 
 
 class Hybrid(hybrids.SplitTrainer):

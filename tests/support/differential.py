@@ -7,6 +7,7 @@ Tensors are matched by their keys and offsets in a checkpoint, and each replica 
 """
 
 import dataclasses
+import inspect
 import tempfile
 import zlib
 from pathlib import Path
@@ -14,7 +15,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from tests.support import random_batches, specs, stock_mends, user_hooks
+from tests.support import hybrids, random_batches, specs, stock_mends, user_hooks
 from tests.support.context_parallel import cut_batch, cut_packed_batch, hidden_pairs
 from tests.support.differences import differences
 from tests.support.flat_parameters import FlatParameters
@@ -69,6 +70,7 @@ class Case:
 
     model: str = "llama"
     spec: str = "te"
+    pattern: str | None = None  # With one, such as "M*M-", the model is a hybrid with Mamba-2.
     layout: str = "dp"
     batches: str = "none"
     micro_batch: int = 1
@@ -152,6 +154,10 @@ class CaseTrainer(Trainer):
 
     def build_gpt(self):
         options = {"share_embeddings_and_output_weights": self.case.tied}
+        if self.case.pattern:
+            rotates = self.job.llama and megatron_release() >= (0, 16)  # Before, stock raises.
+            options["position_embedding_type"] = "rope" if rotates else "none"
+            return hybrids.mamba_model(self.config, self.case.pattern, VOCABULARY, **options)
         if self.config.mrope_section:
             options["position_embedding_type"] = "mrope"
         job = self.job.but(vocabulary=VOCABULARY)
@@ -236,7 +242,7 @@ class CaseTrainer(Trainer):
         self.weights = self.counted * shares / self.tokens
         per_token = self.config.calculate_per_token_loss
         self.loss_gradient = self.counted if per_token else self.weights / self.count
-        return {
+        inputs = {
             "input_ids": batch["tokens"],
             "position_ids": places if self.config.mrope_section else batch["position_ids"],
             "attention_mask": batch.get(mask),
@@ -244,6 +250,10 @@ class CaseTrainer(Trainer):
             "loss_mask": self.counted,
             "packed_seq_params": packed,
         }
+        known = (
+            inspect.signature(type(self.gpt).forward).parameters if self.case.pattern else inputs
+        )
+        return {name: value for name, value in inputs.items() if name in known}
 
     def loss(self, token_losses):
         share = (token_losses.float() * self.weights).sum()
@@ -273,7 +283,7 @@ class CaseTrainer(Trainer):
 
 def _used_parameters(model):
     """Tied to the embedding of multi-token prediction, the output layer's own weight lies idle."""
-    if not (model.share_embeddings_and_output_weights and model.mtp_process):
+    if not (model.share_embeddings_and_output_weights and getattr(model, "mtp_process", False)):
         return FlatParameters(model)
     idle, model.output_layer.weight = model.output_layer.weight, None
     flat = FlatParameters(model)

@@ -4,9 +4,35 @@ import itertools
 
 import torch
 
+from tests.support import stock_mends
 from tests.support.gpt import Trainer
 from tests.support.kernels import distance, sample
-from tests.support.rank import device
+from tests.support.rank import device, megatron_release, on_npu_side
+
+MAMBA = {"mamba_state_dim": 8, "mamba_head_dim": 8, "mamba_num_groups": 2, "is_hybrid_model": True}
+
+
+def mamba_model(config, pattern="M*", vocabulary=64, **options):
+    from megatron.core import parallel_state
+    from megatron.core.models.mamba import MambaModel
+    from megatron.core.models.mamba.mamba_layer_specs import mamba_stack_spec
+
+    if not on_npu_side():
+        stock_mends.mamba_on_local_layers(config, mamba_stack_spec)
+    name = "hybrid_layer_pattern" if megatron_release() >= (0, 17) else "hybrid_override_pattern"
+    options[name] = pattern
+    if megatron_release() < (0, 16):
+        for kind, symbol in ("attention", "*"), ("mlp", "-"):
+            options[f"hybrid_{kind}_ratio"] = pattern.count(symbol) / len(pattern)
+    return MambaModel(
+        config,
+        mamba_stack_spec,
+        vocab_size=vocabulary,
+        max_sequence_length=128,
+        pre_process=parallel_state.is_pipeline_first_stage(),
+        post_process=parallel_state.is_pipeline_last_stage(),
+        **options,
+    )
 
 
 def train(kind, job):

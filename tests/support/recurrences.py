@@ -65,12 +65,14 @@ def convolution(x, weight, bias=None, initial_state=None, cu_seqlens=None, **opt
 
 
 def mamba_convolution_and_scan(zxbcdt, weight, bias, dt_bias, A, *, D, headdim, ngroups, **_):
-    z, xbc, dt = zxbcdt.split([len(A) * headdim, len(weight), len(A)], -1)
+    """In float64."""
+    weight, bias, dt_bias, A, D = (t.double() for t in (weight, bias, dt_bias, A, D))
+    z, xbc, dt = zxbcdt.double().split([len(A) * headdim, len(weight), len(A)], -1)
     xbc = convolution(xbc, weight, bias)[0]
     x, (B, C) = xbc[..., : z.shape[-1]], xbc[..., z.shape[-1] :].chunk(2, -1)
     x, z = (t.unflatten(-1, (-1, headdim)) for t in (x, z))
     B, C = (t.unflatten(-1, (ngroups, -1)) for t in (B, C))
-    return mamba_scan(x, dt, A, B, C, D, z, dt_bias)[0].flatten(2)
+    return mamba_scan(x, dt, A, B, C, D, z, dt_bias)[0].flatten(2).to(zxbcdt.dtype)
 
 
 class GroupedNorm(torch.nn.Module):

@@ -104,7 +104,8 @@ def mamba_on_local_layers(config, stack):
 
     mamba_mixer.HAVE_MAMBA_SSM, mamba_mixer.ExtendedRMSNorm = True, recurrences.GroupedNorm
     mamba_mixer.mamba_split_conv1d_scan_combined = recurrences.mamba_convolution_and_scan
-    layer = get_gpt_layer_local_spec(normalization=config.normalization).submodules
+    local = functools.partial(get_gpt_layer_local_spec, normalization=config.normalization)
+    layer = local().submodules
     mamba, attention = stack.submodules.mamba_layer.submodules, stack.submodules.attention_layer
     mamba.norm = sys.modules[stack.module.__module__].TENorm = layer.input_layernorm
     stack.submodules.final_norm = layer.input_layernorm  # Since 0.21.
@@ -113,6 +114,11 @@ def mamba_on_local_layers(config, stack):
     mamba.mixer.submodules.out_proj = RowParallelLinear
     for name in ("input_layernorm", "self_attention", "sharded_state_dict_keys_map"):
         setattr(attention.submodules, name, getattr(layer, name))
+    feed_forward = [(stack.submodules.mlp_layer, layer)]
+    if config.num_moe_experts:
+        feed_forward.append((stack.submodules.moe_layer, local(config.num_moe_experts).submodules))
+    for spec, parts in feed_forward:
+        spec.submodules.pre_mlp_layernorm, spec.submodules.mlp = parts.pre_mlp_layernorm, parts.mlp
 
 
 def let_clip_run(encoder_layer):

@@ -14,8 +14,10 @@ _SCALED = (
     "mlp.linear_fc2",
     "mlp",
     "final_layernorm",
+    "mixer.in_proj",
+    "mixer",
 )
-_PENALISED = "linear_proj", "mlp.linear_fc2", "shared_experts.linear_fc2"
+_PENALISED = "linear_proj", "mlp.linear_fc2", "shared_experts.linear_fc2", "mixer.out_proj"
 
 
 def _modules(model, *endings):
@@ -62,7 +64,10 @@ def penalise_activations(model, token_weights):
     penalties = []
 
     def hook(module, inputs, output):
-        penalties.append((inputs[0].float().square().sum(-1) * token_weights().T).sum() / 8)
+        squares, weights = inputs[0].float().square().sum(-1), token_weights()
+        # From 0.21 Mamba's may have the batch first. It is never as large as the length.
+        weights = weights if weights.shape == squares.shape else weights.T
+        penalties.append((squares * weights).sum() / 8)
 
     def add_up(module, inputs, output):
         total = sum(penalties)

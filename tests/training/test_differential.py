@@ -1,7 +1,8 @@
 """Random models, batches, optimizers and two-rank layouts, against stock Megatron on one rank.
 
 A draw depends on its seed and the release alone. ``TEST_DRAWS=1000-1499`` runs those seeds in place
-of the usual ones, and ``TEST_DRAWS=1234,1240`` repeats some that failed.
+of the usual ones, and ``TEST_DRAWS=1234,1240`` repeats some that failed. Seeds from 100000 draw
+hybrid models: mostly with Mamba-2, whose reference is the recurrence, token by token.
 """
 
 import itertools
@@ -13,10 +14,14 @@ import pytest
 import torch
 
 from tests.support.differential import LAYOUTS, Case, faults
+from tests.support.hybrids import MAMBA
 from tests.support.random_batches import PACKS
 from tests.support.releases import installed_version, layer_specs, release_of
 
-QUICK, SLOW = range(12), range(12, 36)
+HYBRIDS = 100_000
+QUICK = [*range(12), HYBRIDS]
+SLOW = [*range(12, 36), *(HYBRIDS + n for n in (2, 5, 10, 12, 30, 31))]
+LONG = [seed for seed in range(HYBRIDS, HYBRIDS + 56) if seed not in (*QUICK, *SLOW)]
 PER_START = 24  # Draws for each start of the ranks.
 MASKS = ["none", "causal", "documents", "left", "right", "scattered"]
 FOR_EXPERTS = ["ep", "etp", "sp, whole experts", "sp, ep"]
@@ -40,20 +45,28 @@ def draw(seed):
     dice, release = Dice(seed), release_of(installed_version())
     case = {"seed": seed, "both": {}, "ours": {}, "deterministic": dice.chance(0.25)}
     parts = _layout, _model, _experts, _losses, _memory, _optimizer, _user, _activation, _overlap
-    for part in parts:
+    for part in (*parts, _mamba):
         part(case, dice, release)
     return Case(**case)
 
 
 def _layout(case, dice, release):
     models = ["gpt", "llama", "llama", "mla", "moe", "moe", "moe", "moe"]
-    model = dice.choice(models + ["delta net"] * (release >= (0, 16)))
+    is_hybrid = case["seed"] >= HYBRIDS and release >= (0, 13)
+    if is_hybrid:  # These give Mamba's neighbours.
+        models = ["gpt", "llama", "llama"] + ["moe", "moe"] * (release >= (0, 16))
+    model = dice.choice(models + ["delta net"] * (release >= ((0, 18) if is_hybrid else (0, 16))))
     # Megatron wants sequence parallelism beside tensor parallelism for experts.
     unfit = ["tp"] if model == "moe" else FOR_EXPERTS
     batches = [*MASKS, *PACKS, "padded", "tail"]
     spec = dice.choice([*layer_specs(), layer_specs()[-1]])
     if model == "delta net":  # It takes no mask, and has no local spec.
         unfit, batches, spec = unfit + SPLIT_SEQUENCES, ["none", "right", *PACKS], "te"
+        if is_hybrid:
+            unfit = [name for name in LAYOUTS if name not in SPLIT_SEQUENCES]
+    elif is_hybrid:  # Its state would carry on what attention makes of left padding.
+        batches = [kind for kind in MASKS if kind != "left"] + [*PACKS] * 2 * (release >= (0, 16))
+        case["pattern"], spec = "M", "te"
     layout = dice.choice([name for name in LAYOUTS if name not in unfit])
     kind = dice.choice(MASKS if model == "mla" and release < (0, 13) else batches)
     if kind == "tail" and (
@@ -196,11 +209,27 @@ def _overlap(case, dice, release):
         case["ours"][OVERLAP] = dice.chance(0.7)
 
 
+def _mamba(case, dice, release):
+    both, ours = case["both"], case["ours"]
+    if "pattern" not in case:
+        return
+    # Each half is a stage of the pipeline.
+    stages = [dice.choice("M*-"), "E" if case["model"] == "moe" else dice.choice("*-")]
+    dice.shuffle(stages)
+    case["pattern"] = "".join("".join(dice.sample(f"M{other}", 2)) for other in stages)
+    both |= MAMBA | dice.either(mamba_state_dim=[4, 8], mamba_head_dim=[8, 16])
+    is_split = "tensor_model_parallel_size" in LAYOUTS[case["layout"]]
+    both |= {"num_layers": 4, "mamba_num_groups": dice.choice([2, 4] if is_split else [1, 1, 2, 4])}
+    # Megatron's hybrid spec has none of these.
+    both |= {"qk_layernorm": False, "mrope_section": None, "mtp_num_layers": None}
+    ours["use_mamba_mem_eff_path"] = case["batches"] in PACKS or dice.chance(0.7)
+
+
 def groups_of_seeds():
     if asked := os.environ.get("TEST_DRAWS"):
         bounds = [[int(end) for end in part.split("-")] for part in asked.split(",")]
         return [([seed for ends in bounds for seed in range(ends[0], ends[-1] + 1)], ())]
-    return [(QUICK, ()), (SLOW, pytest.mark.slow)]
+    return [(QUICK, ()), (SLOW, pytest.mark.slow), (LONG, [pytest.mark.slow, pytest.mark.long])]
 
 
 STARTS = [
@@ -230,3 +259,24 @@ def test_tokens_that_travel_in_pieces_match_stock():
     cases = [draw(seed) for seed in itertools.islice(seeds, 3)]
     cases = [replace(c, hooks=tuple(h for h in c.hooks if h != "experts")) for c in cases]
     assert [found for found in faults(cases) if found] == []
+
+
+def features(case):
+    both, ours = case.both, case.ours
+    if case.pattern:
+        yield from (f"Mamba, {kind}" for kind in (case.layout, case.batches, *case.pattern))
+        yield f"Mamba, {ours.get('recompute_granularity')} recomputation"
+    if case.model == "delta net":
+        yield f"delta net, {'packs' if case.batches in PACKS else 'samples'}"
+    if both.get("activation_func") and both["add_bias_linear"]:
+        kind = "grouped" if ours["moe_grouped_gemm"] else "sequential"
+        yield f"gpt-oss, {kind}, {'fused' if ours['bias_activation_fusion'] else 'unfused'}"
+
+
+@pytest.mark.megatron(since="0.16", until="0.16")
+def test_the_usual_seeds_reach_the_newer_models():
+    drawn = {name for seed in (*QUICK, *SLOW) for name in features(draw(seed))}
+    mamba = ["tp", "sp", "pp", "ring", "sp, ep", "padded", "*", "-", "E", "selective recomputation"]
+    wanted = {*(f"Mamba, {kind}" for kind in mamba), "delta net, packs", "delta net, samples"}
+    wanted |= {"gpt-oss, grouped, fused", "gpt-oss, grouped, unfused", "gpt-oss, sequential, fused"}
+    assert wanted <= drawn

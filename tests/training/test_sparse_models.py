@@ -47,6 +47,16 @@ class Trainer(differential.CaseTrainer):
             dsa.DSAIndexerLossAutoScaler.set_loss_scale(torch.tensor(1 / micro_batches))
         return sparse_attention.layer_spec(self.config)
 
+    def results(self):
+        if not on_npu_side() or self.config.kv_lora_rank != 512:
+            return super().results()
+        from npu_adapter import emulator
+
+        emulator.reset_usage()
+        results, launches = super().results(), emulator.usage().launches
+        assert launches["npu_lightning_indexer"] and launches["npu_sparse_flash_attention_grad"]
+        return results
+
 
 def run_all(cases, folder):
     if on_npu_side() and megatron_release() < (0, 19):
@@ -81,16 +91,35 @@ def made_sparse(case):
     return dataclasses.replace(case, spec="te", window=None, **changes)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("count", [4, pytest.param(24, marks=pytest.mark.long)])
-def test_losses_gradients_and_updates_match_stock(count):
+def assert_like_stock(make, count):
     latent = (case for case in map(draw, itertools.count()) if case.model == "mla")
-    cases = list(map(made_sparse, itertools.islice(latent, count)))
+    cases = list(map(make, itertools.islice(latent, count)))
     with mock.patch.object(differential, "run_all", run_all):
         found = differential.faults(cases)
     reports = ["\n".join([str(c), *each]) for c, each in zip(cases, found, strict=True) if each]
     if reports:
         pytest.fail("\n\n".join(reports), pytrace=False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("count", [4, pytest.param(24, marks=pytest.mark.long)])
+def test_losses_gradients_and_updates_match_stock(count):
+    assert_like_stock(made_sparse, count)
+
+
+def within_the_kernels_limits(case):
+    case = made_sparse(dataclasses.replace(case, dtype=torch.bfloat16))
+    sizes = {"num_attention_heads": 32, "num_query_groups": 32, "kv_lora_rank": 512}
+    sizes |= {"qk_pos_emb_head_dim": 64, "dsa_indexer_head_dim": 128, "dsa_indexer_topk": 1024}
+    return dataclasses.replace(case, both=case.both | sizes)
+
+
+@needs_emulator
+@pytest.mark.slow
+@pytest.mark.long
+@pytest.mark.megatron(since="0.19")
+def test_so_do_those_of_the_kernels():
+    assert_like_stock(within_the_kernels_limits, 6)
 
 
 DEEPSEEK = published_models.Model(
