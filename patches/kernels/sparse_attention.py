@@ -1,13 +1,15 @@
 """Megatron has a plain-torch route for DeepSeek's sparse attention (``dsa``), but its indexer needs
 a CUDA package for the Hadamard transform, and its absorbed MLA knows its linears only beside
-TransformerEngine. The transform becomes a matmul.
+TransformerEngine. The transform becomes a matmul, which is not limited to bf16.
 
 Retire it when Megatron has a plain Hadamard transform.
 """
 
+from typing import Any
+
 from npu_adapter.mcore.options.conditions import WITHOUT_TE
 from npu_adapter.mcore.options.declarations import Refusal
-from npu_adapter.patching import Patch, Target, instead
+from npu_adapter.patching import Original, Patch, Target, around, instead
 
 _VARIANTS = "megatron.core.transformer.experimental_attention_variant"
 
@@ -18,6 +20,11 @@ PATCH = Patch(
         Target(
             f"{_VARIANTS}.dsa:hadamard_transform",
             instead("npu_adapter.ops.hadamard:hadamard_transform"),
+            since="0.16",
+        ),
+        Target(
+            f"{_VARIANTS}.dsa:rotate_activation(x)",
+            around(f"{__name__}:rotate_in_any_dtype"),
             since="0.16",
         ),
         *(
@@ -42,3 +49,11 @@ PATCH = Patch(
         Refusal("experimental_attention_variant", values=["dsa", "dsv4_hybrid"], only_if=WITHOUT_TE)
     ],
 )
+
+
+def rotate_in_any_dtype(original: Original, x: Any) -> Any:
+    import torch
+
+    from npu_adapter.ops.hadamard import hadamard_transform
+
+    return original(x) if x.dtype == torch.bfloat16 else hadamard_transform(x, x.shape[-1] ** -0.5)

@@ -20,9 +20,11 @@ def settings(folder):
         SimpleNamespace(model_type="deepseek_v3", num_experts_per_tok=2, norm_topk_prob=flag)
         for flag in (True, False)
     )
-    return _convert_config(usual), error_of(_convert_config, unnormalized)
+    grouped = SimpleNamespace(**vars(usual), n_group=4, topk_group=2)
+    return _convert_config(usual), [error_of(_convert_config, c) for c in (unnormalized, grouped)]
 
 
-def test_deepseek_routes_by_a_sigmoid_which_must_be_normalised(tmp_path):
-    ((found, error),) = on_npu(settings, tmp_path, init=False)
-    assert found == {"moe_router_score_function": "sigmoid"} and "norm_topk_prob=false" in error
+def test_deepseek_routes_by_a_sigmoid_that_megatron_can_follow(tmp_path):
+    ((found, errors),) = on_npu(settings, tmp_path, init=False)
+    assert found == {"moe_router_score_function": "sigmoid"}
+    assert "norm_topk_prob=false" in errors[0] and "by its top 1" in errors[1]
