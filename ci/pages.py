@@ -1,6 +1,10 @@
-"""Rewrites the tables of docs/ that come from the patches' own data. `make docs` runs it."""
+"""Rewrites the tables of docs/ that come from the patches and from stored results.
+
+`make docs` runs it.
+"""
 
 import argparse
+import json
 import os
 import re
 import sys
@@ -20,7 +24,8 @@ from npu_adapter.patching.catalogue import built_in_patches, patch_modules
 from npu_adapter.patching.facts import releases_of
 
 DOCS = Path(__file__).parents[1] / "docs"
-START = "<!-- Generated from patches/ by `make docs`. -->\n"
+FAMILIES = Path(__file__).with_name("families-results.json")
+START = "<!-- Generated from {} by `make docs`. -->\n"
 END = "<!-- End of the generated part. -->\n"
 KINDS = {
     "device": "The device",
@@ -29,6 +34,7 @@ KINDS = {
     "features": "Features",
     "frameworks": "Frameworks",
 }
+INPUTS = {"text": "", "images": "With images: ", "task": "`megatron rlhf`: "}
 FIXES = """## Fixes of errors and hangs
 
 These occur on any device. [Fixes that change results](differences.md) have their own page."""
@@ -147,7 +153,26 @@ def mindspeed_tables(patches):
     )
 
 
+def family_table(_):
+    """A release is listed for a family only if its test has passed there in every layout."""
+    results = json.loads(FAMILIES.read_text(encoding="utf-8"))
+    runs = [run for row in results.values() for run in row["releases"].values()]
+    passed = {layout: "passed" for run in runs for layout in run}
+    names = defaultdict(list)
+    for name, row in results.items():
+        releases = [v.rpartition(".")[0] for v, run in row["releases"].items() if run == passed]
+        if releases:
+            kind = list(INPUTS).index(row["kind"])
+            names[kind, row["flags"], ", ".join(sorted(releases))].append(name)
+    rows = [
+        (list(INPUTS.values())[kind] + ", ".join(found), releases, flags)
+        for (kind, flags, releases), found in sorted(names.items())
+    ]
+    return table(("Tested", "Megatron", "Needs"), rows)
+
+
 PAGES = {
+    "frameworks.md": family_table,
     "patches.md": patch_tables,
     "differences.md": difference_table,
     "options.md": option_tables,
@@ -164,11 +189,12 @@ def main():
     for name, generate in PAGES.items():
         page = args.docs / name
         old = page.read_text(encoding="utf-8")
-        before, _, rest = old.partition(START)
+        start = START.format(f"ci/{FAMILIES.name}" if generate is family_table else "patches/")
+        before, _, rest = old.partition(start)
         _, found, after = rest.partition(END)
         if not found:
-            sys.exit(f"{page} has lost a marker. Restore these two lines:\n{START}{END}")
-        new = f"{before}{START}\n{generate(patches)}\n\n{END}{after}"
+            sys.exit(f"{page} has lost a marker. Restore these two lines:\n{start}{END}")
+        new = f"{before}{start}\n{generate(patches)}\n\n{END}{after}"
         if new != old:
             outdated.append(name)
             if not args.check:

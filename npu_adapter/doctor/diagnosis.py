@@ -31,6 +31,7 @@ _CANN_FOR = {
 }
 _READ_TORCH = (2, 14)
 _TESTED_TORCH = ((2, 10), (2, 13))
+_TESTED_WITH_MS_SWIFT = ((0, 16), (0, 19))
 
 
 class Finding(NamedTuple):
@@ -121,6 +122,12 @@ def check_megatron(copies: list[Path]) -> Iterator[Finding]:
     if not releases.OLDEST <= winner.release <= releases.NEWEST:
         level: Any = "error" if winner.release < releases.OLDEST else "warning"
         yield Finding(level, f"{winner} is not a supported release.", f"Use one of {supported}.")
+    if inventory.is_importable("mcore_bridge") and winner.release not in _TESTED_WITH_MS_SWIFT:
+        yield Finding(
+            "note" if (0, 16) <= winner.release <= (0, 19) else "warning",
+            f"ms-swift and mcore-bridge are tested on Megatron 0.16 and 0.19, not on {winner}.",
+            "For them, install megatron-core==0.19.2, or 0.16.1 on a Python before 3.12.",
+        )
     if len(copies) > 1:
         yield Finding(
             "warning",

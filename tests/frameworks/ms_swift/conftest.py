@@ -3,7 +3,7 @@ import os
 
 import pytest
 
-from tests.frameworks.ms_swift import inputs, jobs
+from tests.frameworks.ms_swift import inputs, jobs, results
 from tests.support.ranks import clean_env, npu_env
 
 TRAINING = {
@@ -24,6 +24,19 @@ TRAINING = {
     "dataset_num_proc": 1,
     "no_save_optim": True,
 }
+
+
+def pytest_addoption(parser):
+    parser.addoption("--store-results", action="store_true", help=f"update {results.RESULTS.name}")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    report = yield
+    case = dict(item.user_properties).get("family")
+    if case and call.when == "call" and item.config.getoption("store_results", False):
+        results.store(*case, report.outcome)
+    return report
 
 
 @pytest.fixture(scope="session")

@@ -58,14 +58,18 @@ def write_model(kind, folder):
             # Its common part changes no choice, unless the bias is rounded to bf16.
             parameter.data = 32 + 0.1 * torch.randn(parameter.shape)
     model.save_pretrained(folder)
+    byte_tokenizer().save_pretrained(folder)
+
+
+def byte_tokenizer(*special, **named):
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({byte: i for i, byte in enumerate(alphabet)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_special_tokens(SPECIAL)
-    transformers.PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer, pad_token=SPECIAL[0], eos_token=SPECIAL[2]
-    ).save_pretrained(folder)
+    tokenizer.add_special_tokens([*SPECIAL, *special])
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, pad_token=SPECIAL[0], eos_token=SPECIAL[2], **named
+    )
 
 
 def conversations(count=48):

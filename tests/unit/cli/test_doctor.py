@@ -119,6 +119,15 @@ def test_no_pair_of_torch_npu_and_cann_goes_unchecked_in_silence(torch_npu, cann
     assert [finding.level for finding in diagnosis.check_versions(facts)] == levels
 
 
+@pytest.mark.parametrize(("minor", "levels"), [(15, ["warning"]), (18, ["note"]), (19, [])])
+def test_beside_ms_swift_a_tested_megatron_is_advised(monkeypatch, tmp_path, minor, levels):
+    (core := tmp_path / "megatron/core").mkdir(parents=True)
+    (core / "package_info.py").write_text(f"MAJOR = 0\nMINOR = {minor}\nPATCH = 1\n")
+    monkeypatch.setattr(inventory, "is_importable", lambda package: package == "mcore_bridge")
+    findings = diagnosis.check_megatron([core])
+    assert [f.level for f in findings if "megatron-core==0.19" in f.fix] == levels
+
+
 def test_no_advice_on_a_variable_that_is_set():
     chosen = {"PYTORCH_ALLOC_CONF": "", "TASK_QUEUE_ENABLE": "1", "HCCL_BUFFSIZE": "64"}
     assert [f.problem.split()[0] for f in launch_variables.advise(chosen)] == ["CPU_AFFINITY_CONF"]
