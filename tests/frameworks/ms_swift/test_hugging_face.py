@@ -58,8 +58,9 @@ REFUSED = {
 
 @pytest.fixture(autouse=True)
 def with_pretrain(monkeypatch):
-    """This environment's release has no megatron.training, so that of `make setup` trains."""
-    monkeypatch.setattr(ranks, "training_path", lambda: ranks.ROOT / ".venv/megatron-training")
+    """Where the release has no megatron.training, that of `make setup` trains."""
+    if not (ranks.megatron_folder() / "training").is_dir():
+        monkeypatch.setattr(ranks, "training_path", lambda: ranks.ROOT / ".venv/megatron-training")
     compared_with("transformers on the CPU")
 
 
