@@ -4,8 +4,6 @@ linears of ``te_spec`` run in FP8 inside Megatron's own contexts, with Transform
 Retire it with ``te_spec``.
 """
 
-from typing import Any
-
 from npu_adapter.mcore.micro_batch_targets import MICRO_BATCH
 from npu_adapter.mcore.options.conditions import WITHOUT_TE, before, given
 from npu_adapter.mcore.options.declarations import Condition, Refusal, SpeedOnly
@@ -22,20 +20,6 @@ _CHECKPOINTERS = [
     ("transformer.transformer_block", "0.16", "0.17"),
     ("transformer.moe.moe_layer", "0.16", "0.20"),
     ("recompute", "0.18", "0.20"),
-]
-_SHARDERS: list[tuple[str, str, dict[str, Any]]] = [
-    ("<FullyShardedDataParallel>.__init__(self, config, ...)", "megatron_fsdp", {}),
-    (
-        f"{_CORE}.distributed.fsdp.mcore_fsdp_adapter:FullyShardedDataParallel(config, ...)",
-        "megatron_fsdp",
-        {"since": "0.20"},
-    ),
-    (
-        f"{_CORE}.distributed.torch_fully_sharded_data_parallel:"
-        "TorchFullyShardedDataParallel.__init__(self, config, ...)",
-        "torch_fsdp2",
-        {},
-    ),
 ]
 
 _IN_FP8 = Condition("in FP8", lambda s: getattr(s, "fp8", None))
@@ -88,9 +72,22 @@ PATCH = Patch(
             )
             for name in _SCHEDULES
         ),
-        *(
-            Target(path, around(f"{__name__}.logic:{logic}"), shared=True, **releases)
-            for path, logic, releases in _SHARDERS
+        Target(
+            "<FullyShardedDataParallel>.__init__(self, config, ...)",
+            around(f"{__name__}.logic:megatron_fsdp"),
+            shared=True,
+        ),
+        Target(
+            f"{_CORE}.distributed.fsdp.mcore_fsdp_adapter:FullyShardedDataParallel(config, ...)",
+            around(f"{__name__}.logic:megatron_fsdp"),
+            since="0.20",
+            shared=True,
+        ),
+        Target(
+            f"{_CORE}.distributed.torch_fully_sharded_data_parallel:"
+            "TorchFullyShardedDataParallel.__init__(self, config, ...)",
+            around(f"{__name__}.logic:torch_fsdp2"),
+            shared=True,
         ),
         Target(f"{_EXPERTS}:HAVE_TE", constant(True)),
         Target(f"{_EXPERTS}:Fp8Padding", instead(f"{__name__}.padding:Padding"), create=True),
