@@ -157,10 +157,12 @@ def after_each_change():
         "new memory": ([announce], [lambda: setattr(layer.weight, "data", layer.weight / 2)]),
         "a schedule": ([announce], [schedule, halve]),
         "a merge around an evaluation": ([announce], [lambda: forward(torch.no_grad), halve]),
+        "a merge in eval mode": ([announce], [layer.eval, halve]),
         "a merge for an evaluation": ([announce], [halve]),
     }
     found = {}
     for name, (before, between) in cases.items():
+        layer.train()
         [action() for action in before]
         first = forward()
         [action() for action in between]

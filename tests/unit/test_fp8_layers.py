@@ -141,7 +141,8 @@ def test_every_kind_of_layer_has_the_references_three_products(recipes):
 
 
 def scales_after_two_steps():
-    """Of a reference model, of a layer that first runs without gradients, and of frozen layers."""
+    """Of a reference model, a layer that first runs without gradients, a reference model with saved
+    scales, and frozen layers."""
     from megatron.core.extensions.transformer_engine import te_checkpoint
     from megatron.core.fp8_utils import get_fp8_context
 
@@ -149,14 +150,18 @@ def scales_after_two_steps():
     from npu_adapter.patches.kernels.fp8.logic import keeping_weights
 
     gpt.start_megatron()
-    reference, policy, *frozen = layers = [build("row", "delayed", tp=1) for _ in range(4)]
+    reference, policy, loaded, *frozen = layers = [build("row", "delayed", tp=1) for _ in range(5)]
+    columns = {"fwd": 3, "bwd": 2}
+    saved = {f"scale_{way}": torch.full([n], 2.0) for way, n in columns.items()}
+    saved |= {f"amax_history_{way}": torch.zeros(3, n) for way, n in columns.items()}
+    saved_state._columns(loaded).load(saved)
     policy.weight.main_grad = torch.zeros_like(policy.weight, dtype=torch.float32)
     for layer in (reference, *frozen):
         layer.requires_grad_(False)
 
     def schedule(value):
         x = torch.full((64, 1, WIDTH), value, dtype=BF16, device="npu", requires_grad=True)
-        for layer in (reference, policy):
+        for layer in (reference, policy, loaded):
             layer.weight.data.fill_(value)
             with torch.no_grad(), get_fp8_context(layer.config):
                 layer(x * 2)
@@ -176,10 +181,12 @@ def scales_after_two_steps():
 
 
 def test_delayed_scales_follow_layers_that_run_without_gradients():
-    ((first, (reference, policy, *_)),) = on_npu(scales_after_two_steps)
+    ((first, (reference, policy, loaded, *_)),) = on_npu(scales_after_two_steps)
     assert reference["scale_fwd"][:2].tolist() == [224 / 8, 224 / 4]
     assert policy["scale_fwd"][:2].tolist() == [224 / 4, 224 / 4]
-    assert all(frozen["scale_bwd"][0] > 1 for frozen in first[2:])
+    assert all(frozen["scale_bwd"][0] > 1 for frozen in first[3:])
+    # Until the policy has trained, it could be a resumed model that is evaluated first.
+    assert first[2]["scale_fwd"][0] == 2 and loaded["scale_fwd"][0] == 224 / 8
 
 
 class Trap:

@@ -48,6 +48,7 @@ class Table:
 
     def __init__(self, rule: Rule, direction: str) -> None:
         self.rule, self.largest = rule, rule.largest(direction) / 2**rule.margin
+        self.updates = 0
         self.history = torch.zeros(rule.length, 0, dtype=torch.float32, device="npu")
         self._set_scale(self.history[0].clone())
 
@@ -78,6 +79,7 @@ class Table:
 
     def update(self) -> None:
         """As TransformerEngine's fused kernel, which passes over a tensor that was not seen."""
+        self.updates += 1
         latest = self.history[0].nan_to_num(0.0, torch.inf)
         if (group := self._group()) is not None and group.size() > 1:
             dist.all_reduce(latest, dist.ReduceOp.MAX, group)
@@ -129,6 +131,8 @@ class Columns:
         self._places: dict[str, tuple[Table, slice]] = {}
         self._loaded: State | None = None
         self._has_trained = False
+        #: How often each table had been updated when saved scales were written to it.
+        self._loaded_at: dict[Table, int] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy of a layer takes columns of its own."""
@@ -155,10 +159,12 @@ class Columns:
     def record(self, role: str, amax: Tensor, trains: bool) -> None:
         """A pass without gradients starts no update, so its maxima stay on one rank, and a
         checkpoint would lack them. It leaves out the inputs of a layer that trains. A reference
-        model has no other passes, and a weight is rounded only by the first pass that meets it."""
+        model has no other passes, and a weight is rounded only by the first pass that meets it.
+        A loaded layer shows that it is a reference model's when others train before it."""
         self._has_trained |= trains
-        if trains or role == "weight" or not self._has_trained:
-            table, own = self.of(role)
+        table, own = self.of(role)
+        is_reference = not self._has_trained and self._loaded_at.get(table) != table.updates
+        if trains or role == "weight" or is_reference:
             table.record(own, amax)
 
     def state(self) -> State | None:
@@ -172,7 +178,8 @@ class Columns:
 
     def load(self, state: State | None) -> None:
         """None starts anew. A history of another length is cut or filled up at its end."""
-        self._loaded, self._has_trained = None if self._places else state, bool(state)
+        self._loaded, self._has_trained = None if self._places else state, False
+        self._loaded_at = {table: table.updates for table, _ in self._places.values() if state}
         for direction, (table, own) in self._places.items():
             scale = torch.ones(own.stop - own.start, dtype=torch.float32, device="cpu")
             history = scale.new_zeros(self.rule.length, len(scale))

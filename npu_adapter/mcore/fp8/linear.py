@@ -152,7 +152,8 @@ def _quantized_weights(call: _Call, with_transpose: bool) -> Quantized:
         return call.quantize("weight", weights, Wanted(columns=with_transpose))
 
     marks = call.recipe, *((weight.data_ptr(), _version(weight)) for weight in call.weights)
-    return kept.get(call.layer, marks, call.outermost.trains, with_transpose, quantize)
+    trains = call.outermost.trains and call.layer.training
+    return kept.get(call.layer, marks, trains, with_transpose, quantize)
 
 
 def _version(weight: Tensor) -> int | None:
