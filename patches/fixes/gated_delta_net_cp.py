@@ -13,7 +13,7 @@ PATCH = Patch(
     [Target("<GatedDeltaNet>.__init__(self, config, submodules, ...)", around(f"{__name__}:init"))],
     since="0.18",
     until="0.18",
-    fix=Fix([], "With `--cp-comm-type`, even its default, a gated delta net cannot be built."),
+    fix=Fix([], "With --cp-comm-type, even its default, a gated delta net cannot be built."),
 )
 
 

@@ -73,7 +73,8 @@ def _why_unknown(layer: Any, modules: list[nn.Module]) -> str | None:
             return f"{name} needs the experts' tokens all at once"
     if hasattr(next(layer.experts.parameters(), None), "__fsdp_param__"):
         return "Megatron-FSDP gathers and reduces around each call of the experts"
-    for kind in dict.fromkeys(map(type, modules)):
+    kinds: dict[type[nn.Module], None] = dict.fromkeys(map(type, modules))
+    for kind in kinds:
         if not kind.__module__.startswith(_KNOWN_MODULES):
             return f"the experts hold a {kind.__name__}"
         if not _defined_in(kind.forward).startswith((*_OURS, "torch.nn.")):
