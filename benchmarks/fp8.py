@@ -1,14 +1,18 @@
 """FP8 against bf16 on an emulated A5: Qwen3-8B by the roofline, and a small model's losses.
 
 Nothing is timed. The roofline is that of npu-adapter plan, at the A5's announced rates.
+Beside the recipes' losses stand a control in fp32, and a planted fault that must miss the target:
+delayed scaling that clips at an eighth of the maximum.
 """
 
 import argparse
+import dataclasses
 import functools
+import math
 import os
 import sys
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 os.environ.update(NPU_ADAPTER_EMULATE="1", NPU_ADAPTER_CHIP="A5", RANK="0", WORLD_SIZE="1")
 os.environ.update(TORCH_DEVICE_BACKEND_AUTOLOAD="0", GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
@@ -29,7 +33,7 @@ from npu_adapter.launch.process import in_forks
 from npu_adapter.ops import guard
 
 TIME_TARGET, LOSS_TARGET = 0.72, 0.01
-STEPS, WINDOW = 300, 10
+STEPS, WINDOW, LR = 300, 10, 5e-4
 MODEL = "qwen3-8b"
 RECIPES: dict[str, dict[str, Any]] = {
     "bf16": {},
@@ -43,6 +47,27 @@ RECIPES: dict[str, dict[str, Any]] = {
         "fp8_amax_compute_algo": "max",
     },
 }
+CONTROL, FAULT = "fp32", "clipping"
+RUNS = {"bf16": {}, CONTROL: {}, **RECIPES, FAULT: RECIPES["delayed"] | {"fp8_margin": -3}}
+
+
+class Schedule(NamedTuple):
+    batch: int
+    beta2: float
+    warm_up: int
+    last_share: float
+
+    def lr(self, step: int) -> float:
+        if step < self.warm_up:
+            return LR * (step + 1) / self.warm_up
+        cosine = (1 + math.cos(math.pi * (step - self.warm_up) / (STEPS - self.warm_up))) / 2
+        return LR * (self.last_share + (1 - self.last_share) * cosine)
+
+
+# Chosen by the control alone, whose gap never grows beyond that of the first steps.
+USUAL = Schedule(batch=32, beta2=0.95, warm_up=30, last_share=0.1)
+# Its gradients have spikes, which amplify any rounding.
+ROUGH = Schedule(batch=4, beta2=0.999, warm_up=0, last_share=1)
 
 
 def roofline_ms(recipe: str) -> float:
@@ -92,7 +117,16 @@ class OnText(training.Trainer):
         return self.text[starts + torch.arange(length)]
 
 
-def losses(recipe: str) -> list[float]:
+def multiply_in_float32(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    """A CPU's bf16 matmul also sums in float32, but without bf16 instructions is far slower."""
+    product = torch.empty(len(a), b.shape[1], dtype=torch.promote_types(a.dtype, torch.float32))
+    return torch.mm(a.to(product.dtype), b.to(product.dtype), out=product).to(a.dtype)
+
+
+def losses(schedule: Schedule, name: str) -> list[float]:
+    library = torch.library.Library("aten", "IMPL")
+    library.impl("mm", multiply_in_float32, "CPU")
+    torch.set_deterministic_debug_mode("error")
     torch.get_device_module("npu").set_device(0)
     store = torch.distributed.HashStore()
     torch.distributed.init_process_group("hccl", store=store, rank=0, world_size=1)
@@ -102,12 +136,21 @@ def losses(recipe: str) -> list[float]:
         spec="te",
         sequence=64,
         vocabulary=128,
-        micro_batch=4,
-        config=sizes | RECIPES[recipe],
-        optimizer={"lr": 5e-4},
+        micro_batch=schedule.batch,
+        config=sizes | RUNS[name],
+        optimizer={"lr": LR, "adam_beta2": schedule.beta2},
     )
     trainer = OnText(job)
-    return [trainer.train_step()[0] for _ in range(STEPS)]
+    if name == CONTROL:
+        weights = trainer.gpt.state_dict()
+        trainer = OnText(dataclasses.replace(job, dtype=torch.float32))
+        trainer.gpt.load_state_dict(weights)
+    curve = []
+    for step in range(STEPS):
+        for group in trainer.optimizer.param_groups:
+            group["lr"] = schedule.lr(step)
+        curve.append(trainer.train_step()[0])
+    return curve
 
 
 def each(measure: Any, recipes: list[str]) -> dict[str, Any]:
@@ -133,28 +176,36 @@ def speed(recipes: list[str]) -> bool:
     )
 
 
-def convergence(recipes: list[str]) -> bool:
-    curves, holds = each(losses, recipes), True
+def convergence(schedule: Schedule, names: list[str]) -> bool:
     print(f"\n| {STEPS} steps | First loss | Last {WINDOW} | Worst step, at most 1% | Mean |")
     print("|---" * 5 + "|")
-    for recipe, curve in curves.items():
+    curves: dict[str, list[float]] = {}
+    holds = True
+    for name in names:
+        curves |= each(functools.partial(losses, schedule), [name])
+        curve = curves[name]
         gaps = [abs(loss / plain - 1) for loss, plain in zip(curve, curves["bf16"], strict=True)]
         ends = f"{curve[0]:.3f} | {fmean(curve[-WINDOW:]):.3f}"
-        print(f"| {recipe} | {ends} | {max(gaps):.2%} | {fmean(gaps):.2%} |")
-        holds &= all(gap <= LOSS_TARGET for gap in gaps)
+        print(f"| {name} | {ends} | {max(gaps):.2%} | {fmean(gaps):.2%} |", flush=True)
+        holds &= all(gap <= LOSS_TARGET for gap in gaps) != (name == FAULT)
     return holds
 
 
 def main() -> int:
-    parts = {"speed": speed, "convergence": convergence}
     parser = argparse.ArgumentParser(prog="python -m benchmarks.fp8", description=__doc__)
-    parser.add_argument("--only", choices=parts)
-    parser.add_argument("--recipe", choices=[*RECIPES][1:], action="append")
+    parser.add_argument("--only", choices=["speed", "convergence"])
+    parser.add_argument("--recipe", choices=[*RUNS][1:], action="append")
+    parser.add_argument(
+        "--rough", action="store_true", help="tiny batches, and no warm-up or decay"
+    )
     args = parser.parse_args()
-    recipes = ["bf16", *(args.recipe or [*RECIPES][1:])]
+    names, holds = ["bf16", *(args.recipe or [*RUNS][1:])], True
     print("Counted on the emulator, at announced rates. These are not timings.\n")
-    verdicts = [part(recipes) for name, part in parts.items() if args.only in (None, name)]
-    return int(not all(verdicts))
+    if args.only != "convergence":
+        holds &= speed([name for name in names if name in RECIPES])
+    if args.only != "speed":
+        holds &= convergence(ROUGH if args.rough else USUAL, names)
+    return int(not holds)
 
 
 if __name__ == "__main__":

@@ -45,16 +45,20 @@ def export_through_megatron_bridge(source, folder):
     from transformers import AutoConfig
 
     args = SimpleNamespace(fp8_format="e4m3", fp8_recipe="blockwise", fp8_param_gather=True)
-    models = [SimpleNamespace(config=SimpleNamespace(fp8_param=False))]
     backend = MegatronBridgeBackend(mock.Mock(), AutoConfig.from_pretrained(source))
-    backend.save_weights(models, folder, args=args)
+    claims = []
+    for is_fp8 in (False, True):
+        models = [SimpleNamespace(config=SimpleNamespace(fp8_param=is_fp8))]
+        backend.save_weights(models, folder, args=args)
+        claims.append("quantization_config" in json.loads((folder / "config.json").read_text()))
+    return claims
 
 
 def test_an_export_through_megatron_bridge_does_not_claim_fp8_weights(model, tmp_path):
     given = model("qwen3")["model"], tmp_path
     with jobs._context.Pool(1) as pool:
-        pool.apply_async(export_through_megatron_bridge, given).get(jobs.TIMEOUT)
-    assert "quantization_config" not in json.loads((tmp_path / "config.json").read_text())
+        claims = pool.apply_async(export_through_megatron_bridge, given).get(jobs.TIMEOUT)
+    assert claims == [False, True]
 
 
 @pytest.mark.long
