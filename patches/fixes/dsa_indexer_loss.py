@@ -1,5 +1,6 @@
 """The loss of sparse attention's indexer misses the loss scale and the mean over micro-batches.
-Under sequence parallelism its gradient, whole on each rank, is also summed over the ranks."""
+Under sequence parallelism its gradient, whole on each rank, is also summed over the ranks.
+On 0.16 its log has no place for the layers of multi-token prediction, and raises."""
 
 import sys
 from types import SimpleNamespace
@@ -23,6 +24,12 @@ PATCH = Patch(
         ),
         Target(
             f"{_DSA}:DSAIndexer.__init__(self, config, ...)", around(f"{__name__}:build_indexer")
+        ),
+        Target(
+            f"{_DSA}:DSAIndexerLossLoggingHelper.save_loss_to_tracker"
+            "(loss, layer_number, num_layers, ...)",
+            around(f"{__name__}:log_loss"),
+            until="0.16",
         ),
     ],
     since="0.16",
@@ -52,6 +59,12 @@ def set_indexer_scale(original: Original, *args: Any, **kwargs: Any) -> Any:
                 scale = scale / given["num_microbatches"]
             sys.modules[_DSA].DSAIndexerLossAutoScaler.set_loss_scale(scale)
     return original(*args, **kwargs)
+
+
+def log_loss(original: Original, loss: Any, layer_number: Any, num_layers: int, **rest: Any) -> Any:
+    """As from 0.17, those layers count from one again."""
+    place = layer_number and (layer_number - 1) % num_layers + 1
+    return original(loss, place, num_layers, **rest)
 
 
 def build_indexer(original: Original, self: Any, *args: Any, **kwargs: Any) -> None:

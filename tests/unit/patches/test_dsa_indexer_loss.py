@@ -35,3 +35,18 @@ def indexer_gradients(variants):
 def test_the_indexers_gradient_is_that_of_one_micro_batch():
     whole, *others = on_npu(indexer_gradients, [(2, {}), (1, {}), (1, PER_TOKEN)])[0]
     assert whole > 0 and others == pytest.approx([whole] * 2, rel=2e-2)
+
+
+def logged_by_layer():
+    from megatron.core.transformer.experimental_attention_variant import dsa
+
+    log = dsa.DSAIndexerLossLoggingHelper
+    for number in (1, 2, 3):
+        loss = torch.tensor(10.0**number, device=device())
+        log.save_loss_to_tracker(loss=loss, layer_number=number, num_layers=2)
+    return log.tracker["values"].tolist()
+
+
+@pytest.mark.megatron(since="0.16", until="0.16")
+def test_a_layer_of_multi_token_prediction_is_logged():
+    assert on_npu(logged_by_layer) == [[1010, 100]]
