@@ -7,6 +7,7 @@ Retire it when Megatron has a plain Hadamard transform.
 
 from typing import Any
 
+from npu_adapter.log import warn_once
 from npu_adapter.mcore.options.conditions import WITHOUT_TE
 from npu_adapter.mcore.options.declarations import Refusal
 from npu_adapter.patching import Original, Patch, Target, around, instead
@@ -26,6 +27,13 @@ PATCH = Patch(
             f"{_VARIANTS}.dsa:rotate_activation(x)",
             around(f"{__name__}:rotate_in_any_dtype"),
             since="0.16",
+        ),
+        Target(
+            "megatron.core.transformer.multi_latent_attention:"
+            "MultiLatentAttention.__init__(self, config, ...)",
+            around(f"{__name__}:without_recomputed_core"),
+            since="0.16",
+            until="0.18",
         ),
         *(
             Target(
@@ -49,6 +57,17 @@ PATCH = Patch(
         Refusal("experimental_attention_variant", values=["dsa", "dsv4_hybrid"], only_if=WITHOUT_TE)
     ],
 )
+
+
+def without_recomputed_core(original: Original, self: Any, *args: Any, **kwargs: Any) -> None:
+    """Megatron's recomputation would not pass the indexer its inputs, and raise."""
+    original(self, *args, **kwargs)
+    if self.checkpoint_core_attention and self.config.experimental_attention_variant == "dsa":
+        self.checkpoint_core_attention = False
+        warn_once(
+            "--recompute-modules core_attn has no effect on sparse attention before Megatron 0.19. "
+            "Its kernels keep no scores."
+        )
 
 
 def rotate_in_any_dtype(original: Original, x: Any) -> Any:

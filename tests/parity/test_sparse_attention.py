@@ -74,6 +74,15 @@ def test_with_every_key_it_trains_as_dense_attention_and_with_few_it_trains_its_
     assert indexer and all(0 < norm < float("inf") for norm in indexer)
 
 
+def test_selective_recomputation_changes_no_result():
+    job = sparse(dsa_indexer_topk=2, dsa_indexer_loss_coeff=1.0)
+    selective = {"recompute_granularity": "selective", "recompute_modules": ["core_attn"]}
+    run, indexer = on_npu(train, specs.configured(job, **selective))[0]
+    expected, expected_indexer = on_npu(train, job)[0]
+    assert_same_run(run, expected)
+    assert indexer == pytest.approx(expected_indexer)
+
+
 def train_in_fp32():
     """Megatron rotates only bf16. With every key picked, the indexer's rounding changes nothing."""
     from megatron.core.transformer.experimental_attention_variant import dsa

@@ -45,6 +45,8 @@ class Trainer(differential.CaseTrainer):
             # Stock's schedules forget to, which the patch dsa_indexer_loss mends.
             micro_batches = differential.BATCH // self.case.micro_batch
             dsa.DSAIndexerLossAutoScaler.set_loss_scale(torch.tensor(1 / micro_batches))
+            # On 0.16 its log raises for multi-token prediction.
+            dsa.DSAIndexerLossLoggingHelper.save_loss_to_tracker = lambda **_: None
         return sparse_attention.layer_spec(self.config)
 
     def results(self):
