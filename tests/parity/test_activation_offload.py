@@ -18,6 +18,7 @@ from tests.support.interleaved import Interleaved
 from tests.support.kernels import needs_emulator
 from tests.support.pretrain import LLAMA, pretrain
 from tests.support.ranks import on_npu, on_reference
+from tests.support.releases import installed_version, release_of
 
 pytestmark = pytest.mark.megatron(since="0.16")
 
@@ -88,8 +89,8 @@ class VirtualStages(Interleaved, Trainer):
 
 
 @pytest.mark.deterministic
-def test_a_pipeline_offloads_beside_recomputed_layers():
-    job = specs.configured(TE.but(pp=2, batch=3), num_layers=4, **recomputing("block"))
+def test_a_pipeline_that_recomputes_keeps_its_micro_batches_apart():
+    job = specs.configured(TE.but(pp=2, batch=4), **recomputing("uniform"))
     on_npu(change_nothing, [(job, offloading(ATTENTION + NORMS))], world=2)
 
 
@@ -98,9 +99,11 @@ def test_a_pipeline_offloads_beside_recomputed_layers():
 @pytest.mark.deterministic
 def test_so_do_other_recomputations_virtual_stages_and_jobs_that_evaluate():
     everything = offloading(ATTENTION + NORMS + EXPERTS)
-    selective = {"recompute_granularity": "selective", "recompute_modules": ["moe", "core_attn"]}
+    # Later releases refuse, at the start, to offload from experts that are recomputed.
+    parts = ["core_attn"] + ["moe"] * (release_of(installed_version()) < (0, 19))
+    selective = {"recompute_granularity": "selective", "recompute_modules": parts}
     staged = specs.configured(GROUPED.but(pp=2, batch=4), num_layers=4)
-    jobs = [specs.configured(staged, **how) for how in (recomputing("uniform"), selective)]
+    jobs = [specs.configured(staged, **how) for how in (recomputing("block"), selective)]
     on_npu(change_nothing, [(job, everything) for job in (*jobs, GROUPED)], Evaluated, world=2)
     staged = specs.configured(staged, num_layers=8, virtual_pipeline_model_parallel_size=2)
     jobs = [specs.configured(staged, **recomputing(method)) for method in ("uniform", "block")]
