@@ -70,7 +70,6 @@ class Case:
 
     model: str = "llama"
     spec: str = "te"
-    pattern: str | None = None  # With one, such as "M*M-", the model is a hybrid with Mamba-2.
     layout: str = "dp"
     batches: str = "none"
     micro_batch: int = 1
@@ -79,6 +78,7 @@ class Case:
     both: dict = dataclasses.field(default_factory=dict)  # Settings of the config for both sides,
     ours: dict = dataclasses.field(default_factory=dict)  # and those that must change no result.
     dtype: torch.dtype = torch.float32
+    pattern: str | None = None  # With one, such as "M*M-", the model is a hybrid with Mamba-2.
     tied: bool = False
     frozen: str | None = None  # "matrices", or "some".
     hooks: tuple = ()  # Of "outputs", "experts", "penalty" and "gradients".
