@@ -42,6 +42,7 @@ These occur on any device. [Fixes that change results](differences.md) have thei
 SAID_ONCE = re.compile(
     r"(, )?on a host without TransformerEngine"
     r"|; or set NPU_ADAPTER_FP8_AS_BF16=1 .*"
+    r"|(?<=in FP8), on an A5"
     r"|2D tensor parallelism \(tp_2d\) does not work with it: "
 )
 
