@@ -28,6 +28,10 @@ class Family:
     cp_flags: dict | None = field(default_factory=dict)
 
     @property
+    def has_delta_net(self):
+        return "linear_num_key_heads" in self.config.get("text_config", self.config)
+
+    @property
     def has_experts(self):
         return any("expert" in name for name in self.config.get("text_config", self.config))
 

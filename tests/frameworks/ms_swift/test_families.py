@@ -21,6 +21,7 @@ from safetensors.torch import load_file
 from tests.frameworks.ms_swift import families, inputs, jobs, reference
 from tests.frameworks.ms_swift.families import FAMILIES
 from tests.frameworks.ms_swift.results import RESULTS
+from tests.support.releases import installed_version, release_of
 
 SETTINGS = {
     **jobs.FP32,
@@ -66,7 +67,15 @@ def needs(family):
     """The flags, as the manual shows them."""
     given = {"": family.flags, "with CP ": family.cp_flags}
     words = [f"{when}`{' '.join(jobs.flags(flags))}`" for when, flags in given.items() if flags]
-    return ", ".join(words + ["no CP"] * (family.cp_flags is None))
+    return ", ".join(
+        words + ["no CP"] * (family.cp_flags is None) + ["0.19 for CP"] * family.has_delta_net
+    )
+
+
+def refusal_of_cp(family):
+    if family.has_delta_net and release_of(installed_version()) < (0, 19):
+        return "Gated delta net does not support context parallel"
+    return "Set --context_parallel_size 1" if family.cp_flags is None else None
 
 
 def with_images(rows, folder):
@@ -152,8 +161,8 @@ def test_family(run, fine_tuning, record_property, name, layout):
     kind = "images" if family.images else "text"
     record_property("family", (name, layout, kind, needs(family)))
     rows, expected = fine_tuning(name)
-    if layout == "cp" and family.cp_flags is None:
-        with pytest.raises(AssertionError, match="Set --context_parallel_size 1"):
+    if layout == "cp" and (refusal := refusal_of_cp(family)):
+        with pytest.raises(AssertionError, match=refusal):
             run(name, rows, layout=layout, **family.flags)
         return
     flags = family.flags | (family.cp_flags if layout == "cp" else {})
