@@ -55,12 +55,14 @@ REFUSED = {
     "Set tie_word_embeddings": {"tie_word_embeddings": True},
 }
 
+# 0.19's megatron.training needs Python 3.12, and the one below cannot read its checkpoints.
+pytestmark = pytest.mark.megatron(until="0.18")
+
 
 @pytest.fixture(autouse=True)
 def with_pretrain(monkeypatch):
-    """Where the release has no megatron.training, that of `make setup` trains."""
-    if not (ranks.megatron_folder() / "training").is_dir():
-        monkeypatch.setattr(ranks, "training_path", lambda: ranks.ROOT / ".venv/megatron-training")
+    """This environment's release has no megatron.training, so that of `make setup` trains."""
+    monkeypatch.setattr(ranks, "training_path", lambda: ranks.ROOT / ".venv/megatron-training")
     compared_with("transformers on the CPU")
 
 
