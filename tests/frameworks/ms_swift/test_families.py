@@ -46,6 +46,7 @@ LAYOUTS = {
     "pp": {"world": 2, "pipeline_model_parallel_size": 2},
     "cp": {"world": 2, "context_parallel_size": 2},
 }
+FSDP = {"world": 2, "use_megatron_fsdp": True, "env": {"CUDA_DEVICE_MAX_CONNECTIONS": "8"}}
 TASKS = {
     "reward models": {"rlhf_type": "rm"},
     "DPO": {"rlhf_type": "dpo", "beta": 0.1},
@@ -228,6 +229,28 @@ def test_gemma4_on_another_backend_refuses_images_and_exports_its_setting(run, f
     job = run("Gemma-4-26B", rows_with(), padding_free=False, train_iters=1)
     config = transformers.AutoConfig.from_pretrained(job.folder / "checkpoint-1")
     assert config.text_config.use_bidirectional_attention == "vision"
+
+
+@pytest.mark.slow
+def test_megatron_fsdp_exports_every_expert_and_trains_on(run, fine_tuning):
+    rows, expected = fine_tuning("Qwen3-MoE")
+    assert_same_training(run("Qwen3-MoE", rows, **FSDP, save_steps=1), expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("tuner", "suffix"), [("full", ""), ("lora", "-merged")])
+def test_megatron_fsdp_exports_beside_its_checkpoint_in_bf16(run, folder_of, tuner, suffix):
+    def weights(folder):
+        tensors = sorted(load_file(folder / "model.safetensors").items())
+        return torch.cat([tensor.bfloat16().float().flatten() for _, tensor in tensors])
+
+    options = {"torch_dtype": "bfloat16", "bf16": True, "no_save_optim": False, "tuner_type": tuner}
+    plain, sharded = (
+        weights(run("Qwen3-MoE", rows_with(), **options, **layout).folder / f"checkpoint-3{suffix}")
+        for layout in ({"world": 2}, FSDP)
+    )
+    # The two round differently, and a token may go to another expert.
+    assert (sharded - plain).norm() < 0.1 * (plain - weights(folder_of("Qwen3-MoE"))).norm()
 
 
 def test_the_stored_results_are_those_of_these_families_and_flags():
