@@ -12,7 +12,7 @@ from tests.support.releases import installed_version, release_of
 
 #: Asked of a config that is not Megatron's.
 OF_OTHERS = {
-    "model_type",  # Hugging Face's
+    *("model_type", "mlp_layer_types", "n_group", "text_config", "topk_group"),  # Hugging Face's
     "model_config",  # Of the copy that tp_2d gives to Megatron's layers
     "rlhf_type",  # ms-swift's
     "is_planned",  # The planner sets it.

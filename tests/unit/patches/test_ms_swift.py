@@ -35,6 +35,10 @@ SWIFT = {
         npu_patcher.apply_mindspeed_patches({"context_parallel_size": 1})
         DEVICE = "cuda"
     """,
+    "swift/megatron/model/utils.py": """
+        class MegatronBridgeBackend:
+            def save_weights(self, models, args=None): pass
+    """,
     "swift/megatron/utils/megatron_lm_utils.py": """
         def initialize_tp_communicators(args, config):
             import transformer_engine
