@@ -8,6 +8,8 @@
 - Under sequence parallelism, a replicated layer's adapter mixes the tokens of different ranks.
 - Under expert tensor parallelism, the export confuses the rows of the gate and up projections.
 
+DoRA is refused where it would be wrong: on row-parallel shards, and in an export.
+
 Retire it when tests/frameworks/verl/test_bridge.py passes without it.
 """
 

@@ -12,12 +12,18 @@ from megatron.core.tensor_parallel import mappings
 from megatron.core.utils import unwrap_model
 from torch import Tensor, nn
 
+from npu_adapter.errors import UnsupportedError
 from npu_adapter.patching import Original, bind
 
 
 def build_adapter(original: Callable[..., None], adapter: Any, *args: Any, **kwargs: Any) -> None:
     """The adapter of one linear, or the one that all of a layer's experts share."""
     original(adapter, *args, **kwargs)
+    if _is_dora(adapter) and adapter.input_is_parallel and _size(adapter.tp_group) > 1:
+        raise UnsupportedError(
+            "Megatron-Bridge's DoRA takes a row-parallel weight's norm over one rank's shard. Use "
+            "LoRA, or leave linear_proj and linear_fc2 out of target_modules."
+        )
     given = bind(original, (adapter, *args), kwargs).arguments
     caller_communicates = adapter.is_expert or given["disable_tensor_parallel_comm"]
     if caller_communicates and adapter.base_linear_is_parallel and _size(adapter.tp_group) > 1:
@@ -81,8 +87,13 @@ def export_gates_first(
 ) -> Any:
     """Upstream takes the first half of the experts' gathered B for the gate's rows, although each
     rank's shard has rows of both the gate and the up projection."""
-    tasks_by_layer = original(bridge, megatron_model, *args, **kwargs)
     model = megatron_model[0] if isinstance(megatron_model, list) else megatron_model
+    if any(map(_is_dora, model.modules())):
+        raise UnsupportedError(
+            "Megatron-Bridge would export DoRA without its magnitudes. Keep Megatron's "
+            "checkpoint, or train LoRA."
+        )
+    tasks_by_layer = original(bridge, megatron_model, *args, **kwargs)
     for layer, tasks in tasks_by_layer.items():
         is_fused = layer.endswith("linear_fc1") and unwrap_model(model).config.gated_linear_unit
         for task in tasks:
@@ -95,6 +106,10 @@ def export_gates_first(
 def _gates_first(gather: Callable[[Tensor], list[Tensor]], shard: Tensor) -> list[Tensor]:
     gates, ups = zip(*(part.chunk(2, dim=-2) for part in gather(shard)), strict=True)
     return [*gates, *ups]
+
+
+def _is_dora(module: nn.Module) -> bool:
+    return hasattr(module, "init_weight_magnitude")
 
 
 def _size(group: Any) -> int:

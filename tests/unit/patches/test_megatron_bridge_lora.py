@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from tests.support import miniature
+from tests.support.errors import error_of
 from tests.support.ranks import on_npu
 
 pytestmark = pytest.mark.megatron(since="0.16")
@@ -100,3 +101,19 @@ def test_an_experts_adapter_is_one_product_in_each_layout(tmp_path):
         assert marks == (True, rank > 0, False)
         for found, expected in pairs:
             torch.testing.assert_close(found, expected, rtol=1e-5, atol=1e-4)
+
+
+def errors_of_dora(folder):
+    miniature.install_for("megatron_bridge_lora", folder, BRIDGE)
+    from megatron.bridge.models.conversion.peft_bridge import MegatronPeftBridge
+    from megatron.bridge.peft.utils import ParallelLinearAdapter
+
+    ParallelLinearAdapter.init_weight_magnitude = None
+    export = MegatronPeftBridge().build_adapter_conversion_tasks
+    return [error_of(build, 2, 1, 2, True), error_of(export, [build(2, 1, 2)])]
+
+
+def test_dora_is_refused_on_row_parallel_shards_and_in_an_export(tmp_path):
+    for on_rows, in_export in on_npu(errors_of_dora, tmp_path, world=2):
+        assert "over one rank's shard" in on_rows
+        assert "without its magnitudes" in in_export
