@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 from megatron.core import dist_checkpointing
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
@@ -37,6 +39,7 @@ def run(source: Path, draft: Path, target: Path, like: Path | None) -> dict[str,
 
     held, groups = _held_groups(fields), wanted.get("num_query_groups")
     gpt = model.build(model.configure(fields, groups, dtype, arguments.get("moe_layer_freq")))
+    _refuse_weights_without_a_place(stored, gpt, source)
     shards = model.shards_of(
         gpt, dist_checkpointing.load_content_metadata(preloaded_state_dict=common)
     )
@@ -61,6 +64,21 @@ def _tensors_in(source: Path) -> dict[str, Any]:
     if model.EMBEDDING not in stored:
         raise CheckpointError(f"{source} has no {model.EMBEDDING}. Is it a GPT's checkpoint?")
     return stored
+
+
+def _refuse_weights_without_a_place(stored: dict[str, Any], gpt: Any, source: Path) -> None:
+    """Flags do not show all: from 0.19, MLA without a low-rank query has one more norm.
+
+    Sizes are compared, since the two layer specs store some weights under other names.
+    """
+    weights = (tensor for name, tensor in stored.items() if name.startswith("decoder."))
+    places = (t for t in gpt.decoder.state_dict().values() if isinstance(t, torch.Tensor))
+    surplus = sum(math.prod(t.global_shape) for t in weights) - sum(t.numel() for t in places)
+    if surplus > 0:
+        raise UnsupportedError(
+            f"the layers in {source} hold {surplus} numbers that the Hugging Face model has no "
+            "place for. For MLA without --q-lora-rank, train on Megatron 0.18 or earlier."
+        )
 
 
 def _tokenizer_folder(arguments: dict[str, Any]) -> Path | None:

@@ -37,7 +37,13 @@ def spec(args: Namespace, names: list[str]) -> Fields:
     if name == "plm_spec" and (args.q_lora_rank or args.num_experts):
         raise ValueError("plm_spec has neither --q-lora-rank nor experts; remove those")
     # It always normalizes the latent keys and values.
-    return {**fields, "qk_layernorm": args.qk_layernorm or name == "plm_spec"}
+    has_norms = args.qk_layernorm or name == "plm_spec"
+    if has_norms and not args.q_lora_rank and find_megatron().release >= (0, 19):
+        raise ValueError(
+            "without --q-lora-rank, Megatron from 0.19 gives the query a norm that this model "
+            "lacks; use Megatron 0.18 or earlier"
+        )
+    return {**fields, "qk_layernorm": has_norms}
 
 
 def _prediction(args: Namespace) -> Fields:

@@ -178,6 +178,30 @@ def test_what_would_become_another_model_is_refused_and_leaves_nothing(tmp_path)
     assert not (tmp_path / "out").exists()
 
 
+def export_with_another_norm(source, folder):
+    from megatron.core.dist_checkpointing import ShardedTensor
+
+    from npu_adapter.converting import model
+
+    name, shards_of = (
+        "decoder.layers.self_attention.linear_q_proj.layer_norm_weight",
+        model.shards_of,
+    )
+    norm = {name: ShardedTensor.from_rank_offsets(name, torch.ones(2, 64))}
+    model.shards_of = lambda *args: shards_of(*args) | norm
+    return convert_each(
+        [(source, folder / "imported", 1), (folder / "imported", folder / "out", None)]
+    )
+
+
+@pytest.mark.slow
+def test_a_weight_that_the_export_would_drop_stops_it(tmp_path):
+    write_model("qwen2", tmp_path / "model")
+    [(_, refusal)] = on_npu(export_with_another_norm, tmp_path / "model", tmp_path, init=False)
+    assert "128 numbers that the Hugging Face model has no place for" in refusal
+    assert not (tmp_path / "out").exists()
+
+
 @pytest.mark.slow
 def test_llama_32_keeps_its_factor_and_a_job_that_ignored_it_exports_what_it_trained(tmp_path):
     write_model("llama-3.2", tmp_path / "model")

@@ -141,3 +141,22 @@ def test_layouts_refusals_and_the_commands_that_prepare_a_job(tmp_path):
     assert "--append-eod" in tokenize
     assert f"--data-path 0.5 {tmp_path}/ready 0.5 {tmp_path}/raw_text_document" in asked
     assert convert[:3] == ["npu-adapter", "import", str(tmp_path)] and lines[2] in unasked
+
+
+def query_weights():
+    from megatron.core import parallel_state, tensor_parallel
+
+    from npu_adapter.patching.releases import find_megatron
+
+    parallel_state.initialize_model_parallel()
+    tensor_parallel.model_parallel_cuda_manual_seed(0)
+    flags = f"{YARN} --qk-layernorm"
+    if error := error_of(first_layer, flags):
+        return find_megatron().release, error
+    projection = first_layer(flags).self_attention.linear_q_proj
+    return find_megatron().release, [name for name, _ in projection.named_parameters()]
+
+
+def test_a_query_without_a_low_rank_gets_no_norm():
+    [(release, found)] = on_npu(query_weights, training=True)
+    assert "gives the query a norm" in found if release >= (0, 19) else found == ["weight"]
