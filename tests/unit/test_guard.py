@@ -12,7 +12,8 @@ from torch.utils.checkpoint import checkpoint
 
 from npu_adapter.patching.catalogue import built_in_patches
 from tests.support import faults, fp8_faults
-from tests.support.faults import ADD, ATTENTION, CALLS, FAULTS, numbers, planted
+from tests.support.faults import ADD, ATTENTION, FAULTS, planted
+from tests.support.kernel_calls import CALLS, collectives, numbers, shaped
 from tests.support.kernels import BF16, F32, distance, needs_emulator
 from tests.support.ranks import on_npu
 
@@ -109,7 +110,7 @@ def meet_hard_inputs(names, dtypes):
     from npu_adapter.ops import guard
 
     for name in names:
-        faults.shaped["by"] = HARD[name]
+        shaped["by"] = HARD[name]
         for dtype in dtypes:
             for call in CALLS:
                 guard.verdicts.clear()
@@ -310,7 +311,7 @@ def one_rank_has_the_fault():
 
     for operator, each in IN_COLLECTIVES.items():
         for fault in each:
-            alarms, error = meet_fault(operator, faults.collectives, on_rank_1(fault))
+            alarms, error = meet_fault(operator, collectives, on_rank_1(fault))
             assert len(alarms) == 1 and operator in alarms[0] and error < 2e-2
     with planted("npu_swiglu", on_rank_1(faults.scaled())) as alarms:
         run("swiglu")
@@ -319,10 +320,10 @@ def one_rank_has_the_fault():
         torch.optim.SGD([numbers(1)], 0.1).step()
         assert "npu_swiglu" not in usage_of(run, "swiglu")[1][0]
     for name in HARD:
-        faults.shaped["by"] = HARD[name if dist.get_rank() else "normal"]
+        shaped["by"] = HARD[name if dist.get_rank() else "normal"]
         for dtype in (F16, BF16):
             guard.verdicts.clear()
-            run(faults.collectives, dtype)
+            run(collectives, dtype)
 
 
 @needs_emulator
