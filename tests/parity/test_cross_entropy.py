@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from tests.support import gpt
+from tests.support.chips import ranks_are_a5
 from tests.support.kernels import needs_emulator, traced_training
 from tests.support.moe import operators_of
 from tests.support.rank import device, on_npu_side
@@ -93,7 +94,7 @@ def test_training_matches_stock_megatron():
 def test_bf16_training_takes_the_sums_from_the_kernel():
     job = gpt.Job(steps=3, vocabulary=1024, dtype=torch.bfloat16)
     found, operators = on_npu(traced_training, job)[0]
-    assert f"npu::{KERNEL}" in operators
+    assert (f"npu::{KERNEL}" in operators) == (not ranks_are_a5())  # It is not documented there.
     assert_same_run(found, on_reference(gpt.train, job)[0], 2e-2, relative=True)
 
 
@@ -121,7 +122,7 @@ def on_each_route():
 
 @needs_emulator
 def test_an_a5_and_a_cann_without_the_kernel_get_the_same_in_plain_torch():
-    on_kernel, *others = on_npu(on_each_route)[0]
+    on_kernel, *others = on_npu(on_each_route, env={"NPU_ADAPTER_CHIP": "A2"})[0]
     for loss, gradient in others:
         torch.testing.assert_close(loss, on_kernel[0], rtol=1e-6, atol=2e-6)
         torch.testing.assert_close(gradient, on_kernel[1])
