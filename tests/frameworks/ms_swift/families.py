@@ -196,9 +196,12 @@ def write(family, folder, seed=0):
     config = transformers.AutoConfig.for_model(family.kind, **copy.deepcopy(family.config))
     model = model_class(config).from_config(config, dtype=torch.float32)
     # A norm of ones, or a bias of zeros, would hide that it is misplaced.
-    for tensor in model.state_dict().values():
+    for name, tensor in model.state_dict().items():
         if tensor.is_floating_point() and (tensor == tensor.flatten()[0]).all():
             tensor += 0.1 * torch.randn(tensor.shape)
+        # Gemma 4 does not scale its scores. Left so, transformers in fp32 is 1e-4 off float64.
+        if family.kind == "gemma4" and name.endswith("q_norm.weight"):
+            tensor /= len(tensor) ** 0.5
     model.save_pretrained(folder)
     processor(family).save_pretrained(folder)
 
