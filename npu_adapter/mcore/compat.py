@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,12 @@ from npu_adapter.patching.in_call import signature_of
 def takes(function: Callable[..., Any], parameter: str) -> bool:
     """For a target that changed within one release of Megatron, or with torch's."""
     return parameter in signature_of(function).parameters
+
+
+def training_flags() -> Any:
+    """The parsed arguments of ``pretrain()``, or None in any other loop."""
+    global_vars = sys.modules.get("megatron.training.global_vars")
+    return getattr(global_vars, "_GLOBAL_ARGS", None)
 
 
 def make_sharded_tensors(

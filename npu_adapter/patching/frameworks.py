@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import importlib.util
 from dataclasses import KW_ONLY, dataclass
-from pathlib import Path
 
 from npu_adapter.errors import DriftError
 from npu_adapter.log import warn_once
 from npu_adapter.patching.releases import installed_version, parse_release, release_of
 from npu_adapter.settings import DISABLE
+from npu_adapter.translation.packages import has_module
 
 
 @dataclass(frozen=True)
@@ -64,6 +64,4 @@ class Framework:
     def ships(self, module: str) -> bool:
         """Tell whether the framework's package holds a module, without importing that."""
         spec = importlib.util.find_spec(self.package)
-        roots = spec.submodule_search_locations if spec else None
-        paths = [Path(root, *module.split(".")[1:]) for root in roots or ()]
-        return any(path.is_dir() or path.with_suffix(".py").is_file() for path in paths)
+        return has_module(spec.submodule_search_locations if spec else None, module)

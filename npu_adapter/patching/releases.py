@@ -14,6 +14,7 @@ from packaging.version import InvalidVersion, Version
 
 from npu_adapter.errors import DriftError, UnsupportedError
 from npu_adapter.log import warn_once
+from npu_adapter.translation.packages import has_module
 
 Release = tuple[int, int]
 
@@ -106,9 +107,4 @@ def check_supported(megatron: Megatron) -> None:
 
 def ships(module: str) -> bool:
     """Tell whether the Megatron being imported holds a module, without importing it."""
-    parts = module.split(".")[1:]
-    for root in sys.modules["megatron"].__path__:
-        path = Path(root, *parts)
-        if path.is_dir() or path.with_suffix(".py").is_file():
-            return True
-    return False
+    return has_module(sys.modules["megatron"].__path__, module)

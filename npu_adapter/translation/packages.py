@@ -10,7 +10,7 @@ import functools
 import importlib
 import importlib.util
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -42,13 +42,18 @@ def require(module: str) -> str:
     return module
 
 
+def has_module(roots: Iterable[str] | None, module: str) -> bool:
+    """Look for a module's file in the folders of its top package, without importing it."""
+    paths = (Path(root, *module.split(".")[1:]) for root in roots or ())
+    return any(path.is_dir() or path.with_suffix(".py").is_file() for path in paths)
+
+
 def import_when_called(path: str) -> Callable[..., Any]:
     """Stand in for the function at `path`. Only its module's file is looked for now."""
     module, _, name = path.rpartition(".")
-    package, *parts = module.split(".")
+    package = module.partition(".")[0]
     spec = importlib.util.find_spec(package) if _is_installed(package) else None
-    places = [Path(root, *parts) for root in (spec and spec.submodule_search_locations) or ()]
-    if not any(place.is_dir() or place.with_suffix(".py").is_file() for place in places):
+    if not has_module(spec.submodule_search_locations if spec else None, module):
         raise ModuleNotFoundError(f"No module named {module!r}", name=module)
 
     def call(*args: Any, **kwargs: Any) -> Any:

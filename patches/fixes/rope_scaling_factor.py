@@ -4,9 +4,9 @@ model always has 8. Llama 3.2 needs 32.
 Retire it with Megatron 0.19.
 """
 
-import sys
 from typing import Any
 
+from npu_adapter.mcore.compat import training_flags
 from npu_adapter.patching import Fix, Original, Patch, Target, around
 
 PATCH = Patch(
@@ -33,8 +33,7 @@ PATCH = Patch(
 
 
 def init_model(original: Original, *args: Any, **kwargs: Any) -> None:
-    global_vars = sys.modules.get("megatron.training.global_vars")
-    flags = getattr(global_vars, "_GLOBAL_ARGS", None)
+    flags = training_flags()
     lacks_factor = kwargs.get("rope_scaling") and "rope_scaling_factor" not in kwargs
     if lacks_factor and hasattr(flags, "rope_scaling_factor"):
         kwargs["rope_scaling_factor"] = factor_of(flags)

@@ -7,7 +7,6 @@ mask. So the first stage reads a step's batches ahead, and tells the others wher
 from __future__ import annotations
 
 import itertools
-import sys
 from collections import defaultdict
 from typing import Any
 
@@ -18,6 +17,7 @@ from megatron.core import parallel_state
 from npu_adapter.errors import UnsupportedError
 from npu_adapter.mcore.attention.masks import documents_from_starts
 from npu_adapter.mcore.attention.stages import run_and_compare
+from npu_adapter.mcore.compat import training_flags
 from npu_adapter.mcore.options.conditions import WITHOUT_MASKS
 from npu_adapter.ops import memo
 from npu_adapter.ops.attention.options import Documents
@@ -37,8 +37,7 @@ def check_arguments(args: Any) -> None:
 
 
 def run_schedule(original: Original, **call: Any) -> Any:
-    global_vars = sys.modules.get("megatron.training.global_vars")
-    flags = getattr(global_vars, "_GLOBAL_ARGS", None)
+    flags = training_flags()
     # Without pretrain()'s flags nothing says how to read a batch, so the stages can only compare.
     if flags is None and (stages := _pipeline_of(call)) is not None and stages.size() > 1:
         return run_and_compare(original, call, stages)
